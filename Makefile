@@ -1,0 +1,44 @@
+PYTHON ?= python3
+BIN := .venv/bin
+NATIVE := CMakeLists.txt $(wildcard csrc/*.* csrc/kernels/*)
+CPP := $(filter-out CMakeLists.txt,$(NATIVE)) $(wildcard tests/native/*.cpp)
+BUILD := $(BIN)/pip install --quiet --no-build-isolation -Cbuild-dir=build/dev
+
+.PHONY: chat test test-full lint format
+
+chat: .venv/.base
+	@$(BIN)/forerun chat $(ARGS)
+
+test: lint
+	$(BIN)/pytest -q
+
+test-full: test
+	$(BIN)/pytest -q -m slow
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/clang-format --dry-run --Werror $(CPP)
+
+format: .venv/.dev
+	$(BIN)/ruff check --fix .
+	$(BIN)/ruff format .
+	$(BIN)/clang-format -i $(CPP)
+
+.venv/.tools:
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet 'pip>=23.1' scikit-build-core nanobind cmake ninja
+	@touch $@
+
+.venv/.base: .venv/.tools pyproject.toml $(NATIVE)
+	@echo "Building Forerun, which takes a minute or two..."
+	PATH="$(abspath $(BIN)):$$PATH" $(BUILD) -e .
+	@touch $@
+
+# torch comes first and by itself: as another package's dependency it brings gigabytes of CUDA.
+.venv/.dev: .venv/.tools pyproject.toml $(NATIVE)
+	$(BIN)/pip install --quiet torch==2.13.0
+	PATH="$(abspath $(BIN)):$$PATH" $(BUILD) -Ccmake.define.FORERUN_WERROR=ON -e '.[dev]'
+	@touch $@ .venv/.base
