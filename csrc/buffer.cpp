@@ -1,0 +1,50 @@
+#include "buffer.h"
+
+#include <sys/mman.h>
+
+#include <cstdlib>
+#include <cstring>
+#include <new>
+#include <utility>
+
+#include "support.h"
+
+namespace forerun {
+
+constexpr size_t kHugePage = size_t{2} << 20;
+constexpr size_t kCacheLine = 64;
+
+Buffer::Buffer(size_t bytes) : size_(bytes) {
+  if (bytes > size_t{1} << 46) throw std::bad_alloc();
+  if (bytes < kHugePage) {
+    void* memory = nullptr;
+    if (posix_memalign(&memory, kCacheLine, bytes ? bytes : 1)) throw std::bad_alloc();
+    data_ = static_cast<uint8_t*>(std::memset(memory, 0, bytes));
+    return;
+  }
+  mapping_size_ = bytes + kHugePage;
+  mapping_ = mmap(nullptr, mapping_size_, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANON, -1, 0);
+  if (mapping_ == MAP_FAILED) throw std::bad_alloc();
+  data_ = reinterpret_cast<uint8_t*>(round_up<uintptr_t>(uintptr_t(mapping_), kHugePage));
+#ifdef MADV_HUGEPAGE
+  // Whole huge pages only, so that the last one wastes no memory. A refusal just costs speed.
+  madvise(data_, bytes / kHugePage * kHugePage, MADV_HUGEPAGE);
+#endif
+}
+
+Buffer::~Buffer() {
+  if (mapping_) {
+    munmap(mapping_, mapping_size_);
+  } else {
+    std::free(data_);
+  }
+}
+
+void Buffer::swap(Buffer& other) noexcept {
+  std::swap(data_, other.data_);
+  std::swap(size_, other.size_);
+  std::swap(mapping_, other.mapping_);
+  std::swap(mapping_size_, other.mapping_size_);
+}
+
+}  // namespace forerun

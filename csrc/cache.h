@@ -1,0 +1,48 @@
+// The memory of a paged KV cache. Which sequence owns which page is Python's business.
+#pragma once
+
+#include <mutex>
+#include <span>
+#include <vector>
+
+#include "buffer.h"
+#include "kernels/api.h"
+
+namespace forerun {
+
+// A page holds kPageSlots positions as [layer][head][keys, values].
+class Cache {
+ public:
+  Cache(int layers, int heads, int head_dim, bool half);
+
+  int layers() const { return layers_; }
+  int heads() const { return heads_; }
+  int head_dim() const { return head_dim_; }
+  int padded_dim() const { return padded_dim_; }
+  size_t page_bytes() const { return 2 * block_bytes_ * heads_ * layers_; }
+
+  int allocate();
+  void release(int page);
+  void copy(int from, int to);
+  // Sets every byte, so that tests can fill unused slots with NaN.
+  void fill(int page, uint8_t byte);
+  // Copies slot from[i] to slot `to + i`, in order, within the sequence that has these pages.
+  void move_slots(std::span<const int> pages, std::span<const int> from, int to);
+
+  // A pass holds this lock while it uses the two functions below.
+  std::unique_lock<std::mutex> lock() { return std::unique_lock(mutex_); }
+  std::vector<uint8_t*> addresses(std::span<const int> pages) const;
+  HeadCache head(uint8_t* const* pages, int layer, int head) const;
+
+ private:
+  uint8_t* address(int page) const;
+
+  int layers_, heads_, head_dim_, padded_dim_;
+  bool half_;
+  size_t block_bytes_;  // one head's keys, or its values
+  std::mutex mutex_;
+  std::vector<Buffer> pages_;
+  std::vector<int> released_;
+};
+
+}  // namespace forerun

@@ -1,0 +1,102 @@
+// What the rest of the engine knows of the kernels: plain data and a table of functions.
+// Nothing here may emit code, since each instruction set compiles it with its own flags.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace forerun {
+
+// A matrix is stored as panels of 16 outputs, one per vector lane. A panel is a run of blocks,
+// each covering 32 inputs. Four panels make a group, the unit of work of one thread.
+constexpr int kPanel = 16;
+constexpr int kBlock = 32;
+constexpr int kGroupPanels = 4;
+constexpr int kGroup = kPanel * kGroupPanels;
+
+constexpr int kPageSlots = 64;   // positions in a page of the KV cache
+constexpr int kMaxQueries = 48;  // queries that share one read of a head's keys and values
+
+enum class Format { f32, f16, bf16, int8, int4 };
+constexpr int kFormatCount = 5;
+
+enum class Activation { silu, gelu, gelu_tanh, relu };
+
+// One group of outputs times a run of input blocks, for all rows.
+struct Product {
+  const uint8_t* weights;  // the first block of the group's first panel
+  const uint8_t* next;     // the same for the group that probably follows, to prefetch
+  size_t panel_bytes;
+  const uint8_t* input;  // prepared blocks, [block][row]
+  int blocks;
+  int rows;
+  float* out;
+  size_t out_stride;
+  bool resume;  // continue the sums in `out`
+};
+
+struct FormatKernels {
+  size_t block_bytes;
+  size_t input_bytes;
+  // values: [kBlock inputs][kPanel outputs]
+  void (*pack)(const float* values, uint8_t* block);
+  // One output's kBlock weights.
+  void (*unpack)(const uint8_t* block, int lane, float* values);
+  // Turns one row into input blocks, `stride` bytes apart.
+  void (*prepare)(const float* row, int width, uint8_t* blocks, size_t stride);
+  void (*multiply)(const Product&);
+};
+
+// One KV head of one layer of one sequence. Within a page, keys are [dimension][slot] and values
+// are [slot][dimension], so that in both products each lane is an output of its own.
+struct HeadCache {
+  uint8_t* const* pages;
+  size_t key_offset;
+  size_t value_offset;
+  int head_dim;
+  int padded_dim;  // a multiple of kPanel
+  bool half;       // f16, or else f32
+};
+
+// A query sees positions [first, trunk + branch_length). The first `trunk` positions lie in the
+// slots of the same number; `branch` lists the slots of the rest, root first.
+struct Query {
+  const float* in;
+  float* out;
+  int first;
+  int trunk;
+  const int* branch;
+  int branch_length;
+  float* entropy;  // of its attention, in bits; usually null
+};
+
+struct AttentionTask {
+  HeadCache cache;
+  const Query* queries;
+  int count;
+  float scale;
+  float* scratch;       // count * (score_stride + 2 * padded_dim) floats
+  size_t score_stride;  // at least the sequence's slots, in whole pages
+};
+
+struct Kernels {
+  FormatKernels formats[kFormatCount];
+  void (*store_slot)(const HeadCache&, int slot, const float* key, const float* value);
+  void (*attend)(const AttentionTask&);
+  // weight and bias may be null. `center` makes it LayerNorm instead of RMSNorm.
+  void (*norm)(const float* x, float* out, int width, const float* weight, const float* bias,
+               float epsilon, bool center);
+  // out = activation(x) * gate; gate may be null.
+  void (*activate)(Activation, const float* x, const float* gate, float* out, int width);
+  // out = x + scale * y
+  void (*add)(const float* x, const float* y, float scale, float* out, int width);
+  // Rotates dimension i with dimension half + i.
+  void (*rotate)(const float* x, const float* cos, const float* sin, float* out, int half);
+  // The k largest in falling order, the lowest index first among equals. NaN counts as -infinity.
+  void (*top_k)(const float* x, int width, int k, int32_t* indices, float* values);
+  double (*log_sum_exp)(const float* x, int width);
+  // Reads memory as `streams` interleaved runs, to measure the bandwidth.
+  int32_t (*read)(const uint8_t* data, size_t bytes, int streams, size_t prefetch);
+};
+
+}  // namespace forerun

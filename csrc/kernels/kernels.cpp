@@ -1,0 +1,56 @@
+// Compiled once per instruction set, as the table named by FORERUN_KERNELS.
+//
+// All code sits in an unnamed namespace and uses nothing from std::. Otherwise the linker could
+// keep one unit's copy of an inline function for all of them, and run AVX-512 on a processor
+// without it.
+#include "api.h"
+
+#if defined(__AVX2__)
+#include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
+#endif
+
+namespace forerun {
+namespace {
+// clang-format off
+#include "simd.h"
+#include "formats.h"
+#include "quantized.h"
+#include "matmul.h"
+#include "attention.h"
+#include "rowwise.h"
+// clang-format on
+
+int32_t read(const uint8_t* data, size_t bytes, int streams, size_t prefetch) {
+  const size_t run = bytes / streams / 64 * 64;
+  Ints seen{};
+  for (size_t at = 0; at < run; at += 64) {
+    for (const uint8_t* line = data + at; line < data + streams * run; line += run) {
+      if (prefetch) __builtin_prefetch(line + prefetch);
+      UNROLL for (size_t i = 0; i < 64; i += sizeof seen) seen |= load<Ints>(line + i);
+    }
+  }
+  int32_t any = 0;
+  for (int lane = 0; lane < kLanes; ++lane) any |= seen[lane];
+  return any;
+}
+
+}  // namespace
+
+extern const Kernels FORERUN_KERNELS;
+const Kernels FORERUN_KERNELS = {
+    {format_kernels<F32>(), format_kernels<F16>(), format_kernels<Bf16>(), format_kernels<Int8>(),
+     format_kernels<Int4>()},
+    store_slot,
+    attend,
+    norm,
+    activate,
+    add,
+    rotate,
+    top_k,
+    log_sum_exp,
+    read,
+};
+
+}  // namespace forerun

@@ -1,0 +1,114 @@
+// Everything that works on one row at a time.
+#pragma once
+
+void norm(const float* x, float* out, int width, const float* weight, const float* bias,
+          float epsilon, bool center) {
+  float mean = 0;
+  if (center) {
+    Floats total{};
+    for (int i = 0; i < width; i += kLanes) total += load_up_to(x + i, width - i);
+    mean = sum_lanes(total) / float(width);
+  }
+  Floats squares{};
+  for (int i = 0; i < width; i += kLanes) {
+    const Floats centered = load_up_to(x + i, width - i, mean) - mean;
+    squares = fma(centered, centered, squares);
+  }
+  const float inverse = 1 / __builtin_sqrtf(sum_lanes(squares) / float(width) + epsilon);
+  for (int i = 0; i < width; i += kLanes) {
+    Floats y = (load_up_to(x + i, width - i) - mean) * inverse;
+    if (weight) y *= load_up_to(weight + i, width - i);
+    if (bias) y += load_up_to(bias + i, width - i);
+    store_up_to(out + i, width - i, y);
+  }
+}
+
+INLINE Floats times_sigmoid(Floats x, Floats of) { return x / (1.0f + exp(-of)); }
+
+// The normal distribution's tail from Abramowitz and Stegun, 7.1.26.
+INLINE Floats gelu(Floats x) {
+  const Floats z = abs(x) * 0.707106781f;
+  const Floats t = 1.0f / fma(z, splat(0.3275911f), splat(1));
+  constexpr float kSeries[] = {-1.453152027f, 1.421413741f, -0.284496736f, 0.254829592f};
+  Floats series = splat(1.061405429f);
+  UNROLL for (float coefficient : kSeries) series = fma(series, t, splat(coefficient));
+  const Floats tail = 0.5f * series * t * exp(-z * z);
+  return x * (x < 0.0f ? tail : 1.0f - tail);
+}
+
+INLINE Floats activated(Activation kind, Floats x) {
+  switch (kind) {
+    case Activation::silu:
+      return times_sigmoid(x, x);
+    case Activation::gelu:
+      return gelu(x);
+    case Activation::gelu_tanh:
+      return times_sigmoid(x, 1.595769122f * fma(0.044715f * x, x * x, x));
+    case Activation::relu:
+      break;
+  }
+  return max(x, Floats{});
+}
+
+void activate(Activation kind, const float* x, const float* gate, float* out, int width) {
+  for (int i = 0; i < width; i += kLanes) {
+    Floats y = activated(kind, load_up_to(x + i, width - i));
+    if (gate) y *= load_up_to(gate + i, width - i);
+    store_up_to(out + i, width - i, y);
+  }
+}
+
+void add(const float* x, const float* y, float scale, float* out, int width) {
+  for (int i = 0; i < width; i += kLanes) {
+    const int left = width - i;
+    store_up_to(out + i, left, fma(load_up_to(y + i, left), splat(scale), load_up_to(x + i, left)));
+  }
+}
+
+void rotate(const float* x, const float* cos, const float* sin, float* out, int half) {
+  for (int i = 0; i < half; i += kLanes) {
+    const int left = half - i;
+    const Floats a = load_up_to(x + i, left), b = load_up_to(x + half + i, left);
+    const Floats c = load_up_to(cos + i, left), s = load_up_to(sin + i, left);
+    store_up_to(out + i, left, a * c - b * s);
+    store_up_to(out + half + i, left, b * c + a * s);
+  }
+}
+
+// An insertion sort that skips whole vectors with nothing above the k-th best so far.
+void top_k(const float* x, int width, int k, int32_t* indices, float* values) {
+  const auto insert = [&](int from, int index, float value) {
+    for (; from > 0 && value > values[from - 1]; --from) {
+      values[from] = values[from - 1];
+      indices[from] = indices[from - 1];
+    }
+    values[from] = value;
+    indices[from] = index;
+  };
+  for (int i = 0; i < k; ++i) insert(i, i, max(-kInfinity, x[i]));
+  for (int i = k; i < width; i += kLanes) {
+    if (!any_greater(load_up_to(x + i, width - i, -kInfinity), splat(values[k - 1]))) continue;
+    for (int j = i; j < min(i + kLanes, width); ++j) {
+      if (x[j] > values[k - 1]) insert(k - 1, j, x[j]);
+    }
+  }
+}
+
+double log_sum_exp(const float* x, int width) {
+  Floats largest = splat(-kInfinity);
+  for (int i = 0; i < width; i += kLanes) {
+    largest = max(largest, load_up_to(x + i, width - i, -kInfinity));
+  }
+  const float peak = max_lanes(largest);
+  // Short f32 sums into a double: a vocabulary's many tiny terms would vanish in one long sum.
+  constexpr int kRun = 32 * kLanes;
+  double total = 0;
+  for (int run = 0; run < width; run += kRun) {
+    Floats part{};
+    for (int i = run; i < min(run + kRun, width); i += kLanes) {
+      part += exp(load_up_to(x + i, width - i, -kInfinity) - peak);
+    }
+    total += sum_lanes(part);
+  }
+  return peak + __builtin_log(total);
+}

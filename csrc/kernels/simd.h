@@ -1,0 +1,115 @@
+// Vector helpers. Each instruction set supplies the types Floats, Ints and Bits, and:
+//
+//   fma, add_product, any_greater
+//   load_f16, store_f16, load_u16   16 bits per lane in memory
+//   load_i8_pairs, add_pairs        per lane, two int8 weights times two int16 inputs
+//   add_nibbles, finish_nibbles     per lane, four bytes in 0..15 times four int8 inputs; the
+//   running
+//                                   sum has a form of its own (one block's worth fits), which
+//                                   finish_nibbles turns into int32
+#pragma once
+
+#define INLINE inline __attribute__((always_inline))
+#ifdef FORERUN_NO_UNROLL
+#define UNROLL  // instrumented builds would take very long to compile
+#else
+#define UNROLL _Pragma("GCC unroll 32")
+#endif
+
+#if defined(FORERUN_PORTABLE)
+#include "simd_portable.h"
+#elif defined(__AVX512F__)
+#include "simd_avx512.h"
+#elif defined(__AVX2__)
+#include "simd_avx2.h"
+#else
+#include "simd_neon.h"
+#endif
+
+constexpr int kPanelVectors = kPanel / kLanes;
+constexpr float kInfinity = __builtin_inff();
+
+template <class T>
+INLINE T min(T a, T b) {
+  return b < a ? b : a;
+}
+
+template <class T>
+INLINE T max(T a, T b) {
+  return b > a ? b : a;
+}
+
+template <class T = Floats>
+INLINE T load(const void* p) {
+  T x;
+  __builtin_memcpy(&x, p, sizeof x);
+  return x;
+}
+
+template <class T>
+INLINE void store(void* p, T x) {
+  __builtin_memcpy(p, &x, sizeof x);
+}
+
+INLINE Floats splat(float x) { return x - Floats{}; }
+INLINE Ints splat_word(const void* p) { return load<int32_t>(p) + Ints{}; }
+INLINE Floats to_floats(Ints x) { return __builtin_convertvector(x, Floats); }
+INLINE Floats abs(Floats x) { return (Floats)((Bits)x & 0x7fffffff); }
+INLINE Floats load_bf16(const void* p) { return (Floats)(load_u16(p) << 16); }
+
+// The end of a row is padded into a whole vector, so it runs the same instructions as the rest.
+INLINE Floats load_up_to(const float* p, int count, float padding = 0) {
+  if (count >= kLanes) return load(p);
+  Floats x = splat(padding);
+  __builtin_memcpy(&x, p, count * sizeof(float));
+  return x;
+}
+
+INLINE void store_up_to(float* p, int count, Floats x) {
+  if (count >= kLanes) return store(p, x);
+  __builtin_memcpy(p, &x, count * sizeof(float));
+}
+
+// Folds the lanes by halves.
+template <int Step = kLanes / 2, class Combine>
+INLINE float reduce(Floats x, Combine combine) {
+  if constexpr (Step == 0) {
+    return x[0];
+  } else {
+    Floats swapped;
+    UNROLL for (int i = 0; i < kLanes; ++i) swapped[i] = x[i ^ Step];
+    return reduce<Step / 2>(combine(x, swapped), combine);
+  }
+}
+
+INLINE float sum_lanes(Floats x) {
+  return reduce(x, [](Floats a, Floats b) { return a + b; });
+}
+
+INLINE float max_lanes(Floats x) {
+  return reduce(x, [](Floats a, Floats b) { return max(a, b); });
+}
+
+// Adding 1.5 * 2^23 leaves the nearest integer in the low bits. For |x| < 2^22.
+constexpr float kRounder = 12582912.0f;
+INLINE Floats round(Floats x) { return (x + kRounder) - kRounder; }
+INLINE Ints round_to_ints(Floats x) { return (Ints)((Bits)(x + kRounder) - 0x4b400000); }
+
+// The nearest bf16, ties to even, still as an f32.
+INLINE Floats round_to_bf16(Floats x) {
+  const Bits bits = (Bits)x;
+  const Bits rounded = x == x ? bits + 0x7fff + (bits >> 16 & 1) : bits | 0x400000;
+  return (Floats)(rounded & 0xffff0000);
+}
+
+// e^x = 2^n e^r with |r| <= ln(2) / 2. Exactly 0 below -87, which masks rely on.
+INLINE Floats exp(Floats x) {
+  const Floats clamped = min(max(x, splat(-87)), splat(88));
+  const Floats n = round(clamped * 1.44269504f);
+  const Floats r = fma(n, splat(2.12194440e-4f), fma(n, splat(-0.693359375f), clamped));
+  constexpr float kTaylor[] = {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 0.5f, 1, 1};
+  Floats series = splat(1.f / 5040);
+  UNROLL for (float coefficient : kTaylor) series = fma(series, r, splat(coefficient));
+  const Floats power = (Floats)((Bits)(round_to_ints(n) + 127) << 23);
+  return x < -87.0f ? Floats{} : series * power;
+}

@@ -1,0 +1,220 @@
+// The Python bindings, forerun._native.
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include <algorithm>
+
+#include "bandwidth.h"
+#include "dispatch.h"
+#include "noise.h"
+#include "program.h"
+#include "support.h"
+
+namespace nb = nanobind;
+using namespace forerun;
+
+namespace {
+
+template <class T, size_t Dimensions>
+using In = nb::ndarray<const T, nb::ndim<Dimensions>, nb::c_contig, nb::device::cpu>;
+using Values = std::optional<In<float, 1>>;
+using Unlocked = nb::call_guard<nb::gil_scoped_release>;
+using SegmentTuple = std::tuple<std::vector<int>, int, std::vector<int>, std::vector<int>, int>;
+
+constexpr int kMaxTopK = 1024;  // an insertion sort is the wrong tool for more
+
+// Sampling serves every back end, so it always uses the best kernels.
+const Kernels& best_kernels() { return *instruction_sets().front().kernels; }
+
+const Kernels& kernels_named(const std::string& name) {
+  for (const InstructionSet& set : instruction_sets()) {
+    if (set.name == name) return *set.kernels;
+  }
+  throw std::invalid_argument("this processor cannot run those kernels");
+}
+
+template <class T>
+nb::ndarray<nb::numpy, T> to_numpy(std::unique_ptr<T[]> data, std::initializer_list<size_t> shape) {
+  nb::capsule owner(data.get(), [](void* p) noexcept { delete[] static_cast<T*>(p); });
+  return {data.release(), shape, owner};
+}
+
+template <class Array>
+const auto* aligned_data(const Array& array) {
+  require(uintptr_t(array.data()) % array.itemsize() == 0, "an array is not aligned");
+  return array.data();
+}
+
+int dimension(size_t n) { return checked_dimension(int(std::min<size_t>(n, kMaxDimension + 1))); }
+
+std::vector<float> to_vector(const Values& values) {
+  if (!values) return {};
+  const float* data = aligned_data(*values);
+  return {data, data + values->size()};
+}
+
+// numpy has no bf16, so those values arrive as uint16.
+void fill(Matrix& matrix, int first, nb::ndarray<nb::ro, nb::ndim<2>, nb::device::cpu> values) {
+  const nb::dlpack::dtype type = values.dtype(), f16{uint8_t(nb::dlpack::dtype_code::Float), 16, 1};
+  const bool is_f32 = type == nb::dtype<float>();
+  require(is_f32 || type == f16 || type == nb::dtype<uint16_t>(), "unknown type of weights");
+  const Source source{
+      aligned_data(values),       is_f32 ? Format::f32 : (type == f16 ? Format::f16 : Format::bf16),
+      dimension(values.shape(0)), dimension(values.shape(1)),
+      values.stride(0),           values.stride(1)};
+  nb::gil_scoped_release unlocked;
+  matrix.fill(first, source);
+}
+
+auto run(Program& program, std::vector<SegmentTuple> tuples, std::vector<In<float, 2>> arrays) {
+  std::vector<Segment> segments;
+  for (auto& [pages, kept, parents, tokens, wanted] : tuples) {
+    segments.push_back({std::move(pages), kept, std::move(parents), std::move(tokens), wanted});
+  }
+  std::vector<InputTable> inputs;
+  for (const auto& a : arrays) inputs.push_back({aligned_data(a), a.shape(0), a.shape(1)});
+  std::vector<Table> tables;
+  {
+    nb::gil_scoped_release unlocked;
+    tables = program.run(segments, inputs);
+  }
+  std::vector<nb::ndarray<nb::numpy, float>> outputs;
+  for (Table& table : tables) {
+    outputs.push_back(to_numpy(std::move(table.data), {size_t(table.rows), size_t(table.width)}));
+  }
+  return outputs;
+}
+
+void bind_storage(nb::module_& m) {
+  nb::enum_<Format>(m, "Format")
+      .value("f32", Format::f32)
+      .value("f16", Format::f16)
+      .value("bf16", Format::bf16)
+      .value("int8", Format::int8)
+      .value("int4", Format::int4);
+
+  nb::class_<Matrix>(m, "Matrix")
+      .def(nb::new_([](const std::string& kernels, Format format, int outputs, int inputs) {
+        return std::make_shared<Matrix>(kernels_named(kernels), format, outputs, inputs);
+      }))
+      .def_prop_ro("bytes", &Matrix::bytes)
+      .def("fill", fill);
+
+  nb::class_<Cache>(m, "Cache")
+      .def(nb::new_([](int layers, int heads, int head_dim, bool half) {
+        return std::make_shared<Cache>(layers, heads, head_dim, half);
+      }))
+      .def_prop_ro("page_bytes", &Cache::page_bytes)
+      .def("allocate", &Cache::allocate)
+      .def("release", &Cache::release)
+      .def("copy", &Cache::copy, Unlocked())
+      .def("fill", &Cache::fill)
+      .def("move_slots", [](Cache& cache, std::vector<int> pages, std::vector<int> from, int to) {
+        cache.move_slots(pages, from, to);
+      });
+}
+
+void bind_program(nb::module_& m) {
+  nb::enum_<Activation>(m, "Activation")
+      .value("silu", Activation::silu)
+      .value("gelu", Activation::gelu)
+      .value("gelu_tanh", Activation::gelu_tanh)
+      .value("relu", Activation::relu);
+
+  nb::class_<ThreadPool>(m, "ThreadPool")
+      .def(nb::new_([](int threads) { return std::make_shared<ThreadPool>(threads); }))
+      .def_prop_ro("size", &ThreadPool::size);
+
+  nb::class_<View>(m, "View").def(nb::init<int, int, int>());
+
+  nb::class_<Program>(m, "Program")
+      .def(nb::new_([](const std::string& kernels, std::shared_ptr<ThreadPool> pool,
+                       std::shared_ptr<Cache> cache) {
+        return std::make_shared<Program>(kernels_named(kernels), pool, cache);
+      }))
+      .def("add_register", &Program::add_register)
+      .def("add_rotation", &Program::add_rotation)
+      .def("input", &Program::input)
+      .def("embed", &Program::embed)
+      .def(
+          "linear",
+          [](Program& program, View out, View x, std::shared_ptr<Matrix> matrix, Values bias) {
+            program.linear(out, x, matrix, to_vector(bias));
+          },
+          nb::arg(), nb::arg(), nb::arg(), nb::arg().none())
+      .def(
+          "norm",
+          [](Program& program, View out, View x, int group, Values weight, Values bias,
+             float epsilon, bool center) {
+            program.norm(out, x, group, to_vector(weight), to_vector(bias), epsilon, center);
+          },
+          nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg().none(), nb::arg(), nb::arg())
+      .def("rotate", &Program::rotate)
+      .def("attend", &Program::attend)
+      .def("activate", &Program::activate, nb::arg(), nb::arg(), nb::arg(), nb::arg().none())
+      .def("add", &Program::add)
+      .def("copy", &Program::copy)
+      .def("output", &Program::output)
+      .def("run", run);
+}
+
+void bind_sampling(nb::module_& m) {
+  m.def("top_k", [](In<float, 1> logits, int k) {
+    const int width = dimension(logits.size());
+    require(k >= 1 && k <= kMaxTopK, "k is out of range");
+    const size_t n = std::min(k, width);
+    auto ids = std::make_unique<int32_t[]>(n);
+    auto values = std::make_unique<float[]>(n);
+    const FloatMode mode;
+    best_kernels().top_k(aligned_data(logits), width, int(n), ids.get(), values.get());
+    return std::tuple(to_numpy(std::move(ids), {n}), to_numpy(std::move(values), {n}));
+  });
+
+  m.def("log_sum_exp", [](In<float, 1> logits) {
+    const FloatMode mode;
+    return best_kernels().log_sum_exp(aligned_data(logits), dimension(logits.size()));
+  });
+
+  m.def("gumbel", [](uint64_t seed, uint64_t position, In<int32_t, 1> tokens) {
+    const Noise noise(seed, position);
+    const int32_t* ids = aligned_data(tokens);
+    auto values = std::make_unique<double[]>(tokens.size());
+    const FloatMode mode;
+    for (size_t i = 0; i < tokens.size(); ++i) values[i] = noise.gumbel(ids[i]);
+    return to_numpy(std::move(values), {tokens.size()});
+  });
+
+  m.def("gumbel_argmax",
+        [](uint64_t seed, uint64_t position, In<float, 1> logits, double temperature) {
+          const int width = dimension(logits.size());
+          int32_t largest;
+          float value;
+          const FloatMode mode;
+          best_kernels().top_k(aligned_data(logits), width, 1, &largest, &value);
+          return Noise(seed, position).argmax(logits.data(), width, temperature, largest);
+        });
+}
+
+}  // namespace
+
+NB_MODULE(_native, m) {
+  nb::set_leak_warnings(false);  // a model that is still loaded at exit is no leak
+  m.attr("PANEL") = kPanel;
+  m.attr("PAGE_SLOTS") = kPageSlots;
+  m.attr("MAX_TOP_K") = kMaxTopK;
+  m.attr("MAX_THREADS") = ThreadPool::kMaxThreads;
+  m.def("instruction_sets", [] {
+    std::vector<std::string> names;
+    for (const InstructionSet& set : instruction_sets()) names.push_back(set.name);
+    return names;
+  });
+  m.def("read_bandwidth", read_bandwidth, Unlocked());
+  bind_storage(m);
+  bind_program(m);
+  bind_sampling(m);
+}

@@ -1,0 +1,42 @@
+#include "pass.h"
+
+#include <algorithm>
+
+#include "support.h"
+
+namespace forerun {
+
+Pass::Pass(const std::vector<Segment>& segments, const Cache& cache) {
+  for (const Segment& segment : segments) {
+    const std::vector<int>& parents = segment.parents;
+    require(parents.size() <= kMaxRows && rows.size() + segment.tokens.size() <= kMaxRows,
+            "a pass has too many rows");
+    const int pending = int(parents.size()), fresh = int(segment.tokens.size());
+    require(fresh >= 1 && fresh <= pending, "each new row needs a parent");
+    require(segment.wanted >= 0 && segment.wanted <= fresh, "more rows are wanted than given");
+    require(segment.kept >= 0 && segment.kept + parents.size() <= segment.pages.size() * kPageSlots,
+            "the rows do not fit their pages");
+    sequences.push_back({cache.addresses(segment.pages), int(rows.size()), fresh,
+                         int(wanted.size()), segment.wanted});
+    most_pages = std::max(most_pages, int(segment.pages.size()));
+
+    // The pending rows that form a chain from the start lie in the slots of their positions.
+    int chain = 0;
+    while (chain < pending && parents[chain] == chain - 1) ++chain;
+    for (int i = chain; i < pending; ++i) {
+      require(parents[i] >= -1 && parents[i] < i, "a parent must come before its child");
+    }
+    for (int i = pending - fresh; i < pending; ++i) {
+      const size_t start = branches.size();
+      int node = i;
+      for (; node >= chain; node = parents[node]) branches.push_back(segment.kept + node);
+      std::reverse(branches.begin() + start, branches.end());
+      const int trunk = segment.kept + node + 1;
+      if (i >= pending - segment.wanted) wanted.push_back(int(rows.size()));
+      rows.push_back({segment.tokens[i - (pending - fresh)], segment.kept + i,
+                      trunk + int(branches.size() - start) - 1, trunk, start});
+    }
+  }
+}
+
+}  // namespace forerun

@@ -1,0 +1,48 @@
+// The rows of one pass, checked, with each row's place in its sequence's tree worked out.
+#pragma once
+
+#include <vector>
+
+#include "cache.h"
+
+namespace forerun {
+
+constexpr int kMaxRows = 1 << 14;
+
+// One sequence's share of a pass. The sequence has `kept` settled positions, followed by a tree of
+// pending rows, one per slot, of which the last tokens.size() are new.
+struct Segment {
+  std::vector<int> pages;
+  int kept;
+  std::vector<int> parents;  // of every pending row; -1 continues the kept positions
+  std::vector<int> tokens;
+  int wanted;  // how many of the last rows need outputs
+};
+
+struct Pass {
+  struct Row {
+    int token;
+    int slot;
+    int position;
+    int trunk;  // see Query
+    size_t branch_start;
+  };
+
+  struct Sequence {
+    std::vector<uint8_t*> pages;
+    int first_row;
+    int rows;
+    int first_wanted;  // an index into `wanted`
+    int wanted;
+  };
+
+  Pass(const std::vector<Segment>& segments, const Cache& cache);
+
+  std::vector<Row> rows;
+  std::vector<Sequence> sequences;
+  std::vector<int> wanted;    // rows
+  std::vector<int> branches;  // slots, for all rows end to end
+  int most_pages = 0;
+};
+
+}  // namespace forerun
