@@ -1,0 +1,1 @@
+"""Back ends: what runs a model, behind the Model interface."""

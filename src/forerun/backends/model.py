@@ -1,0 +1,151 @@
+"""The Model interface, which is all that the engine and the drafters know of a back end."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+
+from forerun.checkpoints.graph import ATTENTION as ATTENTION
+from forerun.checkpoints.graph import FINAL as FINAL
+from forerun.checkpoints.tensors import Tensor
+from forerun.errors import ForerunError
+
+Floats = NDArray[np.float32]
+
+
+class Sequence(ABC):
+    """One text's cache: the kept tokens, then a tree of pending rows.
+
+    Pending rows are numbered in the order they were appended, over any number of passes. Each has
+    an earlier one as its parent, or -1 if it follows the kept tokens.
+    """
+
+    def __init__(self, tokens: list[int]) -> None:
+        self.tokens = tokens
+        self.origin: int | None = None  # what else, beside its tokens, the cache depends on
+        self.pending: list[int] = []
+        self.parents: list[int] = []
+
+    def keep(self, path: list[int]) -> None:
+        """Keeps these pending rows, each a child of the one before, and drops the others."""
+        if [self.parents[row] for row in path] != [-1, *path][:-1]:
+            raise ValueError(f"rows {path} are not a path from the kept tokens")
+        self._keep(path)
+        self.tokens += [self.pending[row] for row in path]
+        self.pending, self.parents = [], []
+
+    @abstractmethod
+    def _keep(self, path: list[int]) -> None: ...
+
+    @abstractmethod
+    def fork(self, length: int) -> "Sequence":
+        """An independent sequence with the first `length` kept tokens."""
+
+    @abstractmethod
+    def release(self) -> None:
+        """Frees the cache. The sequence must not be used again."""
+
+
+@dataclass(frozen=True)
+class Rows:
+    """What a pass appends to one sequence."""
+
+    sequence: Sequence
+    tokens: list[int]
+    parents: list[int]  # among the sequence's pending rows, these included
+    wanted: int  # how many of the last rows need logits
+    vectors: Floats | None = None  # a row each, for a model that takes more than tokens
+
+    @classmethod
+    def chain(cls, sequence: Sequence, tokens: list[int], wanted: int) -> "Rows":
+        first = len(sequence.pending)
+        return cls(sequence, tokens, list(range(first - 1, first + len(tokens) - 1)), wanted)
+
+
+@dataclass(frozen=True)
+class Output:
+    logits: Floats  # [wanted rows, vocabulary]
+    states: Mapping[int, Floats] = field(default_factory=dict)  # by tap: [rows, width]
+    failure: Exception | None = None  # of this sequence alone
+    members: list[Floats] = field(default_factory=list)  # a jury's: each member's logits
+
+
+def split_outputs(batch: list[Rows], logits: Floats, states: Mapping[int, Floats]) -> list[Output]:
+    """From tables that hold all sequences' rows end to end."""
+    outputs, row, wanted = [], 0, 0
+    for rows in batch:
+        own = {tap: table[row : row + len(rows.tokens)] for tap, table in states.items()}
+        outputs.append(Output(logits[wanted : wanted + rows.wanted], own))
+        row, wanted = row + len(rows.tokens), wanted + rows.wanted
+    return outputs
+
+
+class Model(ABC):
+    vocab_size: int
+    context_length: int
+    bytes_per_token: int  # of cache
+    backend: str  # for people: what runs the model
+    weights: str
+    width = layers = 0  # of the hidden states, if it shows them
+    members = 1  # if there are several, their logits come side by side
+    takes_guesses = True
+    takes_trees = True  # or only chains
+    prefill_rows = 128  # enough to hide the reading of the weights, few enough to interrupt
+
+    @abstractmethod
+    def new_sequence(self) -> Sequence: ...
+
+    def forward(self, batch: list[Rows], taps: tuple[int, ...] = ()) -> list[Output]:
+        """Appends the rows, at most one entry per sequence, in one pass.
+
+        A tap asks for hidden states: i for those that enter layer i, FINAL or ATTENTION.
+        """
+        outputs = self._forward(batch, taps)
+        for rows in batch:
+            rows.sequence.pending += rows.tokens
+            rows.sequence.parents += rows.parents
+        return outputs
+
+    def read(self, sequence: Sequence, tokens: list[int]) -> None:
+        """Appends and keeps tokens whose logits nobody needs."""
+        for at in range(0, len(tokens), self.prefill_rows):
+            chunk = tokens[at : at + self.prefill_rows]
+            self.forward([Rows.chain(sequence, chunk, wanted=0)])
+            sequence.keep(list(range(len(chunk))))
+
+    def apply(self, tokens: list[int], vectors: Floats) -> Output:
+        """For a model that keeps no cache: each row by itself."""
+        sequence = self.new_sequence()
+        try:
+            return self.forward([Rows(sequence, tokens, [-1] * len(tokens), len(tokens), vectors)])[
+                0
+            ]
+        finally:
+            sequence.release()
+
+    def check_taps(self, taps: tuple[int, ...], reader: str) -> None:
+        for tap in taps:
+            if not (self.layers and tap in (FINAL, *range(self.layers))):
+                raise ForerunError(
+                    f"{reader} reads hidden state {tap!r:.20}, "
+                    f"but the target shows {self.layers} layers"
+                )
+
+    def member(self, index: int) -> "Model":
+        """That member alone, on the same weights."""
+        return self
+
+    def take_after(self, other: "Model") -> None:
+        self.vocab_size, self.context_length = other.vocab_size, other.context_length
+        self.width, self.layers, self.weights = other.width, other.layers, other.weights
+        self.backend, self.bytes_per_token = other.backend, other.bytes_per_token
+        self.takes_trees, self.prefill_rows = other.takes_trees, other.prefill_rows
+
+    def tables(self) -> tuple[Tensor, Tensor]:
+        """The embedding and output matrices, of a model that shows its hidden states."""
+        raise NotImplementedError
+
+    @abstractmethod
+    def _forward(self, batch: list[Rows], taps: tuple[int, ...]) -> list[Output]: ...

@@ -1,0 +1,1 @@
+"""The native back end: our own CPU kernels."""

@@ -1,0 +1,162 @@
+"""Graphs and checkpoints, loaded onto the native kernels."""
+
+import copy
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+
+import numpy as np
+
+from forerun import _native
+from forerun.backends.model import Model, Output, Rows, split_outputs
+from forerun.backends.native.machine import Machine
+from forerun.backends.native.pages import PagedSequence, PagePool
+from forerun.backends.native.program import compile_graph
+from forerun.backends.native.weights import pack, require_memory, stored_format
+from forerun.checkpoints.adapters import Adapter
+from forerun.checkpoints.decoder import decoder_graph, update_name
+from forerun.checkpoints.families import Network, describe
+from forerun.checkpoints.graph import Graph, Matrix
+from forerun.checkpoints.source import Source
+from forerun.checkpoints.tensors import Tensor, Tensors
+from forerun.errors import ForerunError
+
+
+class NativeGraph(Model):
+    def __init__(
+        self,
+        graph: Graph,
+        matrices: Mapping[Matrix, _native.Matrix],
+        tensors: Tensors,
+        weights: str,
+        machine: Machine,
+    ) -> None:
+        layers, half = max(1, graph.cache_layers), weights != "f32"
+        cache = _native.Cache(layers, graph.kv_heads, graph.head_dim, half)
+        self._parts = matrices, tensors, machine, cache
+        self._programs: dict[tuple[int, ...], tuple[Graph, _native.Program]] = {}
+        self._compile((), graph)
+        self.pages = PagePool(cache)
+        self.weights = weights
+        self.bytes_per_token = cache.page_bytes // _native.PAGE_SLOTS
+        self.weight_bytes = sum(matrix.bytes for matrix in matrices.values())
+        threads = machine.pool.size
+        self.backend = f"native {machine.kernels}, {threads} thread{'s' * (threads > 1)}"
+
+    def new_sequence(self) -> PagedSequence:
+        return PagedSequence(self.pages, [], [])
+
+    def _compile(self, taps: tuple[int, ...], graph: Graph) -> None:
+        self._programs[taps] = graph, compile_graph(graph, *self._parts)
+
+    def _forward(self, batch: list[Rows], taps: tuple[int, ...]) -> list[Output]:
+        segments = []
+        for rows in batch:
+            sequence = rows.sequence
+            assert isinstance(sequence, PagedSequence)
+            sequence.make_room(len(rows.tokens))
+            parents = sequence.parents + rows.parents
+            segments.append(
+                (sequence.pages, len(sequence.tokens), parents, rows.tokens, rows.wanted)
+            )
+        vectors = [rows.vectors for rows in batch if rows.vectors is not None]
+        graph, program = self._programs[taps]
+        tables = program.run(segments, [np.concatenate(vectors)] if vectors else [])
+        logits = tables.pop(0) if graph.logits else np.zeros((0, 0), np.float32)
+        return split_outputs(batch, logits, dict(zip(graph.states, tables, strict=True)))
+
+
+class NativeModel(NativeGraph):
+    def __init__(
+        self,
+        source: Source,
+        adapters: Sequence[Adapter | None],
+        weights: str,
+        machine: Machine,
+        option: str,
+    ) -> None:
+        network = describe(source.config)
+        outline = decoder_graph(network, (), adapters)
+        updates = _update_tensors(adapters, outline, source.name)
+        require_memory(outline, source.config, weights, option)
+        self._tensors = tensors = Tensors(source.name, {**source.tensors().by_name, **updates})
+        self._network = replace(network, tied=_really_tied(network, tensors))
+        self._adapters, self.members = adapters, len(adapters)
+        graph = decoder_graph(self._network, (), adapters)
+        with _explained(source.name, option):
+            weights, matrices = _packed(graph.matrices, tensors, weights, machine)
+            super().__init__(graph, matrices, tensors, weights, machine)
+        self.vocab_size = network.vocab_size
+        self.context_length = network.context_length
+        self.width, self.layers = network.width, network.layers
+
+    def member(self, index: int) -> Model:
+        alone = copy.copy(self)
+        alone._adapters, alone.members = [self._adapters[index]], 1
+        matrices, tensors, machine, _ = self._parts
+        graph = decoder_graph(self._network, (), alone._adapters)
+        NativeGraph.__init__(alone, graph, matrices, tensors, self.weights, machine)
+        return alone
+
+    def tables(self) -> tuple[Tensor, Tensor]:
+        layout, shape = self._network.layout, (self.vocab_size, self.width)
+        embedding = self._tensors.get(f"{layout.embedding}.weight", *shape)
+        if self._network.tied:
+            return embedding, embedding
+        return embedding, self._tensors.get(f"{layout.head}.weight", *shape)
+
+    def _forward(self, batch: list[Rows], taps: tuple[int, ...]) -> list[Output]:
+        if taps not in self._programs:
+            self._compile(taps, decoder_graph(self._network, taps, self._adapters))
+        return super()._forward(batch, taps)
+
+
+def native_graphs(
+    graphs: list[Graph], tensors: Tensors, weights: str, machine: Machine
+) -> list[Model]:
+    """The graphs share their matrices."""
+    wanted = list(dict.fromkeys(matrix for graph in graphs for matrix in graph.matrices))
+    with _explained(tensors.owner, "--draft-weights"):
+        weights, matrices = _packed(wanted, tensors, weights, machine)
+        return [NativeGraph(graph, matrices, tensors, weights, machine) for graph in graphs]
+
+
+def _update_tensors(
+    adapters: Sequence[Adapter | None], graph: Graph, base: str
+) -> dict[str, Tensor]:
+    shapes, tensors = graph.tensor_shapes(), {}
+    for adapter in filter(None, adapters):
+        for product, update in adapter.updates.items():
+            for part, tensor in (("down", update.down), ("up", update.up)):
+                tensors[name := f"{update_name(adapter, product, part)}.weight"] = tensor
+                if shapes.get(name) != tensor.shape:
+                    raise adapter.misfit(base, product)
+    return tensors
+
+
+def _packed(
+    matrices: list[Matrix], tensors: Tensors, weights: str, machine: Machine
+) -> tuple[str, dict[Matrix, _native.Matrix]]:
+    stored = stored_format(matrices, tensors)  # this also checks every shape, before any allocation
+    weights = stored if weights == "stored" else weights
+    return weights, pack(matrices, tensors, weights, machine)
+
+
+@contextmanager
+def _explained(name: str, option: str) -> Iterator[None]:
+    try:
+        yield
+    except MemoryError:
+        raise ForerunError(f"{name} ran out of memory: try {option} int4") from None
+    except ValueError as error:
+        raise ForerunError(f"{name} cannot be run: {error}") from None
+
+
+def _really_tied(network: Network, tensors: Tensors) -> bool:
+    """As in transformers, a stored output layer that differs from the embedding wins."""
+    head, embedding = (f"{n}.weight" for n in (network.layout.head, network.layout.embedding))
+    if not network.tied or tensors.find(head) is None:
+        return network.tied
+    shape = network.vocab_size, network.width
+    a, b = (tensors.get(name, *shape).floats(0, 256) for name in (head, embedding))
+    return np.array_equal(a, b)

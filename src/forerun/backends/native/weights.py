@@ -1,0 +1,91 @@
+"""Packs a checkpoint's matrices for the kernels, straight into their final place."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+
+from forerun import _native
+from forerun.backends.native.machine import Machine, available_memory
+from forerun.checkpoints.config import Config
+from forerun.checkpoints.graph import Graph, Matrix
+from forerun.checkpoints.tensors import Tensor, Tensors
+from forerun.errors import ForerunError
+
+_BITS = {"f32": 32, "f16": 16, "bf16": 16, "int8": 8.5, "int4": 4.5}
+_STORED = {"float16": "f16", "bfloat16": "bf16"}
+_WORKING_BYTES = 300 << 20  # scratch space, and the cache of a short conversation
+_SLICE_VALUES = 1 << 18  # small enough to be packed while it is still in the processor's cache
+
+
+def require_memory(graph: Graph, config: Config, weights: str, option: str) -> None:
+    """Needs only the config, so it can refuse before the download."""
+    stored = _STORED.get(str(config.get("dtype", config.get("torch_dtype"))), "f32")
+
+    def needed(choice: str) -> float:
+        bits = sum(m.outputs * m.inputs * _BITS[_format(m, choice, stored)] for m in graph.matrices)
+        return bits / 8 + _WORKING_BYTES
+
+    available = available_memory()
+    if needed(weights) > available:
+        fitting = next((c for c in ("bf16", "int8", "int4") if needed(c) <= available), None)
+        remedy = (
+            f"{option} {fitting} would fit, in {needed(fitting) / 1e9:.1f} GB"
+            if fitting
+            else f"even {option} int4 needs {needed('int4') / 1e9:.1f} GB: choose a smaller model"
+        )
+        raise ForerunError(
+            f"{config.owner} needs {needed(weights) / 1e9:.1f} GB of memory and "
+            f"{available / 1e9:.1f} GB is available: {remedy}"
+        )
+
+
+def stored_format(matrices: list[Matrix], tensors: Tensors) -> str:
+    """The narrowest format that holds all the matrices exactly."""
+    formats = {part.format for m in matrices for part in _parts(m, tensors) if not m.exact}
+    return formats.pop() if len(formats) == 1 else "f32"
+
+
+def pack(
+    matrices: list[Matrix], tensors: Tensors, weights: str, machine: Machine
+) -> dict[Matrix, _native.Matrix]:
+    packed = {
+        matrix: _native.Matrix(
+            machine.kernels, _native.Format[_format(matrix, weights)], matrix.outputs, matrix.inputs
+        )
+        for matrix in matrices
+    }
+    with ThreadPoolExecutor(machine.pool.size) as threads:
+        try:
+            tasks = [threads.submit(_fill, packed[m], m, _parts(m, tensors)) for m in packed]
+            for task in tasks:
+                task.result()
+        finally:
+            threads.shutdown(cancel_futures=True)
+    return packed
+
+
+def _format(matrix: Matrix, weights: str, stored: str = "f32") -> str:
+    if matrix.exact:
+        return "f32"
+    if weights == "int4" and matrix.sensitive:
+        return "int8"
+    return stored if weights == "stored" else weights
+
+
+def _parts(matrix: Matrix, tensors: Tensors) -> list[Tensor]:
+    step = -1 if matrix.transposed else 1
+    return [tensors.get(f"{name}.weight", *(n, matrix.inputs)[::step]) for name, n in matrix.parts]
+
+
+def _fill(packed: _native.Matrix, matrix: Matrix, parts: list[Tensor]) -> None:
+    if matrix.transposed or any(outputs % _native.PANEL for _, outputs in matrix.parts[:-1]):
+        # A panel would span the whole tensor, or two of them. Only small models are like this.
+        whole = [part.floats().T if matrix.transposed else part.floats() for part in parts]
+        packed.fill(0, whole[0] if len(whole) == 1 else np.concatenate(whole))
+        return
+    step = max(1, _SLICE_VALUES // matrix.inputs // _native.PANEL) * _native.PANEL
+    first = 0
+    for part in parts:
+        for start in range(0, part.shape[0], step):
+            packed.fill(first + start, part.rows(start, start + step))
+        first += part.shape[0]

@@ -1,0 +1,124 @@
+"""Which back end and device a model gets. torch is imported only if it is going to be used."""
+
+from dataclasses import dataclass, replace
+from importlib.metadata import version
+from importlib.util import find_spec
+from pathlib import Path
+
+from forerun.backends.model import Model
+from forerun.backends.native.machine import Machine
+from forerun.backends.native.model import NativeModel, native_graphs
+from forerun.checkpoints.adapters import Adapter
+from forerun.checkpoints.config import UnsupportedModelError
+from forerun.checkpoints.families import describe
+from forerun.checkpoints.graph import Graph
+from forerun.checkpoints.source import Source
+from forerun.checkpoints.tensors import Tensors
+from forerun.errors import ForerunError, missing_extra
+
+BACKENDS = ("auto", "native", "torch")
+QUANTISED = ("int8", "int4")
+
+_GPU_DRIVERS = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")
+
+
+@dataclass(frozen=True)
+class Placement:
+    machine: Machine
+    device: str | None  # torch's; None is the native back end
+
+    @classmethod
+    def choose(
+        cls, source: Source, backend: str, device: str | None, weights: str, threads: int | None
+    ) -> "Placement":
+        machine = Machine.detect(threads)
+        if backend == "native":
+            if device not in (None, "cpu"):
+                raise ForerunError(f"the native back end runs on the cpu, not on {device!r:.40}")
+            return cls(machine, None)
+        if source.module is not None:
+            if device is not None or weights != "stored":
+                raise ForerunError("a loaded model runs as it is: give no device and no weights")
+            device = str(source.module.device)
+        elif backend == "auto" and device in (None, "cpu"):
+            if device is None and weights not in QUANTISED and _sees_a_gpu():
+                device = "cuda"
+            elif (refusal := _native_refusal(source)) is None:
+                return cls(machine, None)
+            elif weights in QUANTISED:
+                raise ForerunError(f"{refusal}, and {weights} needs that back end")
+            elif not has_torch_extra():
+                raise ForerunError(f"{refusal}; {missing_extra('the torch back end', 'torch')}")
+        if not has_torch_extra():
+            raise missing_extra("the torch back end", "torch")
+        import torch
+
+        from forerun.backends.torch.loading import usable_device
+
+        if threads is not None:
+            torch.set_num_threads(threads)
+        return cls(machine, usable_device(device))
+
+    def for_draft(
+        self, weights: str | None, source: Source | None = None
+    ) -> tuple["Placement", str]:
+        """On a CPU a draft defaults to int8 on the native back end, whatever runs the target."""
+        native = source is None or _native_refusal(source) is None
+        weights = weights or ("int8" if self.device in (None, "cpu") and native else "stored")
+        if weights in QUANTISED:
+            return replace(self, device=None), weights
+        if not native and self.device is None and has_torch_extra():
+            return replace(self, device="cpu"), weights
+        return self, weights
+
+    def open(self, source: Source, weights: str, option: str) -> Model:
+        """`option` is how the user chooses this model's weights."""
+        return self.open_members(source, [source.adapter], weights, option)[0]
+
+    def open_members(
+        self, base: Source, adapters: list[Adapter | None], weights: str, option: str
+    ) -> list[Model]:
+        """Models that hold one member per adapter between them, and one copy of the base."""
+        if self.device is None:
+            return [NativeModel(base, adapters, weights, self.machine, option)]
+        from forerun.backends.torch.adapted import AdaptedModel
+        from forerun.backends.torch.loading import load_module
+        from forerun.backends.torch.model import wrap
+
+        module = (
+            base.module
+            if base.module is not None
+            else load_module(base, weights, self.device, option)
+        )
+        model = wrap(module, base.name)
+        return [
+            AdaptedModel(model, base.name, adapter) if adapter else model for adapter in adapters
+        ]
+
+    def open_graphs(self, graphs: list[Graph], tensors: Tensors, weights: str) -> list[Model]:
+        if self.device is None:
+            return native_graphs(graphs, tensors, weights, self.machine)
+        from forerun.backends.torch.graphs import torch_graphs
+
+        return torch_graphs(graphs, tensors, weights, self.device)
+
+
+def has_torch_extra() -> bool:
+    release = [int(part) for part in version("transformers").split(".")[:2]]
+    return find_spec("torch") is not None and release >= [5, 27]
+
+
+def _native_refusal(source: Source) -> str | None:
+    try:
+        describe(source.config)
+    except UnsupportedModelError as error:
+        return str(error)
+    return None
+
+
+def _sees_a_gpu() -> bool:
+    if not (any(Path(driver).exists() for driver in _GPU_DRIVERS) and has_torch_extra()):
+        return False
+    import torch
+
+    return torch.cuda.is_available()

@@ -1,0 +1,1 @@
+"""The torch back end: transformers' causal language models, on any torch device."""

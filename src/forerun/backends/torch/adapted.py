@@ -1,0 +1,47 @@
+"""A transformers model with a LoRA adapter, which is hooked in for the length of each pass. So any
+number of adapters share the one model."""
+
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import torch
+
+from forerun.backends.model import Model, Output, Rows, Sequence
+from forerun.backends.torch.model import TorchModel
+from forerun.checkpoints.adapters import Adapter
+from forerun.checkpoints.tensors import Tensor
+
+
+class AdaptedModel(Model):
+    def __init__(self, base: TorchModel, base_name: str, adapter: Adapter) -> None:
+        self._base = base
+        self.take_after(base)
+        self._hooks = []
+        modules = dict(base.module.named_modules())
+        for name, update in adapter.updates.items():
+            weight = getattr(modules.get(name), "weight", None)
+            shape = [update.up.shape[0], update.down.shape[1]]
+            shape = shape[::-1] if type(modules.get(name)).__name__ == "Conv1D" else shape
+            if weight is None or list(weight.shape) != shape:
+                raise adapter.misfit(base_name, name)
+            down, up = (
+                torch.from_numpy(t.floats()).to(weight.device) for t in (update.down, update.up)
+            )
+            self._hooks.append((modules[name], partial(_add_update, down, up * update.scale)))
+
+    def new_sequence(self) -> Sequence:
+        return self._base.new_sequence()
+
+    def tables(self) -> tuple[Tensor, Tensor]:
+        return self._base.tables()
+
+    def _forward(self, batch: list[Rows], taps: tuple[int, ...]) -> list[Output]:
+        with ExitStack() as hooked:
+            for module, hook in self._hooks:
+                hooked.enter_context(module.register_forward_hook(hook))
+            return self._base._forward(batch, taps)
+
+
+def _add_update(down: Any, up: Any, module: Any, inputs: Any, output: Any) -> Any:
+    return output + (inputs[0].float() @ down.T @ up.T).to(output.dtype)

@@ -1,0 +1,241 @@
+"""A transformers model behind the Model interface: with trees if it can take a mask, else
+chains."""
+
+import inspect
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import numpy as np
+import torch
+from transformers.cache_utils import DynamicCache, get_layer_types_and_kwargs
+
+from forerun.backends.model import (
+    ATTENTION,
+    FINAL,
+    Floats,
+    Model,
+    Output,
+    Rows,
+    Sequence,
+    split_outputs,
+)
+from forerun.backends.torch.slots import PackedPass, SlotPool, SlotSequence
+from forerun.checkpoints.tensors import Tensor, tensor_from_torch
+from forerun.errors import ForerunError, first_line
+
+_NAMES = {torch.float32: "f32", torch.float16: "f16", torch.bfloat16: "bf16"}
+_MASKABLE = {"full_attention", "sliding_attention"}
+_UNLIMITED_CONTEXT = 32768  # for models that state none
+
+
+def wrap(module: Any, name: str) -> "TorchModel":
+    config = module.config.get_text_config(decoder=True)
+    if module.config.is_encoder_decoder or module.get_output_embeddings() is None:
+        raise ForerunError(f"{name} ({config.model_type}) is not a causal language model")
+    kinds = set(get_layer_types_and_kwargs(config)[0])
+    if getattr(module, "_is_stateful", False) or not kinds <= {*_MASKABLE, "chunked_attention"}:
+        raise ForerunError(
+            f"{name} ({config.model_type}) has a recurrent or compressed state, which cannot be "
+            "rolled back after a wrong guess: choose a model with ordinary attention"
+        )
+    chains = ChainModel(module)
+    try:
+        expected = chains.probe()
+    except Exception as error:
+        cause = first_line(error)
+        raise ForerunError(f"{name} ({config.model_type}) cannot be run: {cause}") from error
+    if kinds <= _MASKABLE and config._attn_implementation in ("eager", "sdpa"):
+        trees = TreeModel(module)
+        if trees.agrees_with(expected):
+            trees.bytes_per_token = chains.bytes_per_token
+            return trees
+    return chains
+
+
+class TorchModel(Model):
+    def __init__(self, module: Any) -> None:
+        self.module = module
+        self._config = config = module.config.get_text_config(decoder=True)
+        self.device = module.get_input_embeddings().weight.device
+        self.vocab_size = config.vocab_size
+        self.width = config.hidden_size
+        self.layers = config.num_hidden_layers
+        self.context_length = _context_length(config)
+        self.weights = _NAMES.get(module.dtype, str(module.dtype))
+        self.backend = (
+            f"torch {self.device}{'' if self.takes_trees else ', chains only'} "
+            "(the text can differ from plain decoding where PyTorch's rounding does)"
+        )
+        self.prefill_rows = 512 if self.device.type == "cpu" else 1024
+        base = module.get_base_model() if hasattr(module, "get_base_model") else module
+        self._picks_rows = "logits_to_keep" in inspect.signature(base.forward).parameters
+
+    def tables(self) -> tuple[Tensor, Tensor]:
+        embedding, output = self.module.get_input_embeddings(), self.module.get_output_embeddings()
+        return tensor_from_torch(embedding.weight), tensor_from_torch(output.weight)
+
+    def _run(
+        self, tokens: torch.Tensor, wanted: torch.Tensor, taps: tuple[int, ...], **inputs: Any
+    ) -> tuple[Floats, dict[int, Floats]]:
+        if self._picks_rows:
+            inputs["logits_to_keep"] = wanted
+        if ATTENTION in taps:
+            inputs["output_attentions"] = True
+        layers = [tap for tap in taps if tap != ATTENTION]
+        with torch.no_grad(), self._eager() if ATTENTION in taps else nullcontext():
+            result = self.module(
+                input_ids=tokens[None], use_cache=True, output_hidden_states=bool(layers), **inputs
+            )
+        logits = result.logits[0] if self._picks_rows else result.logits[0, wanted]
+        states = {tap: result.hidden_states[-1 if tap == FINAL else tap][0] for tap in layers}
+        if ATTENTION in taps:
+            nats = torch.special.entr(result.attentions[-1][0].float()).sum(-1)
+            states[ATTENTION] = nats.T / math.log(2)
+        return to_host(logits), {tap: to_host(state) for tap, state in states.items()}
+
+    @contextmanager
+    def _eager(self) -> Iterator[None]:
+        """Only this implementation shows its attention weights."""
+        usual, self._config._attn_implementation = self._config._attn_implementation, "eager"
+        try:
+            yield
+        finally:
+            self._config._attn_implementation = usual
+
+    def _probe_tokens(self) -> list[int]:
+        return [self.vocab_size * seventh // 7 for seventh in range(1, 7)]
+
+
+class _PassCache(DynamicCache):
+    def __init__(self, packed: PackedPass) -> None:
+        super().__init__()
+        self._packed = packed
+
+    def update(
+        self,
+        key_states: torch.Tensor,
+        value_states: torch.Tensor,
+        layer_idx: int,
+        *_: Any,
+        **__: Any,
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        return self._packed.update(layer_idx, key_states, value_states)
+
+
+class TreeModel(TorchModel):
+    def __init__(self, module: Any) -> None:
+        super().__init__(module)
+        self.slots = SlotPool()
+        kinds, settings = get_layer_types_and_kwargs(self._config)
+        self._windows = {
+            kind: layer["sliding_window"] if kind == "sliding_attention" else 0
+            for kind, layer in zip(kinds, settings, strict=False)
+        }
+
+    def new_sequence(self) -> SlotSequence:
+        return SlotSequence(self.slots, [], np.zeros(0, np.int64))
+
+    def agrees_with(self, expected: Floats) -> bool:
+        """Tries the probe with many masked slots between its rows. Models that go by a slot's index
+        rather than by its position (ALiBi, GPT-Neo's local layers) fail this."""
+        sequence, tokens = self.new_sequence(), self._probe_tokens()
+        try:
+            self.forward([Rows.chain(sequence, tokens[:3], 0)])
+            packed = PackedPass(self.slots, [Rows.chain(sequence, tokens[3:], 3)], self.device)
+            gap = [3] * min(self.context_length, 4096)
+            packed.columns = np.insert(packed.columns, gap, 0)
+            packed.visible = np.insert(packed.visible, gap, False, axis=1)
+            found = self._run_packed(packed, ())[0]
+        except Exception:  # each model has its own way of not taking a mask
+            return False
+        finally:
+            sequence.release()
+        tolerance = 1e-3 if self.weights == "f32" else 0.15
+        return bool((found - expected).std() <= tolerance * expected.std())
+
+    def _forward(self, batch: list[Rows], taps: tuple[int, ...]) -> list[Output]:
+        packed = PackedPass(self.slots, batch, self.device)
+        return split_outputs(batch, *self._run_packed(packed, taps))
+
+    def _run_packed(
+        self, packed: PackedPass, taps: tuple[int, ...]
+    ) -> tuple[Floats, dict[int, Floats]]:
+        # Our mask replaces the model's own, so it has to hold the sliding window too.
+        masks = {kind: packed.mask(size, self.module.dtype) for kind, size in self._windows.items()}
+        return self._run(
+            packed.tokens,
+            packed.wanted,
+            taps,
+            attention_mask=masks if len(masks) > 1 else masks.popitem()[1],
+            position_ids=packed.positions[None],
+            cache=_PassCache(packed),
+        )
+
+
+class ChainSequence(Sequence):
+    def __init__(self, tokens: list[int], cache: DynamicCache) -> None:
+        super().__init__(tokens)
+        self.cache = cache
+
+    def _keep(self, path: list[int]) -> None:
+        self.cache.crop(len(path) - len(self.pending))
+
+    def fork(self, length: int) -> "ChainSequence":
+        fork = ChainSequence(self.tokens[:length], DynamicCache())
+        for layer, (keys, values) in self.keys_and_values().items():
+            fork.cache.update(keys[:, :, :length], values[:, :, :length], layer)
+        return fork
+
+    def release(self) -> None:
+        self.cache = DynamicCache()
+
+    def keys_and_values(self) -> dict[int, list[torch.Tensor]]:
+        layers: list[Any] = self.cache.layers
+        return {
+            index: [part[:, :, : len(self.tokens)] for part in (layer.keys, layer.values)]
+            for index, layer in enumerate(layers)
+            if layer.is_initialized
+        }
+
+
+class ChainModel(TorchModel):
+    """Makes its own masks and positions, so each sequence needs a call to itself."""
+
+    takes_trees = False
+
+    def new_sequence(self) -> ChainSequence:
+        return ChainSequence([], DynamicCache())  # with no config, it keeps every row
+
+    def probe(self) -> Floats:
+        """The last three rows' logits for a short text, read in two parts around a wrong guess."""
+        sequence, tokens = self.new_sequence(), self._probe_tokens()
+        self.forward([Rows.chain(sequence, [*tokens[:3], 0], 0)])
+        sequence.keep([0, 1, 2])
+        parts = [part for layer in sequence.keys_and_values().values() for part in layer]
+        if not parts or sequence.cache.get_seq_length() != 3:
+            raise ForerunError("it keeps no cache that can be rolled back")
+        self.bytes_per_token = sum(part.nbytes for part in parts) // 3
+        return self.forward([Rows.chain(sequence, tokens[3:], 3)])[0].logits
+
+    def _forward(self, batch: list[Rows], taps: tuple[int, ...]) -> list[Output]:
+        outputs = []
+        for rows in batch:
+            assert isinstance(rows.sequence, ChainSequence)
+            tokens = torch.tensor(rows.tokens, device=self.device)
+            wanted = torch.arange(len(tokens) - rows.wanted, len(tokens), device=self.device)
+            outputs.append(Output(*self._run(tokens, wanted, taps, cache=rows.sequence.cache)))
+        return outputs
+
+
+def to_host(tensor: torch.Tensor) -> Floats:
+    return tensor.detach().float().contiguous().cpu().numpy()
+
+
+def _context_length(config: Any) -> int:
+    rope = getattr(config, "rope_parameters", None) or {}
+    if rope.get("rope_type") == "longrope":  # past this, it changes the angles of cached keys
+        return int(rope["original_max_position_embeddings"])
+    stated = getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", 0)
+    return int(stated) if stated > 0 else _UNLIMITED_CONTEXT

@@ -1,0 +1,1 @@
+"""Reading what a checkpoint holds: files, tensors, tokenizer, and its network as data."""

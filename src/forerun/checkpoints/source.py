@@ -1,0 +1,76 @@
+"""Where a model comes from: a checkpoint's files, or a transformers model that is already
+loaded."""
+
+import contextlib
+import os
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+from forerun.checkpoints.adapters import Adapter
+from forerun.checkpoints.config import Config
+from forerun.checkpoints.hub import Checkpoint, locate
+from forerun.checkpoints.tensors import Tensors, tensor_from_torch
+from forerun.checkpoints.tokenizer import Tokenizer
+from forerun.errors import ForerunError
+from forerun.textfiles import read_json_object
+
+
+def is_loaded_model(value: Any) -> bool:
+    return hasattr(value, "config") and hasattr(value, "state_dict")
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    config: Config
+    checkpoint: Checkpoint | None = None
+    module: Any = None
+    given_tokenizer: Any = None
+    adapter: Adapter | None = None  # on top of the rest, which is its base
+
+    @classmethod
+    def of(cls, model: Any, option: str, tokenizer: Any = None) -> "Source":
+        source, adapter = read_member(model, option), None
+        if isinstance(source, Adapter):
+            if not (adapter := source).base:
+                raise ForerunError(f"{adapter.name} names no base_model_name_or_path in its config")
+            checkpoint = locate(adapter.base)
+            source = cls(checkpoint.name, Config.read(checkpoint), checkpoint)
+        return replace(source, given_tokenizer=tokenizer, adapter=adapter)
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer | None:
+        if self.given_tokenizer is not None:
+            return Tokenizer.of(self.given_tokenizer)
+        if self.checkpoint:
+            return Tokenizer.read(self.checkpoint)
+        with contextlib.suppress(ForerunError):  # a loaded model may say where it came from
+            return Tokenizer.read(locate(self.module.config.name_or_path))
+        return None
+
+    def generation_config(self) -> dict[str, Any]:
+        values: dict[str, Any] = {}
+        if self.checkpoint is None:
+            values = self.module.generation_config.to_diff_dict()
+        elif (path := self.checkpoint.folder / "generation_config.json").is_file():
+            values = read_json_object(path)
+        return {"eos_token_id": self.config.get("eos_token_id"), **values}
+
+    def tensors(self) -> Tensors:
+        if self.checkpoint:
+            return Tensors.read(self.name, self.checkpoint.weight_files())
+        state = self.module.state_dict()
+        return Tensors(self.name, {name: tensor_from_torch(value) for name, value in state.items()})
+
+
+def read_member(model: Any, option: str) -> Source | Adapter:
+    if is_loaded_model(model):
+        name = model.config.name_or_path or model.__class__.__name__
+        return Source(name, Config(name, model.config.to_dict()), module=model)
+    if not isinstance(model, str | os.PathLike):
+        raise ForerunError(
+            f"{option} must be a Hugging Face id, a folder or a loaded model, not {model!r:.60}"
+        )
+    checkpoint = locate(str(os.fspath(model)))
+    return Adapter.read(checkpoint) or Source(checkpoint.name, Config.read(checkpoint), checkpoint)

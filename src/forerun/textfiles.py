@@ -1,0 +1,105 @@
+"""The one reader of text and JSON, however an editor or a shell saved it."""
+
+import codecs
+import io
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from forerun.errors import ForerunError, first_line
+
+MAX_BYTES = 64 << 20
+_CHUNK = 1 << 16
+
+# UTF-32's little-endian mark starts with UTF-16's, so it comes first.
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+
+
+def encoding_of(start: bytes) -> str:
+    for mark, encoding in _MARKS:
+        if start.startswith(mark):
+            return encoding
+    if b"\0" in start[:64]:  # UTF-16 without a mark: ASCII characters have a zero half
+        even, odd = start[0:64:2].count(0), start[1:64:2].count(0)
+        return "utf-16-le" if odd >= even else "utf-16-be"
+    return "utf-8-sig"
+
+
+def stream_lines(stream: BinaryIO, name: str) -> Iterator[str]:
+    """Without their line ends, and each as soon as it has arrived."""
+    read = getattr(stream, "read1", stream.read)
+    data = read(_CHUNK)
+    while 0 < len(data) < 4 and b"\n" not in data and (more := read(_CHUNK)):
+        data += more  # enough for a byte order mark
+    decoder = codecs.getincrementaldecoder(encoding_of(data))()
+    newlines = io.IncrementalNewlineDecoder(decoder, translate=True)
+    pieces: list[str] = []
+    number = size = 0
+    while True:
+        try:
+            *ended, rest = newlines.decode(data, final=not data).split("\n")
+        except UnicodeError:
+            raise _not_text(name, f"after line {number}") from None
+        for piece in ended:
+            yield "".join([*pieces, piece]).removeprefix("\ufeff")  # files get joined with cat
+            pieces, number, size = [], number + 1, 0
+        pieces.append(rest)
+        size += len(rest)
+        if size > MAX_BYTES:
+            raise ForerunError(f"{name} has a line longer than the limit of {MAX_BYTES >> 20} MiB")
+        if not data:
+            break
+        data = read(_CHUNK)
+    if size:
+        yield "".join(pieces)
+
+
+def read_lines(path: Path) -> Iterator[str]:
+    try:
+        with path.open("rb") as stream:
+            yield from stream_lines(stream, str(path))
+    except OSError as error:
+        raise ForerunError(f"cannot read {path}: {error.strerror}") from None
+
+
+def read_stream(stream: BinaryIO, name: str) -> str:
+    data = stream.read(MAX_BYTES + 1)
+    if len(data) > MAX_BYTES:
+        raise ForerunError(f"{name} is larger than the limit of {MAX_BYTES >> 20} MiB")
+    try:
+        text = data.decode(encoding_of(data))
+    except UnicodeDecodeError as error:
+        raise _not_text(name, f"at byte {error.start}") from None
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _not_text(name: str, where: str) -> ForerunError:
+    return ForerunError(f"{name} is not UTF-8 or UTF-16 text ({where}): save it as UTF-8")
+
+
+def read_text(path: Path) -> str:
+    try:
+        with path.open("rb") as stream:
+            return read_stream(stream, str(path))
+    except OSError as error:
+        raise ForerunError(f"cannot read {path}: {error.strerror}") from None
+
+
+def parse_json(text: str, name: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise ForerunError(f"{name} is not valid JSON: {first_line(error)}") from None
+
+
+def read_json_object(path: Path) -> dict[str, Any]:
+    value = parse_json(read_text(path), str(path))
+    if not isinstance(value, dict):
+        raise ForerunError(f"{path} should hold a JSON object")
+    return value
