@@ -1,0 +1,1 @@
+"""Drafters, one per file. The interface is in engine/drafter.py."""

@@ -1,0 +1,39 @@
+"""The user's function as the drafter: the tokens so far in, and ids or text out."""
+
+from collections.abc import Callable
+from itertools import islice
+from typing import Any
+
+from forerun.callables import Caller, Tokens
+from forerun.checkpoints.tokenizer import Tokenizer
+from forerun.engine.draft import Draft
+from forerun.engine.drafter import Drafter
+from forerun.sampling.options import MAX_DRAFT_TOKENS
+
+_CONFIDENCE = 0.7  # the planner learns the real figure
+
+
+class FunctionDrafter(Drafter):
+    def __init__(
+        self, function: Callable[[Tokens], Any], tokenizer: Tokenizer | None, caller: Caller
+    ) -> None:
+        self._function, self._tokenizer, self._caller = function, tokenizer, caller
+
+    @property
+    def name(self) -> str:
+        return getattr(self._function, "__name__", type(self._function).__name__)
+
+    def propose(self, drafts: list[Draft]) -> None:
+        for draft in drafts:
+            if 0 in draft.frontier:
+                node = 0
+                for token in self._guesses(draft.context.tokens):
+                    node = draft.add(node, token, _CONFIDENCE)
+
+    def _guesses(self, tokens: list[int]) -> list[int]:
+        guess = self._caller.call(self._function, Tokens(tokens, self._tokenizer))
+        if isinstance(guess, str):
+            if self._tokenizer is None:
+                raise ValueError("it returned text, but there is no tokenizer")
+            guess = self._tokenizer.encode_after(tokens, guess[: 100 * MAX_DRAFT_TOKENS])
+        return [] if guess is None else list(islice(guess, MAX_DRAFT_TOKENS))

@@ -1,0 +1,50 @@
+"""Fits a head's checkpoint to a target, and makes the drafter that runs it."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from forerun.backends.model import Model
+from forerun.backends.placement import Placement
+from forerun.checkpoints import head_graphs
+from forerun.checkpoints.graph import Embed
+from forerun.checkpoints.heads import Head
+from forerun.checkpoints.tensors import Tensors
+from forerun.drafters.eagle import EagleDrafter
+from forerun.drafters.staged import StagedDrafter
+from forerun.engine.drafter import Drafter
+from forerun.errors import ForerunError
+
+
+def head_drafter(
+    head: Head, target: Model, placement: Placement, weights: str | None
+) -> tuple[Drafter, str]:
+    """Also returns the type of its weights."""
+    if not target.layers:
+        raise ForerunError(f"{head.name} needs hidden states, which a function does not show")
+    shape = head_graphs.TargetShape(target.vocab_size, target.width, target.layers)
+    stored = head.tensors.by_name
+    if (first := stored.get("0.0.linear.weight")) and first.shape:  # Medusa may state no sizes
+        head_graphs.require_match(head.name, "hidden size", first.shape[-1], target.width)
+    design = head_graphs.design_of(head.kind, head.config, stored, shape)
+    borrowed = (head_graphs.TARGET_EMBEDDING, head_graphs.TARGET_OUTPUT)
+    lent = {f"{name}.weight": t for name, t in zip(borrowed, target.tables(), strict=True)}
+    graphs = [*design.stages, *([design.encoder] if design.encoder else [])]
+    placement, weights = placement.for_draft(weights)
+    models = placement.open_graphs(graphs, Tensors(head.name, {**stored, **lent}), weights)
+    if graphs[0].cache_layers:
+        ids = _target_ids(head, design.logit_count, target.vocab_size)
+        encoder = models[-1] if design.encoder else None
+        return EagleDrafter(models[0], encoder, design.taps, ids), models[0].weights
+    reads_tokens = any(isinstance(step.operation, Embed) for step in graphs[0].steps)
+    return StagedDrafter(models, reads_tokens), models[0].weights
+
+
+def _target_ids(head: Head, count: int, vocab_size: int) -> NDArray[np.int64] | None:
+    offsets = head.tensors.by_name.get("d2t")
+    if offsets is None and count == vocab_size:
+        return None
+    if offsets and offsets.shape == (count,) and offsets.dtype in ("I64", "I32"):
+        ids: NDArray[np.int64] = np.arange(count) + offsets.rows()
+        if ids.min() >= 0 and ids.max() < vocab_size:
+            return ids
+    raise ForerunError(f"{head.name} lacks a d2t that maps its vocabulary into the target's")

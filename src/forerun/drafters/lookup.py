@@ -1,0 +1,97 @@
+"""Guesses that the text repeats itself: finds its last few tokens in the prompt, the reply or
+earlier replies, and proposes what followed them there."""
+
+from collections import defaultdict
+
+from forerun.engine.draft import Draft
+from forerun.engine.drafter import Context, Drafter
+
+HISTORY_TOKENS = 16384  # earlier replies fill two indexes of this size in turn
+_KEY_LENGTHS = (6, 3, 2, 1)
+_PLACES = 8  # the latest occurrences of a key that are considered
+_LONGEST_MATCH = 32
+_BRANCHES = 3
+_BREAK = -1  # between replies
+
+# A text, the index after the match in it, and the match's length.
+Match = tuple[list[int], int, int]
+
+
+class SuffixIndex:
+    """Maps the last few tokens before each place of a text to those places."""
+
+    def __init__(self, text: list[int]) -> None:
+        self.text = text
+        self._places: dict[int, list[int]] = {}
+        self._indexed = 1
+
+    def update(self) -> None:
+        text, places = self.text, self._places
+        for place in range(self._indexed, len(text)):
+            for length in _KEY_LENGTHS:
+                if length <= place:
+                    places.setdefault(hash(tuple(text[place - length : place])), []).append(place)
+        self._indexed = max(self._indexed, len(text))
+
+    def matches(self, tail: list[int]) -> list[Match]:
+        for length in _KEY_LENGTHS:
+            if places := self._places.get(hash(tuple(tail[-length:]))):
+                return [
+                    (self.text, at, match_length(self.text, at, tail)) for at in places[-_PLACES:]
+                ]
+        return []
+
+
+def match_length(text: list[int], end: int, tail: list[int]) -> int:
+    length, limit = 0, min(end, len(tail))
+    while length < limit and text[end - 1 - length] == tail[-1 - length]:
+        length += 1
+    return length
+
+
+def match_odds(length: int) -> float:
+    """A first idea of the odds that a match of this length goes on; the planner corrects it."""
+    return float(length**1.5 / 6)
+
+
+class LookupDrafter(Drafter):
+    def __init__(self) -> None:
+        self._indexes: dict[Context, SuffixIndex] = {}
+        self._history = [SuffixIndex([])]  # the newest last
+
+    def propose(self, drafts: list[Draft]) -> None:
+        for draft in drafts:
+            context = draft.context
+            if context not in self._indexes:
+                self._indexes[context] = SuffixIndex(context.tokens)
+            indexes = [self._indexes[context], *([] if context.isolated else self._history)]
+            indexes[0].update()
+            recent = context.tokens[-_LONGEST_MATCH:]
+            for node in draft.frontier:
+                tail = recent + draft.path(node)
+                _follow(draft, node, [match for index in indexes for match in index.matches(tail)])
+
+    def release(self, context: Context) -> None:
+        self._indexes.pop(context, None)
+        if context.isolated:
+            return
+        reply = context.tokens[context.prompt_length :][-HISTORY_TOKENS:]
+        if len(self._history[-1].text) + len(reply) > HISTORY_TOKENS:
+            self._history = [self._history[-1], SuffixIndex([])]
+        self._history[-1].text += [*reply, _BREAK]
+        self._history[-1].update()
+
+
+def _follow(draft: Draft, node: int, matches: list[Match]) -> None:
+    """Lets the matches vote on the next token, and follows the winners while that is worth it."""
+    while matches:
+        odds: defaultdict[int, float] = defaultdict(float)
+        for text, at, length in matches:
+            if at < len(text) and text[at] != _BREAK:
+                odds[text[at]] += match_odds(length)
+        total = 1 + sum(odds.values())
+        best = sorted(odds, key=odds.__getitem__, reverse=True)[:_BRANCHES]
+        children = [draft.add(node, token, odds[token] / total) for token in best]
+        if not best or not draft.wants(node := children[0]):
+            return
+        matches = [(t, at + 1, n + 1) for t, at, n in matches if t[at : at + 1] == best[:1]]

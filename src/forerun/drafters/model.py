@@ -1,0 +1,110 @@
+"""A small model as the drafter."""
+
+from dataclasses import dataclass, field
+
+from forerun.backends.model import Model, Rows, Sequence
+from forerun.backends.prefixes import PrefixCache
+from forerun.engine.draft import Draft
+from forerun.engine.drafter import Context, Drafter
+
+# The model reads at most this much of the text. Further back, its reading and its attention cost
+# more than they add to what lookup finds there.
+WINDOW = 1536
+
+
+def window_start(length: int, window: int) -> int:
+    """It moves in steps, so that the next turn of a conversation finds its prefix cached."""
+    excess, step = length - (window - min(16, window // 4)), max(1, window // 3)
+    return max(0, -(-excess // step) * step)
+
+
+@dataclass
+class _State:
+    sequence: Sequence
+    start: int  # the model reads the context from here
+    draft: Draft | None = None
+    rows: dict[int, int] = field(default_factory=dict)  # the draft's nodes: the pending rows
+
+
+class ModelDrafter(Drafter):
+    def __init__(self, model: Model) -> None:
+        self.model = model
+        self.sequences = PrefixCache(model)
+        self._states: dict[Context, _State] = {}
+
+    def propose(self, drafts: list[Draft]) -> None:
+        """One pass of the model expands the whole frontier, other drafters' guesses included."""
+        work = [(draft, *entry) for draft in drafts if (entry := self._rows(draft))]
+        outputs = self.model.forward([rows for _, _, rows in work]) if work else []
+        for (draft, nodes, _), output in zip(work, outputs, strict=True):
+            for node, logits in zip(nodes, output.logits, strict=True):
+                draft.add_logits(node, logits)
+
+    def backlog(self, context: Context) -> int:
+        state = self._synced(context)
+        return len(context.tokens) - state.start - len(state.sequence.tokens)
+
+    def catch_up(self, context: Context, tokens: int) -> None:
+        state = self._synced(context)
+        self.model.read(state.sequence, self._unread(context, state)[:tokens])
+
+    def release(self, context: Context) -> None:
+        if context in self._states:
+            state = self._states.pop(context)
+            self._keep_what_came_true(context, state)
+            self.sequences.close(state.sequence)
+
+    def _rows(self, draft: Draft) -> tuple[list[int], Rows] | None:
+        """The rows that give the frontier's logits, and the nodes that those belong to."""
+        context = draft.context
+        state = self._states.get(context)
+        tokens, parents, nodes = [], [], []
+        if state is None or state.draft is not draft:
+            if (backlog := self.backlog(context)) > self.model.prefill_rows:
+                self.catch_up(context, backlog - 1)
+            state = self._states[context]
+            tokens = self._unread(context, state)
+            parents, nodes = list(range(-1, len(tokens) - 1)), [0]
+            state.draft, state.rows = draft, {0: len(tokens) - 1}
+        room = self.model.context_length - (len(context.tokens) - state.start)
+        for node in draft.frontier:
+            path, parent = draft.path(node), state.rows.get(draft.parent(node))
+            row = len(state.sequence.pending) + len(tokens)
+            fits = len(path) <= room and (self.model.takes_trees or parent == row - 1)
+            if parent is not None and fits:
+                state.rows[node] = row
+                tokens += self._known(path[-1:])
+                parents.append(parent)
+                nodes.append(node)
+        return (nodes, Rows(state.sequence, tokens, parents, len(nodes))) if nodes else None
+
+    def _synced(self, context: Context) -> _State:
+        """Drops the rows of guesses that did not come true, and makes sure of room for new ones."""
+        start = window_start(len(context.tokens), min(self.model.context_length, WINDOW))
+        if context in self._states and self._states[context].start != start:
+            self.release(context)
+        if context not in self._states:
+            sequence = self.sequences.open(self._known(context.tokens[start:]))
+            self._states[context] = _State(sequence, start)
+        state = self._states[context]
+        self._keep_what_came_true(context, state)
+        return state
+
+    def _keep_what_came_true(self, context: Context, state: _State) -> None:
+        sequence, state.draft = state.sequence, None
+        if not sequence.pending:
+            return
+        rows = {key: row for row, key in enumerate(zip(sequence.parents, sequence.pending))}  # noqa: B905
+        path = [-1]
+        for token in self._unread(context, state)[:-1]:  # the last is needed for its logits
+            if (path[-1], token) not in rows:
+                break
+            path.append(rows[path[-1], token])
+        sequence.keep(path[1:])
+
+    def _unread(self, context: Context, state: _State) -> list[int]:
+        return self._known(context.tokens[state.start + len(state.sequence.tokens) :])
+
+    def _known(self, tokens: list[int]) -> list[int]:
+        """The target may have ids that this model lacks. Any stand-in costs only acceptance."""
+        return [token if token < self.model.vocab_size else 0 for token in tokens]

@@ -1,0 +1,89 @@
+"""Token recycling (Luo et al., 2024): remembers what the target thought would follow each token,
+from every row of every pass, rejected ones too, and guesses the same next time."""
+
+import math
+from collections import Counter
+
+from forerun import _native
+from forerun.engine.draft import Draft
+from forerun.engine.drafter import Context, Drafter, Outcome
+
+MAX_ENTRIES = 30_000  # a table is two generations of at most this many keys
+_KEPT = 8
+_COMMON = 8  # the commonest tokens stand in where nothing better is known
+_MEMORY = 0.6  # how much of a key's older opinions survives a new one
+
+Key = tuple[int, ...]
+
+
+class _Table:
+    """For the last token, and for the last two: a weight of evidence, and the likely successors."""
+
+    def __init__(self) -> None:
+        self._new: dict[Key, tuple[float, dict[int, float]]] = {}
+        self._old: dict[Key, tuple[float, dict[int, float]]] = {}
+        self._counts: Counter[int] = Counter()
+        self.common: dict[int, float] = {}
+
+    def count(self, tokens: list[int]) -> None:
+        self._counts.update(tokens)
+        total = self._counts.total()
+        if len(self._counts) > 512:
+            self._counts = Counter({t: n // 2 for t, n in self._counts.most_common(256)})
+        self.common = {token: n / total for token, n in self._counts.most_common(_COMMON)}
+
+    def get(self, key: Key) -> tuple[float, dict[int, float]]:
+        return self._new.get(key) or self._old.get(key) or (0.0, {})
+
+    def add(self, key: Key, opinion: dict[int, float]) -> None:
+        weight, older = self.get(key)
+        if older:
+            merged = {token: share * _MEMORY for token, share in older.items()}
+            for token, share in opinion.items():
+                merged[token] = merged.get(token, 0.0) + share
+            opinion = dict(sorted(merged.items(), key=lambda item: -item[1])[: _KEPT + 2])
+        if len(self._new) >= MAX_ENTRIES:
+            self._old, self._new = self._new, {}
+        self._new[key] = weight * _MEMORY + 1, opinion
+
+
+class RecycleDrafter(Drafter):
+    def __init__(self) -> None:
+        self._shared = _Table()
+        self._isolated: dict[Context, _Table] = {}
+
+    def propose(self, drafts: list[Draft]) -> None:
+        for draft in drafts:
+            table, recent = self._table(draft.context), draft.context.tokens[-2:]
+            for node in draft.frontier:
+                key = tuple((recent + draft.path(node))[-2:])
+                pair_weight, by_pair = table.get(key)
+                weight, by_token = table.get(key[-1:])
+                # An opinion on the same two tokens counts for more, and neither is ever certain.
+                total = 3 * pair_weight + weight + 2
+                shares: dict[int, float] = {}
+                for opinion, trust in ((table.common, 1.5), (by_token, 1), (by_pair, 3)):
+                    for token, share in opinion.items():
+                        shares[token] = shares.get(token, 0.0) + trust * share / total
+                for token in sorted(shares, key=shares.__getitem__, reverse=True)[:_KEPT]:
+                    draft.add(node, token, shares[token])
+
+    def observe(self, context: Context, outcome: Outcome) -> None:
+        table, tokens = self._table(context), outcome.tokens
+        root = len(context.tokens) - len(outcome.path) - 1
+        table.count(context.tokens[root + 1 :])
+        for token, parent, logits in zip(tokens, outcome.parents, outcome.logits, strict=True):
+            ids, values = (part.tolist() for part in _native.top_k(logits, _KEPT + 2))
+            if math.isfinite(values[0]):
+                weights = [math.exp(value - values[0]) for value in values]
+                total = sum(weights)
+                opinion = {i: weight / total for i, weight in zip(ids, weights, strict=True)}
+                previous = tokens[parent] if parent >= 0 else context.tokens[max(root - 1, 0)]
+                table.add((token,), opinion)
+                table.add((previous, token), opinion)
+
+    def release(self, context: Context) -> None:
+        self._isolated.pop(context, None)
+
+    def _table(self, context: Context) -> _Table:
+        return self._isolated.setdefault(context, _Table()) if context.isolated else self._shared

@@ -1,0 +1,1 @@
+"""The one loop, and the planner that decides what each pass holds."""

@@ -1,0 +1,81 @@
+"""What the loop tells its callers."""
+
+from dataclasses import asdict, dataclass
+from typing import Any, Literal
+
+FinishReason = Literal["stop", "length", "abstain"]
+
+
+@dataclass
+class Stats:
+    """Each pass ends with a token of the target's own, so tokens = passes + accepted."""
+
+    prompt_tokens: int = 0
+    cached_tokens: int = 0  # of the prompt, reused from an earlier request
+    tokens: int = 0
+    passes: int = 0
+    drafted: int = 0
+    accepted: int = 0
+    rejected: int = 0
+    first_token_s: float = 0.0
+    decode_s: float = 0.0
+    estimated_speedup: float = 1.0
+
+
+@dataclass(frozen=True)
+class Logprob:
+    """From the target's own logits, before any processor or temperature."""
+
+    token_id: int
+    logprob: float
+    top: list[tuple[int, float]]
+
+
+@dataclass(frozen=True)
+class Pass:
+    draft: list[int]
+    parents: list[int]  # indices into `draft`; -1 is the root
+    kept: list[int]
+
+
+@dataclass(frozen=True)
+class JuryTrace:
+    draft_text: str  # with [-a rejected guess-](the member that objected most)
+    final_text: str  # with {+its replacement+}(that member)
+    votes: list[dict[str, float]]  # for each token, each member's probability of it
+
+
+@dataclass(frozen=True)
+class Reply:
+    text: str
+    token_ids: list[int]
+    finish_reason: FinishReason
+    seed: int
+    stats: Stats
+    logprobs: list[Logprob] | None = None
+    trace: list[Pass] | None = None
+    abstention: str | None = None  # why
+    jury: JuryTrace | None = None
+
+    def to_dict(self) -> dict[str, Any]:
+        """The object that `--json` prints."""
+        return {key: value for key, value in asdict(self).items() if value is not None}
+
+
+@dataclass(frozen=True)
+class Event:
+    """One kept token, or a pass's best guesses if `draft` is set.
+
+    The kept events' texts join to the reply's. Text is held back while it might be half a character
+    or the start of a stop string, so it can be empty.
+    """
+
+    text: str
+    token_ids: list[int]
+    draft: bool = False
+    accepted: bool = False  # a drafter had guessed this token
+    rejected: str | None = None  # the guess that this token replaced, when drafts are asked for
+    logprob: Logprob | None = None
+    votes: dict[str, float] | None = None  # each juror's probability of this token
+    objector: str | None = None  # the juror that thought least of the rejected guess
+    reply: Reply | None = None  # on the last event

@@ -1,0 +1,141 @@
+"""The one decoding loop: append trees of rows to sequences, score them in a pass, keep a path.
+
+Plain decoding is a tree of one row, prefill is a long chain, and a batch is several trees.
+"""
+
+from dataclasses import replace
+from functools import partial
+
+from forerun.backends.model import Output, Rows
+from forerun.engine.drafter import Outcome
+from forerun.engine.events import Event, Pass
+from forerun.engine.job import Job
+from forerun.engine.planner import Planner
+from forerun.engine.scheduler import schedule
+from forerun.engine.tree import Plan, Tree
+from forerun.targets.target import Target
+
+
+class Engine:
+    """Not thread-safe: see Worker."""
+
+    def __init__(self, target: Target, planner: Planner) -> None:
+        self.target = target
+        self.planner = planner
+        self.jobs: list[Job] = []
+
+    def submit(self, job: Job) -> None:
+        job.submitted_at = self.planner.clock()
+        self.jobs.append(job)
+
+    def cancel(self, job: Job) -> None:
+        if job in self.jobs:
+            self.jobs.remove(job)
+            self.planner.release(job)
+            if job.sequence:
+                job.request.before_release(job.sequence)
+                self.target.sequences.close(job.sequence)
+
+    def step(self) -> None:
+        planner, clock = self.planner, self.planner.clock
+        began = clock()
+        decoding, prefilling = schedule(self.jobs, self.target, planner.reusable)
+        for job, count in prefilling:
+            planner.prepare(job, count)
+        prefill_rows = sum(count for _, count in prefilling)
+        plans = dict(zip(decoding, planner.plan(decoding, prefill_rows), strict=True))
+        batch = {job: _tree_rows(job, plan) for job, plan in plans.items()}
+        batch |= {job: _prompt_rows(job, count) for job, count in prefilling}
+
+        taps = tuple(sorted({*planner.taps, *(tap for job in batch for tap in job.request.taps)}))
+        started = clock()
+        outputs = self.target.model.forward(list(batch.values()), taps)
+        ended = clock()
+        rows = sum(len(entry.tokens) for entry in batch.values())
+        planner.costs.record(rows, ended - started, prefill=bool(prefilling))
+        plain_rows = prefill_rows + len(decoding)
+        plain_s = ended - started if rows == plain_rows else planner.costs.expected(plain_rows)
+
+        for (job, entry), output in zip(batch.items(), outputs, strict=True):
+            if not entry.wanted:
+                self._keep(job, output, list(range(len(entry.tokens))))
+                continue
+            # A prompt's last row is the root of a tree without guesses.
+            plan = plans.get(job) or Plan(Tree(entry.tokens[-1]))
+            try:
+                self._advance(job, plan, output, plain_s, ended - began)
+            except Exception as error:  # a request's own processor fails that request alone
+                self.cancel(job)
+                job.listener(error)
+
+    def _advance(
+        self, job: Job, plan: Plan, output: Output, plain_s: float, spent_s: float
+    ) -> None:
+        assert job.sequence
+        path, events = self._walk(job, plan, output)
+        before_root = len(job.sequence.pending) - len(plan.rows)
+        self._keep(job, output, [*range(before_root), *(before_root + row for row in path)])
+        if path:
+            self._record(job, plan, path, plain_s)
+            outcome = Outcome(plan.tokens, plan.parents, output.logits, path)
+            self.planner.learn(job, plan, outcome, plain_s, spent_s)
+        if job.finish_reason:
+            self.cancel(job)
+            events[-1] = replace(events[-1], reply=job.reply())
+        for event in events:
+            job.listener(event)
+
+    def _record(self, job: Job, plan: Plan, path: list[int], plain_s: float) -> None:
+        stats, elapsed = job.stats, self.planner.clock() - job.submitted_at
+        stats.passes += 1
+        if stats.passes == 1:
+            stats.first_token_s = elapsed
+        else:
+            stats.decode_s = elapsed - stats.first_token_s
+            job.plain_s += plain_s * len(path)
+            stats.estimated_speedup = job.plain_s / max(stats.decode_s, 1e-9)
+        # Guesses past the end of the reply were never put to the test.
+        beyond = plan.children[path[-1]].get(job.context.tokens[-1])
+        tested = len(plan.rows) - 1 - (0 if beyond is None else plan.size_of(beyond))
+        stats.drafted += tested
+        stats.accepted += len(path) - 1
+        stats.rejected += tested - (len(path) - 1)
+        if job.request.trace:
+            parents = [parent - 1 for parent in plan.parents[1:]]
+            job.trace.append(Pass(plan.tokens[1:], parents, job.context.tokens[-len(path) :]))
+
+    def _keep(self, job: Job, output: Output, rows: list[int]) -> None:
+        assert job.sequence
+        start = len(job.sequence.tokens)
+        job.sequence.keep(rows)
+        if output.states and rows:
+            states = {tap: of[rows] for tap, of in output.states.items()}
+            self.planner.share(job, start, states)
+            job.request.watch(states)
+
+    def _walk(self, job: Job, plan: Plan, output: Output) -> tuple[list[int], list[Event]]:
+        """Emits the target's token at the root, and goes on below it while that was guessed. The
+        path has the rows that gave a token."""
+        path, events, row = [], [], 0
+        while True:
+            score = partial(self.target.score, output, row)
+            events.append(event := job.emit(score, plan.best_guess(row), plan.children[row]))
+            path += [row] if event.token_ids else []
+            if not event.accepted:
+                return path, events
+            row = plan.children[row][event.token_ids[0]]
+
+
+def _tree_rows(job: Job, plan: Plan) -> Rows:
+    assert job.sequence
+    if job.request.show_drafts and len(plan.rows) > 1:
+        best = plan.best_guesses()
+        job.listener(Event(job.text.preview(best), best, draft=True))
+    return Rows(job.sequence, plan.tokens, plan.parents, wanted=len(plan.rows))
+
+
+def _prompt_rows(job: Job, count: int) -> Rows:
+    assert job.sequence
+    start = len(job.sequence.tokens)
+    tokens = job.context.tokens[start : start + count]
+    return Rows.chain(job.sequence, tokens, wanted=int(count == job.unread))

@@ -1,0 +1,105 @@
+"""A tree of guesses. Node 0 is the root: the last emitted token, still unread by the target."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from forerun.sampling.accept import Guess
+from forerun.sampling.sampler import Distribution
+
+
+@dataclass(slots=True)
+class Node:
+    token: int
+    parent: int
+    depth: int
+    chance: float = 1.0  # that the target picks this token, once the walk has reached the parent
+    value: float = 1.0  # the chance that the walk gets here and gains a token by it
+    children: dict[int, int] = field(default_factory=dict)  # token: node
+    votes: dict[int, dict[int, float]] = field(default_factory=dict)  # drafter: token: confidence
+    asked: int = 0  # a bit for each drafter that has had its say on the children
+    drawn_from: Distribution | None = None
+
+
+class Tree:
+    def __init__(self, root: int, end_tokens: frozenset[int] = frozenset()) -> None:
+        self.nodes = [Node(root, -1, 0)]
+        self.end_tokens = end_tokens
+
+    def child(self, parent: int, token: int) -> int:
+        """Finds or adds it: equal guesses from different drafters are one node."""
+        above = self.nodes[parent]
+        if token not in above.children:
+            above.children[token] = len(self.nodes)
+            self.nodes.append(Node(token, parent, above.depth + 1))
+        return above.children[token]
+
+    def path(self, node: int) -> list[int]:
+        """The tokens after the root, down to this node's."""
+        tokens = []
+        while node > 0:
+            tokens.append(self.nodes[node].token)
+            node = self.nodes[node].parent
+        return tokens[::-1]
+
+    def set_chances(self, parent: int, chances: dict[int, float]) -> None:
+        above = self.nodes[parent]
+        for token, chance in chances.items():
+            self.nodes[above.children[token]].chance = chance
+        stale = list(above.children.values())
+        while stale:
+            node = self.nodes[stale.pop()]
+            # Guessing the end gains nothing: nothing follows it that a row could tell.
+            ends = node.token in self.end_tokens
+            node.value = 0.0 if ends else self.nodes[node.parent].value * node.chance
+            stale += node.children.values()
+
+    def best_chain(self) -> list[int]:
+        """The nodes reached by always following the most valuable child."""
+        chain, children = [], self.nodes[0].children
+        while children:
+            best = max(children.values(), key=lambda child: self.nodes[child].value)
+            if self.nodes[best].value == 0:
+                break
+            chain.append(best)
+            children = self.nodes[best].children
+        return chain
+
+
+class Plan:
+    """The part of a tree that gets rows in a pass. Row 0 is the root.
+
+    Rows run depth first and best first, so that the likeliest path needs no moving in the cache.
+    """
+
+    def __init__(self, tree: Tree, chosen: Iterable[int] = ()) -> None:
+        self.tree = tree
+        self.rows: list[int] = []  # each row's node
+        self.tokens: list[int] = []
+        self.parents: list[int] = []
+        self.children: list[dict[int, int]] = []  # token: row, best first
+        included, stack = set(chosen), [(0, -1)]
+        while stack:
+            index, parent = stack.pop()
+            node, row = tree.nodes[index], len(self.rows)
+            self.rows.append(index)
+            self.tokens.append(node.token)
+            self.parents.append(parent)
+            self.children.append({})
+            if row:
+                self.children[parent][node.token] = row
+            below = [child for child in node.children.values() if child in included]
+            stack += [(child, row) for child in sorted(below, key=lambda i: tree.nodes[i].value)]
+
+    def best_guess(self, row: int) -> Guess | None:
+        if not self.children[row]:
+            return None
+        node = self.tree.nodes[self.rows[row + 1]]
+        return Guess(node.token, node.drawn_from)
+
+    def best_guesses(self) -> list[int]:
+        leaf = next(row for row, below in enumerate(self.children) if not below)
+        return self.tokens[1 : leaf + 1]
+
+    def size_of(self, row: int) -> int:
+        """The number of rows in this row's subtree."""
+        return 1 + sum(self.size_of(child) for child in self.children[row].values())

@@ -1,0 +1,23 @@
+"""What a jury did to the drafts, as two marked texts."""
+
+import math
+
+from forerun.engine.events import Event, JuryTrace
+from forerun.targets.target import Scores
+
+
+def votes_for(scores: Scores, token: int) -> dict[str, float] | None:
+    return {name: math.exp(own[token]) for name, own in scores.opinions.items()} or None
+
+
+def objector_to(scores: Scores, token: int) -> str | None:
+    return min(scores.opinions, key=lambda name: scores.opinions[name][token], default=None)
+
+
+def jury_trace(events: list[Event]) -> JuryTrace | None:
+    votes = [event.votes for event in events if event.votes]
+    if not votes:
+        return None
+    draft = (f"[-{e.rejected}-]({e.objector})" if e.objector else e.text for e in events)
+    final = (f"{{+{e.text}+}}({e.objector})" if e.objector else e.text for e in events)
+    return JuryTrace("".join(draft), "".join(final), votes)

@@ -1,0 +1,1 @@
+"""From logits to tokens: options, processors, the sampler and the accept rules."""

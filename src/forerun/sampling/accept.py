@@ -1,0 +1,81 @@
+"""Accept rules. Each chooses the token to emit at one node of the tree; the walk goes on if that
+token was drafted there. All but `exact` see a chain, so they have one guess to judge."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from forerun.sampling.options import Options
+from forerun.sampling.processors import Floats
+from forerun.sampling.sampler import Distribution, Sampler
+
+# Noise streams. Drafting, testing and redrawing must not share random numbers.
+DRAFT_STREAM, _TEST_STREAM, _REDRAW_STREAM = 1, 2, 3
+
+_TYPICAL_CEILING, _TYPICAL_FACTOR = 0.09, 0.3
+
+
+@dataclass(frozen=True)
+class Guess:
+    token: int
+    drawn_from: Distribution | None  # None if the drafter chose it without chance
+
+
+@dataclass(frozen=True)
+class Visit:
+    sampler: Sampler
+    options: Options
+    logits: Floats  # the target's, after the processors
+    position: int
+
+
+def exact(visit: Visit, guess: Guess | None) -> int:
+    """Never looks at the guess, so the text cannot depend on the drafter."""
+    return visit.sampler.pick(visit.logits, visit.position)
+
+
+def rejection(visit: Visit, guess: Guess | None) -> int:
+    """Leviathan et al., 2023: accept x with probability p(x)/q(x), else draw from max(p - q, 0)."""
+    if guess is None:
+        return exact(visit, guess)
+    p = visit.sampler.distribution(visit.logits)
+    q = guess.drawn_from or Distribution(np.array([guess.token], np.int32), np.ones(1))
+    chance = min(1.0, p[guess.token] / q[guess.token])
+    coin = Distribution(np.array([1, 0], np.int32), np.array([chance, 1 - chance]))
+    if visit.sampler.draw(coin, visit.position, _TEST_STREAM):
+        return guess.token
+    dense_q = np.zeros(len(visit.logits))
+    dense_q[q.ids] = q.probabilities
+    residual = Distribution(p.ids, np.maximum(p.probabilities - dense_q[p.ids], 0))
+    return visit.sampler.draw(residual, visit.position, _REDRAW_STREAM)
+
+
+def typical(visit: Visit, guess: Guess | None) -> int:
+    """Lossy. Medusa's rule: the less sure the target is, the less it asks of a guess."""
+    p = visit.sampler.distribution(visit.logits)
+    possible = p.probabilities[p.probabilities > 0]
+    entropy = -float(np.sum(possible * np.log(possible)))
+    if guess and p[guess.token] > min(_TYPICAL_CEILING, _TYPICAL_FACTOR * np.exp(-entropy)):
+        return guess.token
+    return exact(visit, guess)
+
+
+def threshold(visit: Visit, guess: Guess | None) -> int:
+    """Lossy: keeps any guess that the target finds likely enough."""
+    p = visit.sampler.distribution(visit.logits)
+    if guess and p[guess.token] > visit.options.accept_threshold:
+        return guess.token
+    return exact(visit, guess)
+
+
+RULES: dict[str, Callable[[Visit, Guess | None], int]] = {
+    rule.__name__: rule for rule in (exact, rejection, typical, threshold)
+}
+
+LOSSY = ("typical", "threshold")
+
+CAVEATS = {
+    "rejection": "the text follows the model's distribution, but depends on the drafter",
+    **dict.fromkeys(LOSSY, "lossy, so the text does not follow the model's distribution"),
+}

@@ -1,0 +1,148 @@
+"""A request's options. Each has one name, in Python and on the command line."""
+
+import difflib
+import math
+import secrets
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+from numbers import Integral, Real
+from typing import Any
+
+from forerun.errors import ForerunError
+
+ACCEPT_RULES = ("exact", "rejection", "typical", "threshold")
+MAX_STOPS = 64
+MAX_STOP_LENGTH = 1024
+MAX_LOGPROBS = 100
+MAX_DRAFT_TOKENS = 64
+MAX_VOCABULARY = 1 << 24
+
+# For a model whose generation_config.json does not say.
+_FALLBACKS = {"temperature": 0.7, "top_p": 0.9, "top_k": 50}
+
+# Lowest value, highest value, and whether the lowest itself is allowed.
+_REAL_RANGES = {
+    "temperature": (0, 100, True),
+    "top_p": (0, 1, False),
+    "min_p": (0, 1, True),
+    "repetition_penalty": (0, 100, False),
+    "presence_penalty": (-100, 100, True),
+    "frequency_penalty": (-100, 100, True),
+    "accept_threshold": (0, 1, True),
+}
+_WHOLE_RANGES = {
+    "max_tokens": (1, 2**31 - 1),
+    "top_k": (0, 2**31 - 1),
+    "seed": (-(2**63), 2**64 - 1),
+    "logprobs": (0, MAX_LOGPROBS),
+    "max_draft_tokens": (0, 2**31 - 1),
+}
+
+
+@dataclass(frozen=True)
+class Options:
+    """The defaults here change nothing; `resolve` fills in a model's."""
+
+    max_tokens: int = 2**31 - 1
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    seed: int = 0
+    stop: tuple[str, ...] = ()
+    stop_token_ids: tuple[int, ...] = ()
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logprobs: int | None = None
+    accept: str = "exact"
+    accept_threshold: float = 0.5
+    max_draft_tokens: int = MAX_DRAFT_TOKENS
+    prediction: str = ""
+    chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
+
+
+def model_defaults(generation_config: Mapping[str, Any]) -> dict[str, Any]:
+    names = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+    given = {name: generation_config.get(name) for name in names}
+    if generation_config.get("do_sample") is False:
+        given["temperature"] = 0
+    return _FALLBACKS | {name: value for name, value in given.items() if value is not None}
+
+
+def resolve(given: Mapping[str, Any], defaults: Mapping[str, Any], vocab_size: int) -> Options:
+    """Checks what the caller gave. None stands for the default."""
+    names = [option.name for option in fields(Options)]
+    for name in given:
+        if name not in names:
+            close = difflib.get_close_matches(str(name), names, n=1)
+            hint = f"did you mean {close[0]}?" if close else f"the options are {', '.join(names)}"
+            raise ForerunError(f"there is no option {name!r:.60}: {hint}")
+    values = {"seed": secrets.randbelow(2**31), **defaults}
+    values |= {name: value for name, value in given.items() if value is not None}
+    return Options(**{name: _checked(name, value, vocab_size) for name, value in values.items()})
+
+
+def whole_number(name: str, value: Any, low: int, high: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or not low <= int(value) <= high:
+        raise _wrong(name, f"a whole number from {low} to {high}", value)
+    return int(value)
+
+
+def real_number(name: str, value: Any, low: float, high: float, with_low: bool = True) -> float:
+    number: Any = value if isinstance(value, Real) and not isinstance(value, bool) else math.nan
+    if not (low <= number <= high and (with_low or number > low)):
+        limits = f"from {low:g} to {high:g}" if with_low else f"above {low:g} and at most {high:g}"
+        raise _wrong(name, f"a number {limits}", value)
+    return float(number)
+
+
+def _checked(name: str, value: Any, vocab_size: int) -> Any:
+    if name == "logprobs" and isinstance(value, bool):
+        return 0 if value else None
+    if name in _REAL_RANGES:
+        return real_number(name, value, *_REAL_RANGES[name])
+    if name in _WHOLE_RANGES:
+        return whole_number(name, value, *_WHOLE_RANGES[name])
+    match name, value:
+        case "stop", str() | list() | tuple():
+            return _stops([value] if isinstance(value, str) else list(value))
+        case "stop_token_ids", list() | tuple() | set():
+            return tuple(whole_number("each of " + name, i, 0, vocab_size - 1) for i in value)
+        case "logit_bias", Mapping():
+            return dict(_bias(token, bias, vocab_size) for token, bias in value.items())
+        case "accept", str() if value in ACCEPT_RULES:
+            return value
+        case ("prediction", str()) | ("chat_template_kwargs", Mapping()):
+            return value
+    expected = {
+        "stop": "a string or a list of strings",
+        "stop_token_ids": "a list of token ids",
+        "logit_bias": "a mapping from token ids to numbers",
+        "accept": f"one of {', '.join(ACCEPT_RULES)}",
+        "prediction": "a string",
+        "chat_template_kwargs": "a mapping",
+    }
+    raise _wrong(name, expected[name], value)
+
+
+def _stops(stops: list[Any]) -> tuple[str, ...]:
+    if len(stops) > MAX_STOPS:
+        raise ForerunError(f"stop has {len(stops)} strings; the limit is {MAX_STOPS}")
+    for stop in stops:
+        if not isinstance(stop, str) or not 0 < len(stop) <= MAX_STOP_LENGTH:
+            raise _wrong("each stop", f"a string of 1 to {MAX_STOP_LENGTH} characters", stop)
+    return tuple(stops)
+
+
+def _bias(token: Any, bias: Any, vocab_size: int) -> tuple[int, float]:
+    if isinstance(token, str) and token.isdecimal() and len(token) < 12:  # JSON's keys
+        token = int(token)
+    token = whole_number("each key of logit_bias", token, 0, vocab_size - 1)
+    return token, bias if bias == -math.inf else real_number("each logit_bias", bias, -1e9, 1e9)
+
+
+def _wrong(name: str, expected: str, value: Any) -> ForerunError:
+    huge = isinstance(value, int) and value.bit_length() > 200  # Python refuses to print those
+    return ForerunError(f"{name} must be {expected}, not {'that' if huge else repr(value)[:60]}")

@@ -1,0 +1,144 @@
+"""The one sampler. It adds Gumbel noise to the scores and takes the largest, which is a draw from
+their softmax. The noise is keyed by seed, position and token, so a seed gives the same text however
+the logits were come by."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from forerun import _native
+from forerun.errors import ForerunError
+from forerun.sampling.options import Options
+from forerun.sampling.processors import Floats
+
+Ids = NDArray[np.int32]
+Doubles = NDArray[np.float64]
+
+_GREEDY_BELOW = 1e-6
+
+# A drafter's logits are off by about this much, which turns their gaps into chances of being right.
+_DRAFT_ERROR = 0.85
+_DRAFT_CANDIDATES = 64
+_OUTSIDE_NUCLEUS = 2.0  # the target's nucleus is not quite the drafter's, so this is no hard cut
+
+
+@dataclass(frozen=True)
+class Distribution:
+    ids: Ids
+    probabilities: Doubles
+
+    def __getitem__(self, token: int) -> float:
+        return float(self.probabilities[self.ids == token].sum())
+
+
+class Sampler:
+    def __init__(self, options: Options) -> None:
+        self.greedy = options.temperature < _GREEDY_BELOW
+        self._options = options
+        self._seed = options.seed % 2**64
+        self._truncates = bool(options.top_k or options.top_p < 1 or options.min_p)
+
+    def pick(self, logits: Floats, position: int) -> int:
+        if self.greedy:
+            return _best(logits)
+        if not self._truncates:
+            _best(logits)
+            return _native.gumbel_argmax(self._seed, position, logits, self._options.temperature)
+        ids, scores = self._candidates(logits)
+        return int(ids[np.argmax(scores + _native.gumbel(self._seed, position, ids))])
+
+    def distribution(self, logits: Floats) -> Distribution:
+        """What `pick` draws from."""
+        if self.greedy:
+            return Distribution(np.array([_best(logits)], np.int32), np.ones(1))
+        ids, scores = self._candidates(logits)
+        return Distribution(ids, _softmax(scores))
+
+    def draw(self, distribution: Distribution, position: int, stream: int) -> int:
+        """Each stream's noise is independent of the others', and of `pick`'s."""
+        seed = (self._seed + stream * 0xD1B54A32D192ED03) % 2**64
+        with np.errstate(divide="ignore"):
+            scores = np.log(distribution.probabilities)
+        noise = _native.gumbel(seed, position, distribution.ids)
+        return int(distribution.ids[np.argmax(scores + noise)])
+
+    def guesses(self, logits: Floats, position: int, count: int) -> list[tuple[int, float]]:
+        """The tokens that `pick` will probably return, judging by a drafter's logits, with a rough
+        chance for each. It helps a great deal that the noise is known in advance."""
+        options = self._options
+        considered = 8 if self.greedy else min(options.top_k or math.inf, _DRAFT_CANDIDATES)
+        ids, values = _native.top_k(logits, int(considered))
+        if not math.isfinite(values[0]):
+            return []
+        scores = (values - values[0]).astype(np.float64)
+        if not self.greedy:
+            scores[self._nucleus(_softmax(scores / options.temperature)) :] -= _OUTSIDE_NUCLEUS
+            scores += options.temperature * _native.gumbel(self._seed, position, ids)
+            order = np.argsort(-scores)
+            ids, scores = ids[order], scores[order]
+        chances = _softmax(scores / _DRAFT_ERROR)
+        best = zip(ids[:count].tolist(), chances[:count].tolist(), strict=True)
+        return [(token, chance) for token, chance in best if chance > 0]
+
+    def _candidates(self, logits: Floats) -> tuple[Ids, Doubles]:
+        """The tokens that survive top-k, top-p and min-p, and their logits over the temperature."""
+        options = self._options
+        peak = logits[_best(logits)]
+        total = None
+        if not self._truncates:
+            ids = np.flatnonzero(logits > -np.inf).astype(np.int32)
+        elif 0 < options.top_k < len(logits):
+            ids = _at_least(logits, _kth_largest(logits, options.top_k))  # keeps ties with the k-th
+        else:
+            # Sorting a whole vocabulary is slow. Tokens below this floor cannot make up the mass
+            # that top-p leaves out, or do not pass min-p.
+            scaled = np.fmax((logits - peak) / np.float32(options.temperature), -np.inf)
+            total = math.exp(_native.log_sum_exp(scaled))
+            floor = max((1 - options.top_p) * total / len(logits), options.min_p) / 2
+            ids = _at_least(logits, peak + options.temperature * math.log(max(floor, 1e-300)))
+        scores = (logits[ids].astype(np.float64) - peak) / options.temperature
+        if not self._truncates:
+            return ids, scores
+        weights = np.exp(scores)
+        kept = self._nucleus(weights / (total or weights.sum()))
+        return ids[:kept], scores[:kept]
+
+    def _nucleus(self, falling: Doubles) -> int:
+        """How many of these probabilities pass top-p (the one that crosses it does) and min-p."""
+        options, count = self._options, len(falling)
+        if options.top_p < 1:
+            count = int(np.searchsorted(np.cumsum(falling), options.top_p)) + 1
+        if options.min_p:
+            count = min(count, int(np.count_nonzero(falling >= options.min_p * falling[0])))
+        return count
+
+
+def _best(logits: Floats) -> int:
+    ids, values = _native.top_k(logits, 1)
+    if not math.isfinite(values[0]):
+        raise ForerunError(
+            "no token has a finite score: the checkpoint is damaged, or every token is forbidden"
+        )
+    return int(ids[0])
+
+
+def _kth_largest(logits: Floats, k: int) -> float:
+    if k <= _native.MAX_TOP_K:
+        return float(_native.top_k(logits, k)[1][-1])
+    return float(np.partition(np.fmax(logits, -np.inf), -k)[-k])
+
+
+def _at_least(logits: Floats, floor: float) -> Ids:
+    """In falling order of logit, the lowest id first among equals."""
+    ids = np.flatnonzero(logits >= max(floor, -3e38)).astype(np.int32)
+    # One sort of 64-bit keys is several times faster than a stable sort by logit.
+    bits = (logits[ids] + 0).view(np.int32).astype(np.int64)
+    keys = np.where(bits < 0, bits & 0x7FFFFFFF, -bits) << 32 | ids
+    return (np.sort(keys) & 0xFFFFFFFF).astype(np.int32)
+
+
+def _softmax(scores: Doubles) -> Doubles:
+    weights = np.exp(scores - scores.max())
+    return weights / weights.sum()  # type: ignore[no-any-return]

@@ -1,0 +1,1 @@
+"""Targets: the distribution that the text must follow."""
