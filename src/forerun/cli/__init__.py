@@ -1,0 +1,59 @@
+"""The command line. It is thin: parse, call the library, print."""
+
+import os
+import sys
+from importlib.metadata import version
+from typing import Annotated
+
+import typer
+
+from forerun.cli.bench import bench
+from forerun.cli.chat import chat
+from forerun.cli.estimate import estimate
+from forerun.cli.generate import generate
+from forerun.cli.reason import reason
+from forerun.cli.terminal import note, show_notices
+from forerun.cli.train import train
+from forerun.errors import ForerunError
+
+app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
+for command in (chat, generate, reason, bench, estimate, train):
+    app.command()(command)
+
+
+@app.callback(invoke_without_command=True)
+def _root(
+    context: typer.Context,
+    show_version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False,
+) -> None:
+    """Forerun makes a language model write the same text, sooner."""
+    if show_version:
+        print(version("forerun"))
+        raise typer.Exit
+    if context.invoked_subcommand is None:
+        typer.echo(context.get_help())
+
+
+def main(arguments: list[str] | None = None) -> int:
+    try:
+        with show_notices():
+            status = app(arguments, prog_name="forerun", standalone_mode=False)
+        sys.stdout.flush()
+    except ForerunError as error:
+        return _fail(str(error))
+    except (KeyboardInterrupt, typer.Abort):
+        return 130
+    except typer.TyperException as error:
+        return _fail(f"{error.format_message()} (see --help)")
+    except OSError as error:
+        if error.filename is None:  # standard output: Python would fail again to flush it at exit
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        if isinstance(error, BrokenPipeError):
+            return 141
+        return _fail(f"cannot use {error.filename or 'the output'}: {error.strerror}")
+    return status if isinstance(status, int) else 0
+
+
+def _fail(message: str) -> int:
+    note(f"error: {' '.join(message.splitlines())}", style="red")
+    return 2

@@ -1,0 +1,87 @@
+"""`forerun bench`: plain against speculative, on this machine."""
+
+import json
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich import box
+from rich.table import Column, Table
+
+from forerun.cli import options
+from forerun.cli.terminal import console, note, printable, progress
+from forerun.loading import DEFAULT_MODEL, load_target
+from forerun.measuring.bench import PLAIN, Report, run_cases, summarize
+from forerun.measuring.plot import check_plot, plot_speeds
+from forerun.measuring.workload import BUILT_IN, read_cases
+
+_DEPTHS_SHOWN = 8
+_DRAFT_OPTIONS = ("draft_weights", "draft_tokens")
+
+
+@options.with_shared_options
+def bench(
+    loading: options.Given,
+    request: options.Given,
+    prompts: options.PromptsFile = None,
+    compare: Annotated[
+        list[str] | None,
+        typer.Option(help="Another drafter, to run beside --draft. Repeatable.", metavar="NAME"),
+    ] = None,
+    as_json: options.AsJson = False,
+    plot: Annotated[Path | None, typer.Option(help="Save a chart.", metavar="FILE")] = None,
+) -> int:
+    """Measure plain against speculative decoding (by default greedy, for 96 tokens)."""
+    cases = read_cases(prompts) if prompts else BUILT_IN
+    if plot:
+        check_plot(plot)
+    drafts = [loading.pop("draft", ["auto"]), *([name] for name in compare or ())]
+    settings = {name: loading.pop(name) for name in _DRAFT_OPTIONS if name in loading}
+    target = load_target(loading.pop("model", DEFAULT_MODEL), **loading)
+    engines = {PLAIN: target.with_draft("none")}
+    for draft in drafts:
+        name = " + ".join(draft)
+        name = f"./{name}" if name == PLAIN else name
+        engines[name] = target.with_draft(draft, **settings)
+        note(engines[name].description)
+    with progress("replies") as report_progress:
+        report = summarize(cases, run_cases(engines, cases, request, report_progress))
+
+    if as_json:
+        descriptions = {name: engine.description for name, engine in engines.items()}
+        print(json.dumps({"engines": descriptions, **asdict(report)}))
+    else:
+        _print(report)
+    if plot:
+        rows = report.tasks | {"overall": report.overall}
+        speeds = {task: {n: r.tokens_per_s for n, r in row.items()} for task, row in rows.items()}
+        plot_speeds(plot, target.name, speeds)
+    same = all(result.same_text for result in report.overall.values())
+    return 0 if same or request.get("accept", "exact") != "exact" else 1
+
+
+def _print(report: Report) -> None:
+    output = console()
+    numbers = ("Plain tok/s", "Tok/s", "Speed-up", "Whole request", "Per pass", "Same text")
+    for name, overall in report.overall.items():
+        if name == PLAIN:
+            continue
+        columns = (Column(heading, justify="right") for heading in numbers)
+        table = Table("Task", *columns, title=printable(f"draft: {name}"), box=box.SIMPLE_HEAD)
+        for task, results in [*report.tasks.items(), ("overall", report.overall)]:
+            result = results[name]
+            table.add_row(
+                printable(task),
+                f"{results[PLAIN].tokens_per_s:.1f}",
+                f"{result.tokens_per_s:.1f}",
+                f"{result.speedup:.2f}x",
+                f"{result.request_speedup:.2f}x",
+                f"{result.tokens_per_pass:.2f}",
+                "yes" if result.same_text else "NO",
+                style="bold" if results is report.overall else None,
+            )
+        output.print(table)
+        depths = enumerate(overall.acceptance_by_depth[:_DEPTHS_SHOWN], 1)
+        shares = ", ".join(f"{depth}: {share:.0%}" for depth, share in depths)
+        output.print(f"Acceptance by depth: {shares or 'nothing was drafted'}\n", soft_wrap=True)

@@ -1,0 +1,84 @@
+"""`forerun chat`: a conversation in the terminal, or from a pipe."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import closing
+
+from forerun.cli import options
+from forerun.cli.conversation import Conversation
+from forerun.cli.replies import explain_marks, printer_for
+from forerun.cli.terminal import note
+from forerun.errors import ForerunError
+from forerun.llm import LLM
+from forerun.prompts import Prompt
+from forerun.textfiles import stream_lines
+
+_FAREWELLS = ("quit", "exit", "q", "/quit", "/exit")
+_BASE_MODEL_TOKENS = 100  # a base model seldom stops by itself
+
+
+@options.with_shared_options
+def chat(
+    loading: options.Given,
+    request: options.Given,
+    system: options.System = None,
+    raw: options.Raw = False,
+    show_drafts: options.ShowDrafts = False,
+) -> int:
+    """Hold a conversation."""
+    if raw and system is not None:
+        raise ForerunError("--system needs a chat prompt, so not --raw")
+    llm = options.load_and_announce(loading)
+    if not llm.has_tokenizer:
+        raise ForerunError("this model has no tokenizer: use `forerun generate --prompt-ids`")
+    if raw or not llm.has_chat_template:
+        request.setdefault("max_tokens", _BASE_MODEL_TOKENS)
+    if show_drafts:
+        explain_marks()
+    interactive = sys.stdin.isatty()
+    conversation, status = Conversation(llm, system, request), 0
+    for line in _typed_lines() if interactive else stream_lines(sys.stdin.buffer, "standard input"):
+        command = line.strip().lower()
+        if command in _FAREWELLS:
+            break
+        if command == "/clear":
+            conversation.clear()
+            note("the conversation is cleared")
+        elif command:
+            try:
+                prompt = line if raw else conversation.prompt_for(line)
+                conversation.add(line, _answer(llm, prompt, show_drafts, request, interactive))
+            except ForerunError as error:
+                note(f"error: {error}", style="red")
+                status = 0 if interactive else 2
+    return status
+
+
+def _answer(
+    llm: LLM, prompt: Prompt, show_drafts: bool, request: options.Given, interactive: bool
+) -> str:
+    raw = isinstance(prompt, str)
+    printer = printer_for(llm, prompt, raw, show_drafts, request)
+    try:
+        with closing(llm.stream(prompt, raw=raw, drafts=show_drafts, **request)) as events:
+            printer.print(events)
+    except KeyboardInterrupt:
+        if not interactive:
+            raise
+        note("stopped")
+    return printer.text
+
+
+def _typed_lines() -> Iterator[str]:
+    from prompt_toolkit import PromptSession
+    from prompt_toolkit.output import create_output
+
+    session: PromptSession[str] = PromptSession(output=create_output(sys.stderr))
+    note("Ctrl-C stops a reply, /clear starts afresh, and quit or Ctrl-D leaves.")
+    while True:
+        try:
+            yield session.prompt([("bold", "\n> ")])
+        except KeyboardInterrupt:
+            continue
+        except EOFError:
+            return

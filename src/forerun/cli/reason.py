@@ -1,0 +1,88 @@
+"""`forerun reason`: chain-of-thought decoding."""
+
+import json
+from collections import defaultdict
+from typing import Annotated, Any
+
+import typer
+from rich import box
+from rich.table import Column, Table
+
+from forerun.cli import options
+from forerun.cli.generate import read_prompt
+from forerun.cli.replies import ReplyPrinter
+from forerun.cli.terminal import console, live_lines, printable
+from forerun.engine.events import Event
+from forerun.reasoning.answers import KINDS
+from forerun.reasoning.branching import DEFAULT_TOKENS, Method
+from forerun.reasoning.scoring import Reasoning
+from forerun.sampling.options import MAX_VOCABULARY, resolve
+
+
+def _option(text: str, metavar: str) -> Any:
+    return typer.Option(help=text, metavar=metavar)
+
+
+@options.with_shared_options
+def reason(
+    loading: options.Given,
+    prompt: Annotated[str, typer.Argument(help="Text, or - for standard input.")],
+    select: Annotated[str, _option("confidence or entropy.", "RULE")] = "confidence",
+    branches: Annotated[int | None, _option("Default: 8, or 3 for entropy.", "K")] = None,
+    top_p: Annotated[
+        float | None, _option("Cuts them. Default: 1, or 0.9 for entropy.", "X")
+    ] = None,
+    pool: Annotated[bool, typer.Option(help="Equal answers add up their confidence.")] = True,
+    answer: Annotated[str, _option(f"One of {', '.join(KINDS)}.", "KIND")] = "auto",
+    answer_pattern: Annotated[str | None, _option("The answer is its last match.", "REGEX")] = None,
+    entropy_weight: Annotated[float, _option("For entropy.", "X")] = 0.8,
+    varentropy_weight: Annotated[float, _option("For entropy.", "X")] = 0.2,
+    max_tokens: Annotated[int, _option("The longest branch.", "N")] = DEFAULT_TOKENS,
+    stop: Annotated[list[str] | None, _option("End before this text. Repeatable.", "TEXT")] = None,
+    system: options.System = None,
+    raw: options.Raw = False,
+    as_json: options.AsJson = False,
+) -> None:
+    """Branch on the first token, and give the branch that the model is surest of."""
+    given = read_prompt(prompt, None, system, raw)
+    method = Method(
+        select, branches, top_p, pool, answer, answer_pattern, entropy_weight, varentropy_weight
+    )
+    request: options.Given = {"max_tokens": max_tokens, "stop": stop}
+    resolve(request, {}, MAX_VOCABULARY)
+    llm = options.load_and_announce(loading)
+    pieces: defaultdict[int, list[str]] = defaultdict(list)
+    with live_lines() as show:
+
+        def progress(index: int, event: Event) -> None:
+            pieces[index].append(event.text)
+            tails = (
+                (n, len(own), " ".join("".join(own[-20:]).split()))
+                for n, own in sorted(pieces.items())
+            )
+            show([f"{n + 1}: {count:4} tokens  {tail[-56:]}" for n, count, tail in tails])
+
+        result = llm.reason(given, raw=raw, progress=progress, **vars(method), **request)
+    if as_json:
+        print(json.dumps(result.to_dict()))
+        return
+    console().print(_table(result))
+    ReplyPrinter(show_drafts=False).print([Event(result.text, [], reply=result.reply)])
+
+
+def _table(result: Reasoning) -> Table:
+    names = ["confidence", "entropy", "varentropy", "weighted"]
+    names = names if result.branches[0].entropy is not None else names[:1]
+    figures = (Column(name.capitalize(), justify="right") for name in names)
+    table = Table("", "First token", "Answer", *figures, box=box.SIMPLE_HEAD)
+    for index, branch in enumerate(result.branches):
+        values = (getattr(branch, name) for name in names)
+        table.add_row(
+            "*" if index == result.winner else "",
+            printable(repr(branch.first_token)),
+            printable((branch.answer or "")[:30]),
+            *("" if value is None else f"{value:.3f}" for value in values),
+            style="bold" if index == result.winner else None,
+        )
+    table.caption = f"score {result.score:.3f}"
+    return table

@@ -1,0 +1,103 @@
+"""Standard error: notices, progress and statistics. Nobody's text gets to control the terminal."""
+
+import logging
+import re
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+
+from rich.console import Console
+from rich.live import Live
+from rich.progress import MofNCompleteColumn, Progress
+from rich.text import Text
+
+from forerun.engine.events import Event, Reply
+from forerun.errors import log
+
+_CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    return _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], text.replace("\r\n", "\n"))
+
+
+def console(stderr: bool = False) -> Console:
+    return Console(stderr=stderr, markup=False, highlight=False, emoji=False)
+
+
+def note(text: str, style: str = "dim") -> None:
+    console(stderr=True).print(printable(text), style=style, soft_wrap=True)
+
+
+def note_statistics(reply: Reply) -> None:
+    stats = reply.stats
+    parts = [f"{stats.tokens} tokens in {stats.first_token_s + stats.decode_s:.1f} s"]
+    if stats.decode_s:
+        parts.append(f"{(stats.tokens - 1) / stats.decode_s:.1f} tokens/s")
+    parts.append(f"{stats.tokens / max(stats.passes, 1):.2f} per pass")
+    if stats.drafted:
+        parts.append(f"{stats.accepted / stats.drafted:.0%} of guesses accepted")
+        parts.append(f"about {stats.estimated_speedup:.1f}x plain")
+    parts.append(f"seed {reply.seed}")
+    if reply.finish_reason == "length":
+        parts.append("cut at the token limit")
+    note(", ".join(parts))
+    if reply.abstention:
+        note(f"the jury abstained: {reply.abstention}", style="yellow")
+
+
+class _Notices(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        note(f"notice: {record.getMessage()}", style="yellow")
+
+
+@contextmanager
+def show_notices() -> Iterator[None]:
+    handler = _Notices(logging.WARNING)
+    log.addHandler(handler)
+    try:
+        yield
+    finally:
+        log.removeHandler(handler)
+
+
+@contextmanager
+def live_lines() -> Iterator[Callable[[list[str]], None]]:
+    """Yields a function that replaces some passing lines, on a terminal only."""
+    output = console(stderr=True)
+    if not output.is_terminal:
+        yield lambda lines: None
+        return
+    with Live(console=output, transient=True, redirect_stdout=False) as live:
+        yield lambda lines: live.update(Text(printable("\n".join(lines)), "dim", no_wrap=True))
+
+
+def counted(events: Iterable[Event]) -> Reply:
+    """Waits for the reply, showing how far it has got."""
+    with live_lines() as show:
+        for count, event in enumerate(events, 1):
+            show([f"{count} tokens"])
+            reply = event.reply
+    assert reply
+    return reply
+
+
+@contextmanager
+def progress(title: str) -> Iterator[Callable[[int, int], None]]:
+    """Yields a function of the steps done and their total. In a log, it writes a line per tenth."""
+    output = console(stderr=True)
+    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
+    # No thread redraws the bar, since it would disturb what is being timed.
+    bar = Progress(
+        *columns, console=output, transient=True, auto_refresh=False, disable=not output.is_terminal
+    )
+    task, tenths = bar.add_task(title, total=None), 0
+
+    def report(done: int, total: int) -> None:
+        nonlocal tenths
+        bar.update(task, completed=done, total=total, refresh=True)
+        if bar.disable and 10 * done // total > tenths:
+            tenths = 10 * done // total
+            note(f"{title}: {done} of {total}")
+
+    with bar:
+        yield report

@@ -1,0 +1,43 @@
+"""`forerun train`: a drafting head for a model."""
+
+import shlex
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+from forerun.backends.placement import has_torch_extra
+from forerun.cli import options
+from forerun.cli.terminal import note
+from forerun.errors import missing_extra
+from forerun.loading import DEFAULT_MODEL
+from forerun.sampling.options import real_number, whole_number
+
+
+@options.with_shared_options
+def train(
+    target: options.Given,
+    kind: Annotated[Literal["mlp", "medusa", "eagle3"], typer.Argument(help="The kind of head.")],
+    out: Annotated[Path, typer.Option(help="A new folder, or one to resume.", metavar="DIR")],
+    minutes: Annotated[float, typer.Option(help="In all, over every attempt.", metavar="N")] = 30,
+    data: Annotated[
+        Path | None, typer.Option(help="Prompts. Default: the model writes them.", metavar="FILE")
+    ] = None,
+    seed: Annotated[int, typer.Option(help="For prompts and first weights.", metavar="N")] = 0,
+) -> None:
+    """Train a drafting head on the model's own replies."""
+    real_number("minutes", minutes, 0, 100_000, with_low=False)
+    whole_number("seed", seed, 0, 2**31 - 1)
+    if not has_torch_extra():
+        raise missing_extra("training", "torch")
+    from forerun.training import run
+
+    model = target.setdefault("model", DEFAULT_MODEL)
+    try:
+        result = run.train(kind, out, minutes, target, data, seed, note)
+    except KeyboardInterrupt:
+        note("stopped: the same command goes on from the last checkpoint")
+        raise
+    print(f"{result.tokens_per_pass:.2f} tokens per pass on held-out prompts. To use the head:")
+    folder = f"./{out}" if len(out.parts) == 1 else str(out)
+    print(shlex.join(["forerun", "chat", "--model", model, "--draft", folder, "--draft", "lookup"]))

@@ -1,0 +1,133 @@
+"""One call of `generate`, as requests in the loop.
+
+Rows advance at their own pace. transformers' stopping criteria and streamers expect whole columns,
+so they get each column once every row has reached it.
+"""
+
+import copy
+from functools import partial
+from typing import Any
+
+import torch
+
+from forerun.backends.model import Floats, Sequence
+from forerun.engine.events import Event
+from forerun.engine.job import Job, Request
+from forerun.engine.loop import Engine
+from forerun.sampling.options import Options
+
+
+class Run:
+    def __init__(
+        self,
+        engine: Engine,
+        input_ids: torch.Tensor,
+        mask: torch.Tensor,
+        processors: Any,
+        criteria: Any,
+        config: Any,
+    ) -> None:
+        self.sequences, self.mask = input_ids, mask
+        self.scores: list[torch.Tensor] = []  # by column, if they are to be returned
+        self.logits: list[torch.Tensor] = []
+        self.caches: dict[int, Sequence] = {}  # by row
+        self._engine, self._input_ids = engine, input_ids
+        self._criteria, self._config = criteria, config
+        self._processors = [_for_row(processors, row) for row in range(len(input_ids))]
+        self._temperature = float(config.temperature or 1.0) if config.do_sample else 0.0
+        self._unfinished = torch.ones(len(input_ids), dtype=torch.bool, device=input_ids.device)
+        self._failure: Exception | None = None
+        # As in transformers, a row that has stopped is padded only if there is an end token.
+        ends = [
+            criterion.eos_token_id for criterion in criteria if hasattr(criterion, "eos_token_id")
+        ]
+        self._pads = bool(ends)
+        self._end_tokens = frozenset(token for ids in ends for token in ids.flatten().tolist())
+        self.jobs = [self._job(row) for row in range(len(input_ids))]
+
+    def finish(self, streamer: Any) -> None:
+        for job in self.jobs:
+            self._engine.submit(job)
+        while self._unfinished.any() and self._engine.jobs:
+            self._engine.step()
+            if self._failure:
+                raise self._failure
+            while self._unfinished.any() and (column := self._next_column()) is not None:
+                self._append(column, streamer)
+
+    def close(self) -> None:
+        for job in self.jobs:
+            self._engine.cancel(job)
+        for sequence in self.caches.values():
+            sequence.release()
+        self._engine.target.sequences.clear()  # the weights may change before the next call
+
+    def _job(self, row: int) -> Job:
+        prompt = self._input_ids[row][self.mask[row]].tolist()
+        limit = self._config.max_length - self._input_ids.shape[1]
+        seed = int(torch.randint(2**31, ())) if self._config.do_sample else 0
+        request = Request(
+            prompt,
+            Options(max_tokens=limit, temperature=self._temperature, seed=seed),
+            self._end_tokens,
+            processors=(partial(self._process, row, len(prompt)),),
+            before_release=partial(self._hold_cache, row),
+        )
+        return Job(request, self._listen, len(prompt) + limit)
+
+    def _listen(self, event: Event | Exception) -> None:
+        if isinstance(event, Exception):
+            self._failure = event
+
+    def _hold_cache(self, row: int, sequence: Sequence) -> None:
+        self.caches[row] = sequence.fork(len(sequence.tokens))
+
+    def _process(self, row: int, prompt_length: int, tokens: list[int], logits: Floats) -> Floats:
+        config, reply = self._config, self._input_ids.new_tensor(tokens[prompt_length:])
+        scores = torch.from_numpy(logits)[None].to(reply.device)
+        if config.return_dict_in_generate and config.output_logits:
+            self._record(self.logits, row, len(reply), scores)
+        scores = self._processors[row](torch.cat([self._input_ids[row], reply])[None], scores)
+        if config.return_dict_in_generate and config.output_scores:
+            self._record(self.scores, row, len(reply), scores)
+        # The processors have divided by the temperature. Our sampler does too, since the drafters
+        # need to know it.
+        return (scores[0].float() * (self._temperature or 1.0)).cpu().numpy()  # type: ignore[no-any-return]
+
+    def _record(self, table: list[torch.Tensor], row: int, column: int, of: torch.Tensor) -> None:
+        if column == len(table):
+            table.append(of.new_zeros(len(self._input_ids), of.shape[1]))
+        table[column][row] = of[0]
+
+    def _next_column(self) -> list[int] | None:
+        index, column = self.sequences.shape[1] - self._input_ids.shape[1], []
+        for job, unfinished in zip(self.jobs, self._unfinished.tolist(), strict=True):
+            if self._pads and not unfinished:
+                column.append(int(self._config._pad_token_tensor))
+            elif index < job.stats.tokens:
+                column.append(job.context.tokens[job.context.prompt_length + index])
+            else:
+                return None
+        return column
+
+    def _append(self, column: list[int], streamer: Any) -> None:
+        tokens = self.sequences.new_tensor(column)
+        self.sequences = torch.cat([self.sequences, tokens[:, None]], dim=1)
+        if streamer is not None:
+            streamer.put(tokens.cpu())
+        scores = tuple(self.scores[: self.sequences.shape[1] - self._input_ids.shape[1]])
+        self._unfinished &= ~self._criteria(self.sequences, scores or None)
+        for job, unfinished in zip(self.jobs, self._unfinished.tolist(), strict=True):
+            if not unfinished and (self._pads or not self._unfinished.any()):
+                self._engine.cancel(job)
+
+
+def _for_row(processors: Any, row: int) -> Any:
+    """The repetition penalty holds each row's amount of padding."""
+    own = copy.copy(processors)
+    for index, processor in enumerate(processors):
+        lengths = getattr(processor, "prompt_ignore_length", None)
+        if isinstance(lengths, torch.Tensor) and len(lengths) > 1:
+            own[index] = copy.copy(processor)
+            own[index].prompt_ignore_length = lengths[row : row + 1]
+    return own

@@ -1,0 +1,146 @@
+"""Puts a target, its drafters and a planner together from the model options."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from forerun.backends.function import FunctionModel
+from forerun.backends.model import Model
+from forerun.backends.native.machine import Machine
+from forerun.backends.placement import BACKENDS, Placement
+from forerun.callables import Caller
+from forerun.checkpoints.source import Source, is_loaded_model
+from forerun.checkpoints.tokenizer import Tokenizer
+from forerun.drafters.prediction import PredictionDrafter
+from forerun.drafting import Drafting
+from forerun.engine.loop import Engine
+from forerun.engine.planner import Planner
+from forerun.errors import ForerunError
+from forerun.llm import LLM
+from forerun.sampling.options import MAX_DRAFT_TOKENS, whole_number
+from forerun.seating import seat
+from forerun.targets.jury import Jury, Rule
+from forerun.targets.target import Target
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+WEIGHTS = ("stored", "f32", "bf16", "int8", "int4")
+
+Name = str | os.PathLike[str]
+
+
+def load(
+    model: Any = DEFAULT_MODEL,
+    tokenizer: Any = None,
+    *,
+    draft: Any = "auto",
+    weights: str = "stored",
+    draft_weights: str | None = None,
+    draft_tokens: int | None = None,
+    backend: str = "auto",
+    device: str | None = None,
+    threads: int | None = None,
+    jurors: Sequence[Any] = (),
+    jury_rule: str | None = None,
+    beta: float | None = None,
+    veto_below: float | None = None,
+    abstain_below: float | None = None,
+) -> LLM:
+    """Loads a model and what drafts for it. docs/reference.md describes the options."""
+    check_draft_options(draft_weights, draft_tokens)
+    rule = {
+        "jury_rule": jury_rule,
+        "beta": beta,
+        "veto_below": veto_below,
+        "abstain_below": abstain_below,
+    }
+    target = load_target(model, weights, threads, backend, device, tokenizer, jurors, **rule)
+    return target.with_draft(draft, draft_weights, draft_tokens)
+
+
+def load_target(
+    model: Any,
+    weights: str = "stored",
+    threads: int | None = None,
+    backend: str = "auto",
+    device: str | None = None,
+    tokenizer: Any = None,
+    jurors: Sequence[Any] = (),
+    **jury: Any,
+) -> "Loaded":
+    jurors = jurors if isinstance(jurors, list | tuple) else [jurors]
+    rule = Rule.of(jury.pop("jury_rule", None), **jury)
+    judged = bool(jurors) or rule != Rule()
+    _check_choice("weights", weights, WEIGHTS)
+    _check_choice("backend", backend, BACKENDS)
+    if callable(model) and not is_loaded_model(model):
+        if (weights, backend, device) != ("stored", "auto", None) or judged:
+            raise ForerunError("a function runs as it is: give no weights, backend, device or jury")
+        words, caller = None if tokenizer is None else Tokenizer.of(tokenizer), Caller()
+        name = getattr(model, "__name__", type(model).__name__)
+        placement = Placement(Machine.detect(threads), None)
+        return Loaded(FunctionModel(model, words, caller), name, None, words, {}, placement, caller)
+    source = Source.of(model, "model", tokenizer)
+    placement = Placement.choose(source, backend, device, weights, threads)
+    words, generation = source.tokenizer, source.generation_config()
+    name = (source.adapter or source).name
+    if not judged:
+        opened = placement.open(source, weights, "--weights")
+        return Loaded(opened, name, source, words, generation, placement)
+    opened, names = seat(source, jurors, placement, weights)
+    name = f"{' + '.join(names)}, under {rule.name}"
+    return Loaded(opened, name, source, words, generation, placement, members=names, rule=rule)
+
+
+@dataclass(frozen=True)
+class Loaded:
+    """A target's weights and files. Several engines can share them."""
+
+    model: Model
+    name: str
+    source: Source | None
+    tokenizer: Tokenizer | None
+    generation_config: dict[str, Any]
+    placement: Placement
+    caller: Caller = field(default_factory=Caller)
+    members: list[str] = field(default_factory=list)  # of a jury
+    rule: Rule = field(default_factory=Rule)
+
+    def with_draft(
+        self,
+        draft: Any,
+        draft_weights: str | None = None,
+        draft_tokens: int | None = None,
+        draft_tokenizer: Any = None,
+    ) -> LLM:
+        check_draft_options(draft_weights, draft_tokens)
+        named = Drafting(
+            self.model,
+            self.source,
+            self.tokenizer,
+            self.placement,
+            self.caller,
+            self.members,
+            draft_weights,
+            draft_tokenizer,
+        ).drafters(draft)
+        drafters = [PredictionDrafter(), *named.values()] if named else []
+        target = Jury(self.model, self.members, self.rule) if self.members else Target(self.model)
+        engine = Engine(target, Planner(self.model, drafters, draft_tokens))
+        description = (
+            f"{self.name} ({self.model.weights}), "
+            f"draft: {' + '.join(named) or 'none'}, back end: {self.model.backend}"
+        )
+        return LLM(engine, self.tokenizer, self.generation_config, description, self.caller)
+
+
+def check_draft_options(draft_weights: str | None, draft_tokens: int | None) -> None:
+    if draft_tokens is not None:
+        whole_number("draft_tokens", draft_tokens, 0, MAX_DRAFT_TOKENS)
+    if draft_weights is not None:
+        _check_choice("draft_weights", draft_weights, WEIGHTS)
+
+
+def _check_choice(option: str, value: Any, choices: Sequence[str]) -> None:
+    if value not in choices:
+        raise ForerunError(f"{option} must be one of {', '.join(choices)}, not {value!r:.60}")

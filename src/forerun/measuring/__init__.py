@@ -1,0 +1,1 @@
+"""Measures and predicts what speculation gains on this machine."""

@@ -1,0 +1,92 @@
+"""Turns what the caller gives into token ids."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+
+from forerun.checkpoints.template import NEXT_SPEAKER, Message, render_plainly
+from forerun.checkpoints.tokenizer import Tokenizer
+from forerun.errors import ForerunError
+from forerun.sampling.options import whole_number
+
+Prompt = str | Sequence[Message] | Sequence[int]
+
+# Real text has about four. Refusing before tokenising keeps a huge prompt from taking minutes.
+MAX_CHARACTERS_PER_TOKEN = 100
+
+
+class PromptTooLongError(ForerunError):
+    pass
+
+
+@dataclass(frozen=True)
+class Encoded:
+    ids: list[int]
+    continues: bool = True  # the reply carries the prompt's text on, rather than answering it
+    stops: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class PromptEncoder:
+    tokenizer: Tokenizer | None
+    vocab_size: int
+    context_length: int
+
+    def encode(self, prompt: Prompt, raw: bool, variables: Mapping[str, Any]) -> Encoded:
+        given: Any = prompt.tolist() if isinstance(prompt, np.ndarray) else prompt
+        if isinstance(given, bytes) or not isinstance(given, Sequence):
+            raise ForerunError("a prompt is a string, a list of messages or a list of token ids")
+        if len(given) == 0 or (isinstance(given, str) and not raw and given.isspace()):
+            raise ForerunError("the prompt is empty: give some text")
+        if isinstance(given[0], Integral):
+            encoded = Encoded(list(given))
+        elif not isinstance(given, str):
+            encoded = self._encode_messages(_checked(given), variables)
+        elif raw or not (self.tokenizer and self.tokenizer.template):
+            encoded = Encoded(self.encode_text(given, "the prompt", add_special_tokens=True))
+        else:
+            encoded = self._encode_messages([{"role": "user", "content": given}], variables)
+        if not encoded.ids:
+            raise ForerunError("the prompt has no tokens: give some text")
+        if len(encoded.ids) >= self.context_length:
+            raise self._too_long("the prompt", f"{len(encoded.ids)} tokens")
+        ids = [whole_number("each token id", i, 0, self.vocab_size - 1) for i in encoded.ids]
+        return Encoded(ids, encoded.continues, encoded.stops)
+
+    def encode_text(self, text: str, what: str, add_special_tokens: bool = False) -> list[int]:
+        if self.tokenizer is None:
+            raise ForerunError(f"this model has no tokenizer, so {what} cannot be text: give ids")
+        if len(text) > MAX_CHARACTERS_PER_TOKEN * self.context_length:
+            raise self._too_long(what, f"{len(text)} characters")
+        return self.tokenizer.encode(text, add_special_tokens)
+
+    def decode(self, token_ids: Sequence[int]) -> str:
+        if self.tokenizer is None:
+            raise ForerunError("this model has no tokenizer, so ids cannot be turned into text")
+        ids = [whole_number("each token id", i, 0, self.vocab_size - 1) for i in token_ids]
+        return self.tokenizer.decode(ids, skip_special_tokens=False)
+
+    def _encode_messages(self, messages: list[Message], variables: Mapping[str, Any]) -> Encoded:
+        if self.tokenizer and self.tokenizer.template:
+            text = self.tokenizer.template.render(messages, variables)
+            return Encoded(self.encode_text(text, "the prompt"), continues=False)
+        ids = self.encode_text(render_plainly(messages), "the prompt", add_special_tokens=True)
+        return Encoded(ids, stops=NEXT_SPEAKER)
+
+    def _too_long(self, what: str, size: str) -> PromptTooLongError:
+        return PromptTooLongError(
+            f"{what} has {size}, which leaves no room for a reply in the model's context of "
+            f"{self.context_length} tokens: shorten it"
+        )
+
+
+def _checked(messages: Sequence[Any]) -> list[Message]:
+    for number, message in enumerate(messages, 1):
+        if not isinstance(message, Mapping) or not all(
+            isinstance(message.get(key), str) for key in ("role", "content")
+        ):
+            raise ForerunError(f"message {number} needs a role and a content, both strings")
+    return list(messages)

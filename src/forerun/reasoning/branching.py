@@ -1,0 +1,173 @@
+"""Runs the branches. They are requests like any other: forks of one prefill that share every
+pass."""
+
+import itertools
+import math
+import statistics
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from forerun.backends.model import ATTENTION, Floats
+from forerun.engine.events import Event, Reply
+from forerun.engine.job import Request
+from forerun.engine.scheduler import MAX_RUNNING
+from forerun.errors import ForerunError
+from forerun.reasoning.answers import Finder
+from forerun.reasoning.scoring import (
+    Branch,
+    Reasoning,
+    answer_confidence,
+    margins,
+    most_confident,
+    path_score,
+)
+from forerun.sampling.options import real_number, whole_number
+
+DEFAULT_TOKENS = 512
+MAX_OPENING = 10  # tokens
+_DEFAULTS = {"confidence": (8, 1.0), "entropy": (3, 0.9)}  # branches, and the mass that cuts them
+_THINKING = "<think>"
+
+# Submits requests together, and yields each event with its request's index.
+Runner = Callable[[list[Request]], Iterator[tuple[int, Event]]]
+
+
+@dataclass(frozen=True)
+class Method:
+    select: str = "confidence"
+    branches: int | None = None
+    top_p: float | None = None
+    pool: bool = True
+    answer: str = "auto"
+    answer_pattern: str | None = None
+    entropy_weight: float = 0.8
+    varentropy_weight: float = 0.2
+
+    def __post_init__(self) -> None:
+        if self.select not in _DEFAULTS:
+            raise ForerunError(f"select must be confidence or entropy, not {self.select!r:.60}")
+        whole_number("branches", self.count, 1, MAX_RUNNING)
+        real_number("top_p", self.mass, 0, 1)
+        real_number("entropy_weight", self.entropy_weight, 0, 100)
+        real_number("varentropy_weight", self.varentropy_weight, 0, 100)
+        Finder(self.answer, self.answer_pattern, "")
+
+    @property
+    def count(self) -> int:
+        return _DEFAULTS[self.select][0] if self.branches is None else self.branches
+
+    @property
+    def mass(self) -> float:
+        return _DEFAULTS[self.select][1] if self.top_p is None else self.top_p
+
+
+class Branching:
+    def __init__(
+        self, run: Runner, request: Request, method: Method, progress: Callable[[int, Event], None]
+    ) -> None:
+        if request.tokenizer is None:
+            raise ForerunError("this model has no tokenizer, so its answers cannot be read")
+        self._run, self._request, self._method, self._progress = run, request, method, progress
+        self._spell = partial(request.tokenizer.decode, skip_special_tokens=False)
+        self._finder = Finder(method.answer, method.answer_pattern, self._spell(request.prompt))
+
+    def reason(self) -> Reasoning:
+        opening, probe = self._opening()
+        if not probe.logprobs:  # a jury abstained
+            return Reasoning(probe, None, 0.0, 0, [Branch("", "", [])])
+        top = probe.logprobs[0].top
+        before = [0.0, *itertools.accumulate(math.exp(logprob) for _, logprob in top)]
+        mass = self._method.mass
+        kept = [
+            token for n, (token, _) in enumerate(top) if n == 0 or mass == 1 or before[n] < mass
+        ]
+        starts = [[*opening, token] for token in kept]
+        return (
+            self._by_entropy(starts)
+            if self._method.select == "entropy"
+            else self._by_confidence(starts)
+        )
+
+    def _opening(self) -> tuple[list[int], Reply]:
+        """A thinking model's `<think>` and the white space after it, and the probe for what
+        follows."""
+        opening: list[int] = []
+        first = probe = self._probe([[]])[0]
+        while probe.token_ids and len(opening) < min(
+            MAX_OPENING, self._request.options.max_tokens - 1
+        ):
+            text = self._spell(opening + probe.token_ids).strip()
+            if not (text and _THINKING.startswith(text)):
+                break
+            opening = opening + probe.token_ids
+            probe = self._probe([opening])[0]
+        return (opening, probe) if self._spell(opening).strip() == _THINKING else ([], first)
+
+    def _probe(self, starts: list[list[int]], watchers: list[Any] | None = None) -> list[Reply]:
+        base = self._request
+        options = replace(base.options, max_tokens=1, logprobs=self._method.count)
+        requests = [replace(base, prompt=base.prompt + start, options=options) for start in starts]
+        if watchers:
+            pairs = zip(requests, watchers, strict=True)
+            requests = [
+                replace(request, taps=(ATTENTION,), watch=watch) for request, watch in pairs
+            ]
+        return [event.reply for _, event in self._run(requests) if event.reply]
+
+    def _decode(self, starts: list[list[int]]) -> tuple[list[list[Event]], list[Reply]]:
+        base = replace(self._request, options=replace(self._request.options, logprobs=2))
+        requests = [replace(base, forced=start) for start in starts]
+        events: list[list[Event]] = [[] for _ in starts]
+        for index, event in self._run(requests):
+            events[index].append(event)
+            self._progress(index, event)
+        return events, [replace(own[-1].reply, logprobs=None) for own in events if own[-1].reply]
+
+    def _by_confidence(self, starts: list[list[int]]) -> Reasoning:
+        events, replies = self._decode(starts)
+        answers = self._finder.find_all([reply.text for reply in replies])
+        branches = [
+            Branch(
+                self._spell(start[-1:]),
+                reply.text,
+                reply.token_ids,
+                answer.value if answer else None,
+                answer_confidence(own, answer),
+            )
+            for start, own, reply, answer in zip(starts, events, replies, answers, strict=True)
+        ]
+        winner, score = most_confident(branches, self._method.pool)
+        return Reasoning(replies[winner], branches[winner].answer, score, winner, branches)
+
+    def _by_entropy(self, starts: list[list[int]]) -> Reasoning:
+        by_head: dict[int, Floats] = {}
+
+        def watch(index: int, states: Mapping[int, Floats]) -> None:
+            by_head[index] = states[ATTENTION][-1].astype(np.float64)
+
+        self._probe(starts, [partial(watch, index) for index in range(len(starts))])
+        method, branches, weighted = self._method, [], []
+        for index, start in enumerate(starts):
+            entropy = float(by_head[index].mean())
+            spread = float(by_head[index].var(ddof=1)) if len(by_head[index]) > 1 else 0.0
+            weighted.append(method.entropy_weight * entropy + method.varentropy_weight * spread)
+            first, text = self._spell(start[-1:]), self._spell(start)
+            branches.append(Branch(first, text, start, None, None, entropy, spread, weighted[-1]))
+        winner = weighted.index(min(weighted))
+        (events,), (reply,) = self._decode([starts[winner]])
+        (answer,) = self._finder.find_all([reply.text])
+        value, confidence = answer.value if answer else None, statistics.fmean(margins(events))
+        branches[winner] = replace(
+            branches[winner],
+            text=reply.text,
+            token_ids=reply.token_ids,
+            answer=value,
+            confidence=confidence,
+        )
+        limit = self._request.options.max_tokens
+        score = path_score(confidence, weighted[winner], len(reply.token_ids), limit)
+        return Reasoning(reply, value, score, winner, branches)

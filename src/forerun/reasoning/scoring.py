@@ -1,0 +1,81 @@
+"""How branches are scored, and what `reason` returns."""
+
+import math
+import statistics
+from collections import Counter
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from forerun.engine.events import Event, Reply
+from forerun.reasoning.answers import Answer
+
+_OVERCONFIDENT, _OVERCONFIDENCE_PENALTY = 0.9, 0.2
+_PATH_EXPONENT = 0.33
+
+
+@dataclass(frozen=True)
+class Branch:
+    """Under `entropy`, a candidate that was not chosen has only its first token."""
+
+    first_token: str
+    text: str
+    token_ids: list[int]
+    answer: str | None = None
+    confidence: float | None = None
+    entropy: float | None = None
+    varentropy: float | None = None
+    weighted: float | None = None
+
+
+@dataclass(frozen=True)
+class Reasoning:
+    reply: Reply  # the winner's
+    answer: str | None
+    score: float
+    winner: int
+    branches: list[Branch]
+
+    @property
+    def text(self) -> str:
+        return self.reply.text
+
+    def to_dict(self) -> dict[str, Any]:
+        """The object that `--json` prints."""
+        return {**self.reply.to_dict(), **{k: v for k, v in asdict(self).items() if k != "reply"}}
+
+
+def margins(events: list[Event]) -> list[float]:
+    """For each token, how far the likeliest was ahead of the next."""
+    tops = (event.logprob.top for event in events if event.logprob)
+    return [math.exp(top[0][1]) - sum(math.exp(p) for _, p in top[1:2]) for top in tops]
+
+
+def answer_confidence(events: list[Event], answer: Answer | None) -> float:
+    """The mean margin of the tokens that spell the answer."""
+    if answer is None:
+        return 0.0
+    inside, start = [], 0
+    for event, margin in zip(events, margins(events), strict=False):
+        # A token with no text of its own is part of the next character.
+        if start < answer.end and start + max(len(event.text), 1) > answer.start:
+            inside.append(margin)
+        start += len(event.text)
+    return statistics.fmean(inside) if inside else 0.0
+
+
+def most_confident(branches: list[Branch], pool: bool) -> tuple[int, float]:
+    """The winner and its score. Among equals, the likelier first token wins."""
+    own = [branch.confidence or 0.0 for branch in branches]
+    totals: Counter[str | None] = Counter()
+    for branch, confidence in zip(branches, own, strict=True):
+        totals[branch.answer] += confidence  # type: ignore[assignment]
+    scores = [float(totals[branch.answer]) for branch in branches] if pool else own
+    winner = max(range(len(branches)), key=lambda index: (scores[index], own[index]))
+    return winner, scores[winner]
+
+
+def path_score(confidence: float, weighted: float, length: int, limit: int) -> float:
+    """The entropy rule's figure for its one path. It is reported, and chooses nothing."""
+    if confidence >= _OVERCONFIDENT:
+        confidence -= _OVERCONFIDENCE_PENALTY
+    return float((confidence**weighted * length / limit) ** _PATH_EXPONENT)

@@ -1,0 +1,1 @@
+"""Trains drafting heads on the target's own replies."""

@@ -1,0 +1,193 @@
+"""One training run: write replies, train, export, measure. It resumes wherever it was stopped."""
+
+import hashlib
+import itertools
+import random
+import time
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from forerun.backends.torch.loading import usable_device
+from forerun.checkpoints.config import Config
+from forerun.checkpoints.head_graphs import TargetShape, design_of
+from forerun.errors import ForerunError, first_line, log
+from forerun.loading import Loaded, load_target
+from forerun.measuring.workload import read_cases
+from forerun.prompts import Prompt, PromptTooLongError
+from forerun.training.corpus import Corpus, write_shard
+from forerun.training.export import write_card, write_head
+from forerun.training.folder import Folder, write_whole
+from forerun.training.replies import MAX_PROMPT_TOKENS, Example, Replies
+from forerun.training.students import STUDENTS
+from forerun.training.trainer import Trainer
+
+MAX_PROMPTS = 1_000_000
+_CLOSING_SHARE, _MOST_CLOSING_S = 0.12, 45  # for exporting and measuring
+_SAVE_EVERY_S = 30
+_SHARD_BYTES = 256 << 20
+_MOST_EPOCHS = 8
+_EVALUATIONS = 5
+
+
+@dataclass(frozen=True)
+class Result:
+    tokens_per_pass: float
+    acceptance: list[float]
+    steps: int
+
+
+def train(
+    kind: str,
+    out: Path,
+    minutes: float,
+    loading: dict[str, Any],
+    data: Path | None = None,
+    seed: int = 0,
+    report: Callable[[str], None] = lambda line: None,
+) -> Result:
+    """`minutes` is the total over all attempts, and `loading` has load_target's arguments."""
+    prompts = [case.prompt for case in read_cases(data, MAX_PROMPTS)] if data else None
+    source = hashlib.sha256(repr(prompts).encode()).hexdigest() if prompts else "self-written"
+    model = Path(loading["model"])
+    name = str(model.resolve()) if model.is_dir() else str(loading["model"])
+    target, folder = load_target(**loading), Folder(out)
+    run = _Run(kind, target, folder, 60 * minutes, seed, report)
+    with folder.claimed({"kind": kind, "model": name, "data": source}):
+        corpus = run.write_replies(prompts)
+        trainer = run.train(corpus, usable_device(loading.get("device")))
+        return run.publish(trainer, corpus, "a file's prompts" if prompts else "its own prompts")
+
+
+class _Run:
+    def __init__(
+        self,
+        kind: str,
+        target: Loaded,
+        folder: Folder,
+        seconds: float,
+        seed: int,
+        report: Callable[[str], None],
+    ) -> None:
+        self._kind, self._target, self._folder = kind, target, folder
+        self._seed, self._report = seed, report
+        self._closing_s = min(_CLOSING_SHARE * seconds, _MOST_CLOSING_S)
+        self._working_s = seconds - self._closing_s
+        model = target.model
+        self._shape = TargetShape(model.vocab_size, model.width, model.layers)
+        config = Config(f"a {kind} head", STUDENTS[kind].config(self._shape, ""))
+        self._taps = design_of(kind, config, {"0.0.linear.weight"}, self._shape).taps
+
+    def write_replies(self, prompts: list[Prompt] | None) -> Corpus:
+        folder, corpus = self._folder, Corpus(self._folder.shards())
+        allowed = self._working_s * STUDENTS[self._kind].writing_share
+        if corpus.seconds < 0.98 * allowed and folder.has_room():
+            ids = self._encoded(prompts, corpus.count) if prompts else None
+            replies = Replies(self._target, self._taps, self._seed + len(folder.shards()))
+            with closing(replies.write(ids)) as examples:
+                self._store(examples, corpus, allowed)
+            corpus = Corpus(folder.shards())
+        if not (corpus.training and corpus.held_out):
+            raise ForerunError(
+                "too few replies to train on: give more --minutes, or more different prompts"
+            )
+        return corpus
+
+    def _encoded(self, prompts: list[Prompt], used: int) -> Iterator[list[int]]:
+        llm, fitting = self._target.with_draft("none"), []
+        for number, prompt in enumerate(prompts, 1):
+            try:
+                fitting += [ids] if len(ids := llm.encode(prompt)) <= MAX_PROMPT_TOKENS else []
+            except PromptTooLongError:
+                continue
+            except ForerunError as error:
+                raise ForerunError(f"prompt {number}: {error}") from None
+        if not fitting:
+            raise ForerunError(f"every prompt is longer than {MAX_PROMPT_TOKENS} tokens")
+        if skipped := len(prompts) - len(fitting):
+            log.warning(f"left out {skipped} prompts of more than {MAX_PROMPT_TOKENS} tokens")
+        random.Random(self._seed).shuffle(fitting)
+        return itertools.islice(itertools.cycle(fitting), used, None)
+
+    def _store(self, examples: Iterator[Example | None], earlier: Corpus, allowed: float) -> None:
+        spent, tokens, over = earlier.seconds, earlier.reply_tokens, False
+        while not over and self._folder.has_room():
+            started, shard, size = time.monotonic(), [], 0
+            try:
+                for example in examples:
+                    if example:
+                        shard.append(example)
+                        size += example.states.nbytes
+                    seconds = time.monotonic() - started
+                    over = spent + seconds >= allowed
+                    if over or size > _SHARD_BYTES or (shard and seconds > _SAVE_EVERY_S):
+                        break
+            finally:  # on Ctrl-C too
+                if shard:
+                    write_shard(self._folder.next_shard(), shard, time.monotonic() - started)
+            spent += time.monotonic() - started
+            tokens += sum(len(example.tokens) - example.prompt_length for example in shard)
+            self._report(f"writing replies: {tokens} tokens, {spent:.0f} of {allowed:.0f} s")
+
+    def train(self, corpus: Corpus, device: str) -> Trainer:
+        path = self._folder.checkpoint
+        trainer = Trainer(self._kind, self._target.model, corpus, device, self._seed)
+        if path.is_file():
+            try:
+                trainer.restore(torch.load(path, device, weights_only=True))
+            except Exception as error:  # a pickle can fail in any way
+                raise ForerunError(f"{path} is damaged ({first_line(error)}): delete it") from None
+            self._report(f"resuming at step {trainer.steps}")
+        started = time.monotonic() - trainer.seconds
+        allowed = max(self._working_s - corpus.seconds, 1e-9)
+        saved_at, evaluations = time.monotonic(), -1
+        losses: list[float] = []
+        while True:
+            trainer.seconds = time.monotonic() - started
+            epochs = trainer.steps / trainer.steps_per_epoch
+            progress = min(1.0, max(trainer.seconds / allowed, epochs / _MOST_EPOCHS))
+            evaluates = int(progress * _EVALUATIONS) > evaluations
+            if evaluates or time.monotonic() - saved_at > _SAVE_EVERY_S:
+                line = f"training: step {trainer.steps}, {progress:.0%}"
+                line += f", loss {sum(losses) / len(losses):.2f}" if losses else ""
+                if evaluates:
+                    line += f", held-out acceptance {_by_depth(trainer.held_out_acceptance())}"
+                write_whole(path, lambda to: torch.save(trainer.state(), to))
+                self._report(line)
+                saved_at, evaluations, losses = time.monotonic(), int(progress * _EVALUATIONS), []
+            if progress == 1:
+                return trainer
+            losses.append(trainer.step(progress))
+
+    def publish(self, trainer: Trainer, corpus: Corpus, prompts: str) -> Result:
+        deadline, out = time.monotonic() + 0.6 * self._closing_s, self._folder.out
+        source = self._target.source
+        on_hub = bool(source and source.checkpoint and source.checkpoint.on_hub)
+        name = self._target.name if on_hub else Path(self._target.name).resolve().name
+        trainer.student.load_state_dict(trainer.best)
+        acceptance = trainer.held_out_acceptance()
+        write_head(out, trainer.student, self._shape, name)
+        llm, tokens, passes = self._target.with_draft(out), 0, 0
+        for text in corpus.held_out:
+            prompt = text.tokens[: text.prompt_length].tolist()
+            stats = llm.generate(prompt, temperature=0, max_tokens=64).stats
+            tokens, passes = tokens + stats.tokens, passes + stats.passes
+            if time.monotonic() > deadline:
+                break
+        facts = [
+            f"Data: {corpus.reply_tokens} tokens of the model's replies to {prompts}.",
+            f"Training: {trainer.steps} steps; {(corpus.seconds + trainer.seconds) / 60:.0f} "
+            "minutes with the writing of the replies.",
+            f"Held-out acceptance of the first choice: {_by_depth(acceptance)}.",
+            f"Tokens per pass on held-out prompts, greedy: {tokens / passes:.2f}.",
+        ]
+        write_card(out, self._kind, name, on_hub, facts)
+        return Result(tokens / passes, acceptance, trainer.steps)
+
+
+def _by_depth(shares: list[float]) -> str:
+    return f"{' '.join(f'{share:.0%}' for share in shares)} by depth"

@@ -1,0 +1,179 @@
+"""Distils the target into a head: at each depth, the head learns the target's whole
+distribution."""
+
+import copy
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.nn import functional
+
+from forerun.backends.model import Model
+from forerun.backends.torch.graphs import Feed, evaluate
+from forerun.checkpoints.config import Config
+from forerun.checkpoints.graph import Attend
+from forerun.checkpoints.head_graphs import TargetShape, design_of
+from forerun.training.corpus import Batch, Corpus, Text, batches, collate
+from forerun.training.students import DEPTH, STUDENTS
+
+Tensor = torch.Tensor
+
+BATCH_ROWS = 1536
+_LEARNING_RATE = 3e-3
+_WEIGHT_DECAY = 0.1
+_WARMUP_STEPS = 10
+_DEPTH_WEIGHT = 0.7
+_TEACHER_TEMPERATURE = 0.7
+# A step scores only the commonest tokens, the batch's own, and a few at random.
+_COMMON_TOKENS, _RANDOM_TOKENS = 3072, 512
+
+
+class Trainer:
+    def __init__(self, kind: str, target: Model, corpus: Corpus, device: str, seed: int) -> None:
+        self.steps = 0
+        self.seconds = 0.0
+        self.best_score = -1.0
+        self._corpus, self._device, self._seed = corpus, device, seed
+        shape = TargetShape(target.vocab_size, target.width, target.layers)
+        replies = torch.cat([text.tokens[text.prompt_length :] for text in corpus.training])
+        counts = torch.bincount(replies, minlength=target.vocab_size)
+        self._common = counts.topk(min(_COMMON_TOKENS, len(counts))).indices.to(device)
+        sample = torch.cat([text.states[text.prompt_length :] for text in corpus.training[:32]])
+        scales = sample.float().square().mean(0).sqrt()
+        embedding, output = (torch.from_numpy(t.floats()).to(device) for t in target.tables())
+        with torch.random.fork_rng([]):
+            torch.manual_seed(seed)
+            student = STUDENTS[kind](
+                shape, (embedding, output), scales.clamp(scales.median()), counts
+            )
+        self.student = student.to(device)
+        self.best = copy.deepcopy(student.state_dict())
+        names = student.tensors(self._common[:1], self._common[:1])
+        self._design = design_of(kind, Config(kind, student.config(shape, "")), names, shape)
+        self._autocast = torch.autocast(
+            torch.device(device).type, torch.bfloat16, _has_bf16(device)
+        )
+        self._optimizers = _optimizers(list(student.parameters()), device)
+        self._epoch: tuple[int, list[list[Text]]] = -1, []
+        self.steps_per_epoch = len(batches(corpus.training, BATCH_ROWS, seed))
+
+    def step(self, progress: float) -> float:
+        """`progress` runs from 0 to 1, and sets the learning rate. Returns the loss."""
+        epoch, index = divmod(self.steps, self.steps_per_epoch)
+        if self._epoch[0] != epoch:
+            self._epoch = epoch, batches(self._corpus.training, BATCH_ROWS, self._seed + epoch)
+        batch = collate(self._epoch[1][index % len(self._epoch[1])], self._device)
+        ids, generator = self.student.ids, torch.Generator().manual_seed(self.steps)
+        chosen = ids[torch.randint(len(ids), [_RANDOM_TOKENS], generator=generator).to(ids.device)]
+        scored = torch.cat([self._common, batch.tokens.flatten(), chosen]).unique()
+        scored = scored[torch.isin(scored, ids)]
+        with self._autocast:
+            teacher = self._teacher(batch, scored).float().div(_TEACHER_TEMPERATURE).softmax(-1)
+            losses = [
+                _DEPTH_WEIGHT**depth * functional.cross_entropy(logits.float(), teacher[rows])
+                for depth, (logits, rows) in enumerate(self._unroll(batch, scored))
+            ]
+        loss = torch.stack(losses).sum() / sum(_DEPTH_WEIGHT**d for d in range(len(losses)))
+        self.student.zero_grad()
+        loss.backward()
+        self.steps += 1
+        rate = _LEARNING_RATE * min(self.steps / _WARMUP_STEPS, 1, max(0.02, 1.4 * (1 - progress)))
+        if torch.nn.utils.clip_grad_norm_(self.student.parameters(), 1.0).isfinite():
+            for optimizer in self._optimizers:
+                optimizer.param_groups[0]["lr"] = rate
+                optimizer.step()
+        return loss.item()
+
+    def held_out_acceptance(self) -> list[float]:
+        """How often the head's first choice is the target's, at each depth, given the true tokens
+        before it. The best weights so far are remembered."""
+        hits, counts = [0] * DEPTH, [0] * DEPTH
+        ids = self.student.ids
+        with torch.no_grad(), self._autocast:
+            for texts in batches(self._corpus.held_out, BATCH_ROWS, 0):
+                batch = collate(texts, self._device)
+                choices = self._teacher(batch, slice(None)).argmax(-1)
+                for depth, (logits, rows) in enumerate(self._unroll(batch, ids)):
+                    hits[depth] += int((ids[logits.argmax(-1)] == choices[rows]).sum())
+                    counts[depth] += len(rows)
+        shares = [hit / max(count, 1) for hit, count in zip(hits, counts, strict=True)]
+        score = sum(_DEPTH_WEIGHT**depth * share for depth, share in enumerate(shares))
+        if score >= self.best_score:
+            self.best_score, self.best = score, copy.deepcopy(self.student.state_dict())
+        return shares
+
+    def state(self) -> dict[str, Any]:
+        return {
+            "student": self.student.state_dict(),
+            "optimizers": {type(o).__name__: o.state_dict() for o in self._optimizers},
+            **{name: getattr(self, name) for name in ("steps", "seconds", "best", "best_score")},
+        }
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self.student.load_state_dict(state.pop("student"))
+        saved = state.pop("optimizers")
+        if list(saved) == [type(o).__name__ for o in self._optimizers]:  # or it is another machine
+            for optimizer in self._optimizers:
+                optimizer.load_state_dict(saved[type(optimizer).__name__])
+        vars(self).update(state)
+
+    def _teacher(self, batch: Batch, scored: Tensor | slice) -> Tensor:
+        final = batch.states[batch.replying][:, -self.student.width :]
+        return functional.linear(final.float(), self.student.output[scored])
+
+    def _unroll(self, batch: Batch, scored: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+        """Each depth's logits, and the teacher's rows that they should match. As in decoding, a
+        depth is fed the head's own state from the one before."""
+        design, length = self._design, batch.states.shape[1]
+        read, tokens = batch.tokens.unique(return_inverse=True)
+        weights = self.student.tensors(read, scored)
+        tokens = functional.pad(tokens, (0, DEPTH))
+        replying = functional.pad(batch.replying, (0, DEPTH))
+        teacher_rows = replying.flatten().cumsum(0).view_as(replying) - 1
+        positions = torch.arange(length, device=self._device)[None]
+        state = batch.states[..., : len(design.taps) * self.student.width].float()
+        memory = _Memory(length, self._device)
+        if design.encoder:
+            (state,) = evaluate(
+                design.encoder, weights, Feed(tokens, state, positions, replying, memory)
+            )
+        for depth in range(DEPTH):
+            ahead = slice(depth + 1, depth + 1 + length)
+            wanted = batch.replying & replying[:, ahead]
+            if not wanted.any():
+                return
+            feed = Feed(tokens[:, ahead], state, positions + depth, wanted, memory)
+            logits, state = evaluate(design.stages[depth % len(design.stages)], weights, feed)
+            yield logits, teacher_rows[:, ahead][wanted]
+
+
+class _Memory:
+    """A row sees the first depth's rows up to its own, and of later depths only its own."""
+
+    def __init__(self, length: int, device: str) -> None:
+        self._own = torch.eye(length, dtype=torch.bool, device=device)
+        self._parts: list[tuple[Tensor, Tensor, Tensor]] = []
+
+    def __call__(
+        self, attend: Attend, keys: Tensor, values: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        self._parts.append((keys, values, self._own if self._parts else self._own.cumsum(0).bool()))
+        all_keys, all_values, masks = zip(*self._parts, strict=True)
+        return torch.cat(all_keys, 2), torch.cat(all_values, 2), torch.cat(masks, 1)
+
+
+def _has_bf16(device: str) -> bool:
+    if torch.device(device).type == "cuda":
+        return bool(torch.cuda.is_bf16_supported(including_emulation=False))
+    return device == "cpu" and bool(torch.cpu._is_avx512_bf16_supported())
+
+
+def _optimizers(parameters: list[Any], device: str) -> list[torch.optim.Optimizer]:
+    """Muon learns far more from little data than Adam, but it works in bf16."""
+    matrices = [p for p in parameters if p.ndim == 2 and _has_bf16(device)]
+    others = [p for p in parameters if not (p.ndim == 2 and _has_bf16(device))]
+    adam = torch.optim.AdamW(others, betas=(0.9, 0.95), weight_decay=0)
+    if not matrices:
+        return [adam]
+    options = {"momentum": 0.9, "ns_steps": 4, "adjust_lr_fn": "match_rms_adamw"}
+    return [adam, torch.optim.Muon(matrices, weight_decay=_WEIGHT_DECAY, **options)]  # type: ignore[arg-type]
