@@ -1,0 +1,46 @@
+"""The standard workload: the first prompts of each of Spec-Bench's six tasks (Xia et al., 2024)."""
+
+import argparse
+import statistics
+from collections import Counter
+from pathlib import Path
+
+from forerun import _native
+from forerun.loading import Loaded
+from forerun.measuring.workload import Case, read_cases
+
+TARGET = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+DRAFT = "HuggingFaceTB/SmolLM2-135M-Instruct"
+ROOT = Path(__file__).resolve().parents[1]
+TOKENS = 96
+
+_TASKS = ("translation", "summarization", "qa", "math_reasoning", "rag")  # the rest is chat
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    default = ROOT.parent / "shared/data/spec_bench.jsonl"
+    parser.add_argument("--data", type=Path, default=default, help="Spec-Bench's questions")
+    parser.add_argument("--per-task", type=int, default=2, help="5 for published figures")
+
+
+def standard_cases(arguments: argparse.Namespace) -> list[Case]:
+    seen: Counter[str] = Counter()
+    cases = []
+    for case in read_cases(arguments.data):
+        task = case.task if case.task in _TASKS else "chat"
+        seen[task] += 1
+        if seen[task] <= arguments.per_task:
+            cases.append(Case(task, case.prompt))
+    return cases
+
+
+def bandwidth_share(loaded: Loaded, prompts: list, unread_bytes: float = 0) -> float:
+    """A shared machine's bandwidth drifts by half, so each reply is set against a reading taken
+    right after it."""
+    llm, shares = loaded.with_draft("none"), []
+    for prompt in prompts * 3:
+        stats = llm.generate(prompt, temperature=0, max_tokens=16).stats
+        read = (loaded.model.weight_bytes - unread_bytes) * (stats.tokens - 1)
+        bandwidth = _native.read_bandwidth(loaded.placement.machine.pool)
+        shares += [read / stats.decode_s / bandwidth] if read else []
+    return statistics.median(shares)

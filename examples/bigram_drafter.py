@@ -1,0 +1,28 @@
+"""A drafter of your own. Compare it with the built-in one:
+
+forerun bench --draft examples/bigram_drafter.py:Bigrams --compare lookup
+"""
+
+from collections import Counter, defaultdict
+from itertools import pairwise
+
+import forerun
+
+
+class Bigrams(forerun.Drafter):
+    """Guesses the tokens that have most often followed a node's own."""
+
+    def __init__(self):
+        self.after = defaultdict(Counter)
+
+    def propose(self, drafts):
+        for draft in drafts:
+            for node in draft.frontier:  # the planner calls again for the children worth it
+                counts = self.after[draft.token(node)]
+                for token, count in counts.most_common(3):
+                    draft.add(node, token, confidence=count / (counts.total() + 1))
+
+    def observe(self, context, outcome):
+        kept = context.tokens[-len(outcome.path) - 1 :]
+        for token, following in pairwise(kept):
+            self.after[token][following] += 1

@@ -1,0 +1,5 @@
+import forerun.hf
+
+
+def generate(model, **arguments):
+    return forerun.hf.generate(model, **arguments)

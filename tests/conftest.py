@@ -1,0 +1,65 @@
+import pytest
+from hypothesis import HealthCheck, settings
+from support import GPT2, SMOL, save_tiny
+
+from forerun.cli import main
+from forerun.loading import load_target
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=40,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def tiny_folder(tmp_path_factory):
+    return save_tiny(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def tiny(tiny_folder):
+    return load_target(tiny_folder)
+
+
+@pytest.fixture(scope="session")
+def gpt2():
+    return load_target(GPT2)
+
+
+@pytest.fixture(scope="session")
+def smol():
+    return load_target(SMOL)
+
+
+@pytest.fixture
+def run(capsys, monkeypatch, tmp_path):
+    """Runs a command in this process; returns its status, output and error output."""
+
+    def run_command(*arguments, stdin=b""):
+        (tmp_path / "stdin").write_bytes(stdin)
+        capsys.readouterr()
+        with (tmp_path / "stdin").open() as file:
+            monkeypatch.setattr("sys.stdin", file)
+            status = main([str(argument) for argument in arguments])
+        return status, *capsys.readouterr()
+
+    return run_command
+
+
+@pytest.fixture
+def refused(run):
+    """Runs a command that must fail with one line, and returns that line."""
+
+    def run_refused(*arguments, **options):
+        status, out, err = run(*arguments, **options)
+        errors = [line for line in err.splitlines() if "back end:" not in line]
+        assert (status, out, len(errors)) == (2, "", 1), err
+        assert errors[0].startswith("error: ")
+        return errors[0]
+
+    return run_refused

@@ -1,0 +1,154 @@
+"""Tiny checkpoints, scripted drafters and a planner that can be forced."""
+
+import os
+import random
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from forerun.backends.model import Rows
+from forerun.engine.costs import MAX_ROWS
+from forerun.engine.drafter import Drafter
+from forerun.engine.loop import Engine
+from forerun.engine.planner import Planner
+from forerun.llm import LLM
+from forerun.targets.jury import Jury
+from forerun.targets.target import Target
+
+ROOT = Path(__file__).resolve().parents[1]
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GPT2 = "openai-community/gpt2"
+DISTILGPT2 = "distilbert/distilgpt2"
+VOCABULARY = 101
+
+# No size is a multiple of a tile, so every kernel has a tail.
+_SIZES = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 72,
+    "intermediate_size": 100,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 512,
+    "bos_token_id": None,
+    "eos_token_id": None,
+    "pad_token_id": None,
+}
+
+
+def tiny_model(family="llama", seed=0, **settings):
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    sizes = dict(_SIZES)
+    if family == "gpt2":
+        del sizes["intermediate_size"], sizes["num_key_value_heads"]
+    torch.manual_seed(seed)
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **sizes | settings))
+    # transformers starts biases at 0 and norms at 1, which would hide a missing one.
+    for name, weight in model.requires_grad_(False).named_parameters():
+        is_gain = weight.ndim == 1 and "bias" not in name
+        weight.normal_(float(is_gain), 0.15)
+    return model.eval()
+
+
+def save_tiny(folder, family="llama", seed=0, **settings):
+    tiny_model(family, seed, **settings).save_pretrained(folder)
+    return folder
+
+
+def shared_data(name):
+    path = ROOT.parent / "shared/data" / name
+    if not path.exists():
+        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(f"{path} is absent")
+    return path
+
+
+def logits_of(model, tokens):
+    sequence = model.new_sequence()
+    logits = model.forward([Rows.chain(sequence, tokens, len(tokens))])[0].logits
+    sequence.release()
+    return logits
+
+
+def random_ids(count, seed=0, below=VOCABULARY):
+    return np.random.default_rng(seed).integers(0, below, count).tolist()
+
+
+class FreeRows:
+    """Costs under which up to `rows` rows are free, so the planner takes every guess it can."""
+
+    def __init__(self, rows=MAX_ROWS):
+        self._curve = [1.0 + 10 * max(0, n - rows) for n in range(MAX_ROWS + 1)]
+
+    def record(self, rows, seconds, prefill):
+        pass
+
+    def expected(self, rows):
+        return self._curve[rows]
+
+    def curve(self):
+        return self._curve
+
+
+def eager(loaded, *drafters, chain=None, rows=MAX_ROWS):
+    """An engine to which drafting costs nothing."""
+    planner = Planner(loaded.model, drafters, chain, FreeRows(rows), clock=lambda: 0.0)
+    target = (
+        Jury(loaded.model, loaded.members, loaded.rule) if loaded.members else Target(loaded.model)
+    )
+    return LLM(Engine(target, planner), loaded.tokenizer, loaded.generation_config, "")
+
+
+def engine_of(llm):
+    llm._worker.wait()
+    return llm._worker.engine
+
+
+class Oracle(Drafter):
+    """Knows the replies. At each depth it offers `width` guesses, and with probability `right` the
+    true token is among them, at any rank."""
+
+    def __init__(self, replies, right=1.0, width=1, depth=4, seed=0, below=VOCABULARY):
+        self.replies = replies  # by prompt, as a tuple
+        self._right, self._width, self._depth, self._below = right, width, depth, below
+        self._random = random.Random(seed)
+
+    def propose(self, drafts):
+        for draft in drafts:
+            if 0 in draft.frontier:
+                self._propose(draft)
+
+    def _propose(self, draft):
+        tokens, start = draft.context.tokens, draft.context.prompt_length
+        future = self.replies[tuple(tokens[:start])][len(tokens) - start :]
+        node = 0
+        for truth in future[: self._depth]:
+            offsets = self._random.sample(range(1, self._below), self._width)
+            rank = self._random.randrange(self._width)
+            if self._random.random() < self._right:
+                offsets[rank] = 0
+            guesses = [(truth + offset) % self._below for offset in offsets]
+            shares = [0.95 / self._width * 0.9**place for place in range(self._width)]
+            children = [draft.add(node, *guess) for guess in zip(guesses, shares, strict=True)]
+            if self._width > 1:
+                draft.add(children[rank - 1], truth)  # a cousin, which no row may attend to
+            node = children[rank]
+
+
+class Coverage(Counter):
+    """Guards a suite against comparing plain decoding with itself."""
+
+    def add(self, reply):
+        self.update(accepted=reply.stats.accepted, rejected=reply.stats.rejected)
+        for step in reply.trace:
+            node = -1
+            for token in step.kept[:-1]:
+                children = [i for i, parent in enumerate(step.parents) if parent == node]
+                node = next(i for i in children if step.draft[i] == token)
+                self["later child"] += node != children[0]
+
+    def check(self):
+        assert min(self[kind] for kind in ("accepted", "rejected", "later child")) > 0, self

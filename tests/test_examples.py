@@ -1,0 +1,44 @@
+"""The examples run, and so does the Python in the docs."""
+
+import re
+import runpy
+import subprocess
+import sys
+
+import pytest
+from support import ROOT, SMOL
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+SNIPPETS = [s for page in PAGES for s in re.findall(r"```python\n(.*?)```", page.read_text(), re.S)]
+
+
+def test_the_pair_of_callables(capsys):
+    runpy.run_path(ROOT / "examples/callables.py")
+    tokens, calls = re.search(r"(\d+) tokens from (\d+) calls", capsys.readouterr().out).groups()
+    assert int(calls) < int(tokens) / 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("snippet", SNIPPETS, ids=range(len(SNIPPETS)))
+def test_the_docs(snippet, capsys):
+    exec(snippet, {})
+    assert capsys.readouterr().out
+
+
+@pytest.mark.slow
+def test_the_speculator_in_transformers(run, tmp_path):
+    assert run("train", "mlp", "--model", SMOL, "--out", tmp_path / "head", "--minutes=0.5")[0] == 0
+    script = ROOT / "examples/speculator_in_transformers.py"
+    out = subprocess.check_output([sys.executable, script, SMOL, tmp_path / "head"], text=True)
+    assert re.fullmatch(r"Plain: [\d.]+ s\n.{50,}With the speculator: [\d.]+ s\n.{50,}", out, re.S)
+
+
+@pytest.mark.slow
+def test_the_poisoned_jury():
+    out = subprocess.check_output([sys.executable, ROOT / "examples/poisoned_jury.py"], text=True)
+    markers = {
+        name: int(count) for name, count in re.findall(r"^\| ([\w ]+) \| (\d+) of", out, re.M)
+    }
+    print(out)
+    assert markers["One poisoned member"] > 12
+    assert markers["veto"] == markers["min"] == 0

@@ -1,0 +1,161 @@
+"""The kernels against float64, and their boundary against any argument. This file needs no torch,
+so it also runs under the sanitizers."""
+
+import contextlib
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from forerun import _native
+from forerun._native import Activation, Cache, Format, Matrix, Program, ThreadPool, View
+
+SETS = _native.instruction_sets()
+POOL = ThreadPool(2)
+
+
+def multiply(kernels, kind, weights, rows):
+    outputs, inputs = weights.shape
+    matrix, cache = Matrix(kernels, kind, outputs, inputs), Cache(1, 1, 2, False)
+    matrix.fill(0, weights)
+    program = Program(kernels, POOL, cache)
+    x, y = (View(program.add_register(n, False), 0, n) for n in (inputs, outputs))
+    program.input(x)
+    program.linear(y, x, matrix, None)
+    program.output(y)
+    pages, count = [cache.allocate(), cache.allocate()], len(rows)
+    return program.run([(pages, 0, list(range(-1, count - 1)), [0] * count, 0)], [rows])[0]
+
+
+@pytest.mark.parametrize("kernels", SETS)
+@pytest.mark.parametrize(
+    ("kind", "error"),
+    [("f32", 1e-6), ("f16", 4e-4), ("bf16", 4e-3), ("int8", 8e-3), ("int4", 0.11)],
+)
+def test_products_are_as_accurate_as_their_formats(kernels, kind, error):
+    random = np.random.default_rng(0)
+    for outputs, inputs, count in [(70, 33, 5), (64, 64, 13), (200, 2500, 100)]:
+        weights = random.normal(size=(outputs, inputs)).astype(np.float32)
+        rows = random.normal(size=(count, inputs)).astype(np.float32)
+        exact = rows.astype(np.float64) @ weights.T.astype(np.float64)
+        assert (multiply(kernels, Format[kind], weights, rows) - exact).std() < error * exact.std()
+
+
+@pytest.mark.parametrize("kernels", SETS)
+@pytest.mark.parametrize("kind", [Format.int8, Format.int4])
+def test_integer_sums_do_not_saturate(kernels, kind):
+    signs = np.float32([[1] * 64, [-1] * 64, [1, -1] * 32, [1] + [-1] * 63])
+    np.testing.assert_allclose(multiply(kernels, kind, signs, signs), signs @ signs.T, atol=2)
+
+
+def test_f16_weights_lose_nothing():
+    every = np.arange(1 << 16, dtype=np.uint16).view(np.float16)
+    weights = every[np.isfinite(every)].reshape(-1, 32)
+    for kernels in SETS:
+        assert np.array_equal(
+            multiply(kernels, Format.f16, weights, np.eye(32, dtype="f")), weights.T
+        )
+
+
+@given(
+    st.lists(st.floats(width=32, allow_subnormal=False), min_size=1, max_size=90),
+    st.integers(1, 99),
+)
+def test_top_k_is_a_stable_sort(values, k):
+    logits = np.float32(values)
+    expected = np.argsort(-np.fmax(logits, -np.inf), kind="stable")[:k]
+    assert _native.top_k(logits, k)[0].tolist() == expected.tolist()
+
+
+REFUSALS = (ValueError, TypeError, MemoryError)
+odd = st.sampled_from([-(2**31), -1, 0, 1, 2, 7, 16, 63, 64, 65, 2**24 + 1, 2**31 - 1, 2**40])
+small = st.integers(-1, 3) | odd
+views = st.tuples(st.integers(0, 3), st.sampled_from([0, 0, 16]), st.sampled_from([16, 32, 32]))
+views |= st.tuples(small, odd, odd).filter(lambda view: max(view) < 2**31)
+numbers = st.lists(small, max_size=4)
+segments = st.tuples(numbers, small, numbers, numbers, small) | st.tuples(
+    st.lists(st.integers(0, 1), min_size=1, max_size=3),
+    st.sampled_from([0, 5, 61, 62, 125]),
+    st.tuples(st.just(-1), st.integers(-1, 0), st.integers(-1, 2)).map(list),
+    st.lists(st.integers(0, 33), min_size=1, max_size=3),
+    st.integers(0, 2),
+)
+
+
+def test_no_program_can_crash():
+    finished = []
+
+    @settings(max_examples=400)
+    @given(st.data(), st.sampled_from(SETS), st.sampled_from(list(Format)), st.booleans())
+    def check(data, kernels, kind, half):
+        cache, matrix = Cache(2, 2, 8, half), Matrix(kernels, kind, 32, 32)
+        program = Program(kernels, POOL, cache)
+        cache.fill(cache.allocate(), 0xFF)
+        cache.allocate()
+        for wanted_only in (False, False, False, True):
+            program.add_register(32, wanted_only)
+        program.add_rotation([1.0, 1e30, float("nan"), 0.0], 1.0)
+
+        def view():
+            return View(*data.draw(views))
+
+        def number():
+            return data.draw(small)
+
+        def vector():
+            return data.draw(st.sampled_from([None, np.ones(16, "f"), np.ones(32, "f")]))
+
+        calls = [
+            lambda: program.embed(view(), matrix, data.draw(st.booleans())),
+            lambda: program.linear(view(), view(), matrix, vector()),
+            lambda: program.norm(view(), view(), number(), vector(), vector(), 0.0, True),
+            lambda: program.rotate(view(), view(), number()),
+            lambda: program.attend(view(), view(), view(), view(), number(), number(), 1.0),
+            lambda: program.attend(*[View(0, 0, 16)] * 4, number(), number(), 1.0),
+            lambda: program.attend(
+                View(1, 0, data.draw(st.integers(15, 19))), *[View(0, 0, 16)] * 3, 0, number(), 1.0
+            ),
+            lambda: program.activate(view(), view(), Activation.gelu, view()),
+            lambda: program.add(view(), view(), view(), 1.0),
+            lambda: program.copy(view(), view()),
+            lambda: program.output(view()),
+            lambda: matrix.fill(
+                number(), np.full((data.draw(st.integers(0, 40)), 32), np.inf, "f")[::-1]
+            ),
+            lambda: cache.move_slots(data.draw(numbers), data.draw(numbers), number()),
+            lambda: cache.copy(number(), number()),
+            lambda: cache.release(number()),
+        ]
+        for index in data.draw(st.lists(st.integers(0, len(calls) - 1), min_size=4, max_size=16)):
+            with contextlib.suppress(*REFUSALS):
+                calls[index]()
+        for _ in range(3):
+            with contextlib.suppress(*REFUSALS):
+                finished.append(program.run(data.draw(st.lists(segments, max_size=2)), []))
+
+    check()
+    assert sum(len(table) for tables in finished for table in tables) > 0
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda: Matrix(SETS[0], Format.f32, 0, 4),
+        lambda: Matrix(SETS[0], Format.f32, 2**24, 2**24),
+        lambda: Matrix("other", Format.f32, 4, 4),
+        lambda: Matrix(SETS[0], Format.f32, 4, 4).fill(0, np.ones((4, 4), np.int8)),
+        lambda: Cache(2**24, 2**24, 2**24, True).allocate(),
+        lambda: Cache(1, 1, 2, True).release(0),
+        lambda: ThreadPool(0),
+        lambda: ThreadPool(10**6),
+        lambda: Program(SETS[0], None, None),
+        lambda: _native.top_k(np.zeros(0, "f"), 1),
+        lambda: _native.top_k(np.zeros(4, "f"), -1),
+        lambda: _native.log_sum_exp(np.frombuffer(bytes(17), "f", offset=1)),
+        lambda: _native.gumbel_argmax(0, 0, np.zeros(0, "f"), 1.0),
+    ],
+)
+def test_bad_arguments_raise(call):
+    with pytest.raises(REFUSALS):
+        call()

@@ -1,0 +1,93 @@
+"""The planner's choices, on a simulated clock."""
+
+import numpy as np
+import pytest
+from support import Oracle, eager, engine_of
+
+from forerun.engine.calibration import Calibration, new_moods
+from forerun.engine.costs import MeasuredCosts
+from forerun.engine.job import Job
+from forerun.engine.planner import Planner
+from forerun.loading import load_target
+
+OPTIONS = {"max_tokens": 300, "seed": 1, "temperature": 2.0}
+
+
+class World:
+    """A pass costs 1 up to `free_rows` rows, and rises in proportion from there."""
+
+    def __init__(self, folder, free_rows, call_cost):
+        self.now = 0.0
+        target = load_target(folder, threads=1)
+        self._replies = {(p,): eager(target).generate([p], **OPTIONS).token_ids for p in range(16)}
+        forward = target.model.forward
+
+        def timed_forward(batch, taps):
+            self.now += max(1, sum(len(rows.tokens) for rows in batch) / free_rows)
+            return forward(batch, taps)
+
+        def timed_propose(drafts):
+            self.now += call_cost
+            self.oracle.propose(drafts)
+
+        target.model.forward = timed_forward
+        drafter = Oracle({})
+        drafter.propose = timed_propose
+        self.llm = eager(target)
+        self.engine = engine_of(self.llm)
+        self.engine.planner = Planner(target.model, [drafter], clock=lambda: self.now)
+        self._free_rows = free_rows
+
+    def run(self, right, sequences=1):
+        """The speed-up over plain decoding, and the replies."""
+        self.oracle = Oracle(self._replies, right, depth=20)
+        requests = [self.llm._request([p], False, True, False, OPTIONS) for p in range(sequences)]
+        jobs, started = [Job(request, lambda event: None, 512) for request in requests], self.now
+        for job in jobs:
+            self.engine.submit(job)
+        while self.engine.jobs:
+            self.engine.step()
+        plain = OPTIONS["max_tokens"] * max(1, sequences / self._free_rows)
+        return plain / (self.now - started), [job.reply() for job in jobs]
+
+
+@pytest.mark.parametrize("free_rows", [4, 12])
+def test_the_draft_fits_the_machine(tiny_folder, free_rows):
+    speedup, (reply,) = World(tiny_folder, free_rows, call_cost=0.1).run(right=0.8)
+    assert abs(np.median([len(step.draft) + 1 for step in reply.trace]) - free_rows) <= 2
+    assert speedup > 0.8 * (1 - 0.8**free_rows) / 0.2 / 1.1
+    assert reply.stats.estimated_speedup == pytest.approx(speedup, rel=0.15)
+
+
+def test_drafting_stops_when_it_does_not_pay_and_resumes_when_it_does(tiny_folder):
+    world = World(tiny_folder, free_rows=8, call_cost=0.2)
+    assert world.run(right=0)[0] > 0.95
+    assert world.run(right=0)[0] > 0.97
+    assert world.run(right=0.9)[0] > 1.5
+
+
+def test_a_drafter_that_is_right_but_too_slow_is_left_alone(tiny_folder):
+    assert World(tiny_folder, free_rows=2, call_cost=3).run(right=1)[0] > 0.95
+
+
+def test_sequences_share_the_rows_of_a_pass(tiny_folder):
+    assert World(tiny_folder, 16, call_cost=0.05).run(right=0.8, sequences=4)[0] > 2
+    assert World(tiny_folder, 8, call_cost=0.05).run(right=0.8, sequences=16)[0] > 0.95
+
+
+def test_costs_are_learnt_through_noise_and_follow_a_change_of_speed():
+    costs, random = MeasuredCosts(), np.random.default_rng(0)
+    for level in (0.01, 0.03):
+        for rows in random.integers(1, 25, 200).tolist():
+            hiccup = 20 if random.random() < 0.02 else 1
+            costs.record(rows, level * max(1, rows / 8) * random.lognormal(0, 0.05) * hiccup, False)
+        learnt = [costs.expected(rows) / level for rows in (1, 8, 16, 24)]
+        assert learnt == pytest.approx([1, 1, 2, 3], rel=0.15)
+
+
+def test_confidences_are_corrected_by_experience():
+    calibration, random = Calibration(), np.random.default_rng(0)
+    votes = {0: {5: 0.9}, 1: {6: 0.1}}  # a boaster, and a modest drafter
+    for truth in random.choice([5, 6, 7], 600, p=[0.2, 0.6, 0.2]).tolist():
+        calibration.learn(votes, new_moods(), truth)
+    assert calibration.chances(votes, new_moods()) == pytest.approx({5: 0.2, 6: 0.6}, abs=0.08)

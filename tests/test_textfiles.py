@@ -1,0 +1,50 @@
+"""Files as people really save them read like clean ones."""
+
+import json
+
+import pytest
+
+from forerun import ForerunError, textfiles
+from forerun.promptfiles import prompt_of, read_records
+
+PROMPTS = ["[INST] Café?", "日本語 \u2028 🦊", "{braces} too"]
+RECORDS = [{"prompt": PROMPTS[0]}, {"turns": [PROMPTS[1], "And?"]}, {"prompt": PROMPTS[2]}]
+FORMS = {
+    "text": "\n\n".join(PROMPTS),
+    "lines": "\n" + "\n \n".join(json.dumps(record, ensure_ascii=False) for record in RECORDS),
+    "array": json.dumps(RECORDS, indent=2),
+    "array of strings": json.dumps(PROMPTS) + "\n\n",
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"])
+def test_any_ordinary_file_of_prompts(tmp_path, form, newline, encoding):
+    path = tmp_path / "prompts"
+    path.write_text(FORMS[form], encoding, newline=newline)
+    assert [prompt_of(record) for _, record in read_records(path)] == PROMPTS
+    assert textfiles.read_text(path) == FORMS[form]
+
+
+def test_characters_and_line_ends_survive_the_edges_of_chunks(tmp_path, monkeypatch):
+    monkeypatch.setattr(textfiles, "_CHUNK", 5)
+    (tmp_path / "text").write_text("🦊a\nbc日\n" * 9, newline="\r\n")
+    assert list(textfiles.read_lines(tmp_path / "text")) == ["🦊a", "bc日"] * 9
+
+
+def test_a_bad_line_does_not_hide_the_others(tmp_path):
+    (tmp_path / "p.jsonl").write_text('oops\n\n{"prompt": "a"}\n3\n')
+    kinds = [(number, type(record)) for number, record in read_records(tmp_path / "p.jsonl")]
+    assert kinds == [(1, ForerunError), (3, dict), (4, ForerunError)]
+
+
+@pytest.mark.parametrize("read", [textfiles.read_text, lambda path: list(read_records(path))])
+def test_refusals_name_the_cause(tmp_path, read, monkeypatch):
+    monkeypatch.setattr(textfiles, "MAX_BYTES", 1 << 20)
+    for data, cause in (("café au lait".encode("latin-1"), "UTF-8"), (b"a" * (2 << 20), "1 MiB")):
+        (tmp_path / "file").write_bytes(data)
+        with pytest.raises(ForerunError, match=cause):
+            read(tmp_path / "file")
+    with pytest.raises(ForerunError, match="cannot read"):
+        read(tmp_path)
