@@ -40,5 +40,5 @@ format: .venv/.dev
 # torch comes first and by itself: as another package's dependency it brings gigabytes of CUDA.
 .venv/.dev: .venv/.tools pyproject.toml $(NATIVE)
 	$(BIN)/pip install --quiet torch==2.13.0
-	PATH="$(abspath $(BIN)):$$PATH" $(BUILD) -Ccmake.define.FORERUN_WERROR=ON -e '.[dev]'
+	PATH="$(abspath $(BIN)):$$PATH" $(BUILD) -Ccmake.define.FORERUN_WERROR=ON -e '.[dev,ray,server]'
 	@touch $@ .venv/.base

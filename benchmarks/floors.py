@@ -21,7 +21,7 @@ from workload import DRAFT, ROOT, TARGET
 
 import forerun
 from forerun.checkpoints.hub import locate
-from forerun.engine.job import Job
+from forerun.llm import service_of
 from forerun.loading import load_target
 from forerun.measuring.bench import DEFAULTS, PLAIN, run_cases, summarize
 from forerun.measuring.passes import time_passes
@@ -53,18 +53,18 @@ def compare(loaded, cases, draft="auto", **options):
 
 def never_slower(what, loaded, cases, draft="auto", **options):
     """A few per cent drown in the machine's drift, so the two engines take turns pass by pass."""
-    engines = [loaded.with_draft(choice) for choice in ("none", draft)]
+    services = [service_of(loaded.with_draft(choice)) for choice in ("none", draft)]
     seconds = defaultdict(lambda: [0.0, 0.0])
     for case in cases:
         jobs = []
-        for llm in engines:
-            request = llm._request(case.prompt, False, False, False, DEFAULTS | options)
-            jobs.append(Job(request, lambda event: None, llm.context_length))
-            llm._worker.engine.submit(jobs[-1])
+        for service in services:
+            request = service.request(case.prompt, DEFAULTS | options)
+            jobs.append(service.job(request, lambda event: None))
+            service.engine.submit(jobs[-1])
         while running := [index for index in (0, 1) if not jobs[index].finish_reason]:
             behind = min(running, key=lambda i: (jobs[i].stats.tokens, -jobs[i].unread))
             started = time.perf_counter()
-            engines[behind]._worker.engine.step()
+            services[behind].engine.step()
             seconds[case.task][behind] += time.perf_counter() - started
         assert jobs[0].context.tokens == jobs[1].context.tokens
     worst = min(plain / drafted for plain, drafted in seconds.values())

@@ -1,5 +1,6 @@
 """Tiny checkpoints, scripted drafters and a planner that can be forced."""
 
+import math
 import os
 import random
 from collections import Counter
@@ -13,7 +14,8 @@ from forerun.engine.costs import MAX_ROWS
 from forerun.engine.drafter import Drafter
 from forerun.engine.loop import Engine
 from forerun.engine.planner import Planner
-from forerun.llm import LLM
+from forerun.llm import LLM, service_of
+from forerun.service import Service
 from forerun.targets.jury import Jury
 from forerun.targets.target import Target
 
@@ -93,18 +95,19 @@ class FreeRows:
         return self._curve
 
 
-def eager(loaded, *drafters, chain=None, rows=MAX_ROWS):
+def eager(loaded, *drafters, chain=None, rows=MAX_ROWS, cache_bytes=math.inf):
     """An engine to which drafting costs nothing."""
     planner = Planner(loaded.model, drafters, chain, FreeRows(rows), clock=lambda: 0.0)
     target = (
         Jury(loaded.model, loaded.members, loaded.rule) if loaded.members else Target(loaded.model)
     )
-    return LLM(Engine(target, planner), loaded.tokenizer, loaded.generation_config, "")
+    engine = Engine(target, planner, cache_bytes)
+    return LLM(Service(engine, loaded.tokenizer, loaded.generation_config), "")
 
 
 def engine_of(llm):
-    llm._worker.wait()
-    return llm._worker.engine
+    service_of(llm).worker.wait()
+    return service_of(llm).engine
 
 
 class Oracle(Drafter):

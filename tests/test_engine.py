@@ -12,12 +12,12 @@ from forerun.backends import prefixes
 from forerun.drafters import lookup
 from forerun.drafters.lookup import LookupDrafter
 from forerun.drafters.recycle import RecycleDrafter
-from forerun.engine.job import Job
+from forerun.llm import service_of
 from forerun.loading import load_target
 
 
 def submit(llm, prompt, **options):
-    job = Job(llm._request(prompt, False, False, False, options), lambda event: None, 512)
+    job = service_of(llm).job(service_of(llm).request(prompt, options), lambda event: None)
     engine_of(llm).submit(job)
     return job
 
@@ -53,7 +53,7 @@ def test_closing_a_stream_stops_the_work(gpt2):
     llm = eager(gpt2)
     stream = llm.stream("Once", temperature=0)
     next(stream)
-    (job,) = llm._worker.engine.jobs
+    (job,) = service_of(llm).engine.jobs
     stream.close()
     assert not engine_of(llm).jobs
     assert job.finish_reason is None
@@ -121,3 +121,11 @@ def test_defaults_come_from_the_model(tiny_folder, tmp_path):
         f'{{"top_k": 1, "eos_token_id": [{greedy[9]}]}}'
     )
     assert forerun.load(tmp_path).generate([1]).token_ids == greedy[: greedy.index(greedy[9]) + 1]
+
+
+def test_a_short_prompt_does_not_wait_for_all_of_a_long_one(tiny):
+    llm = eager(tiny)
+    long, short = submit(llm, random_ids(500)), submit(llm, [1, 2, 3])
+    while not short.stats.tokens:
+        engine_of(llm).step()
+    assert not long.stats.tokens

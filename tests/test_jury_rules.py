@@ -44,7 +44,7 @@ def seated(members, rule):
 def distribution(members, rule):
     loaded = seated(members, rule)
     output = Output(None, members=[np.float32([logits]) for logits in members])
-    return softmax(Jury(loaded.model, loaded.members, rule).score(output, 0, None).penalised)
+    return softmax(Jury(loaded.model, loaded.members, rule).score(output, 0, None, None).penalised)
 
 
 def test_veto_never_emits_a_vetoed_token():

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 from devices import DEVICES
-from support import eager, logits_of, random_ids, save_tiny, tiny_model
+from support import eager, engine_of, logits_of, random_ids, save_tiny, tiny_model
 
 from forerun.backends.model import ATTENTION, FINAL, Rows
 from forerun.backends.torch.model import ChainModel
@@ -122,6 +122,5 @@ def test_the_back_ends_sample_the_same_tokens(folder, device):
         assert reply.token_ids == native.generate(PROMPT, seed=seed, max_tokens=40).token_ids
         assert min(reply.stats.accepted, reply.stats.rejected) > 0
     assert reply.stats.cached_tokens == len(PROMPT) - 1
-    llm._worker.wait()
-    llm._worker.engine.target.sequences.clear()
+    engine_of(llm).target.sequences.clear()
     assert not target.model.slots.holders.any()

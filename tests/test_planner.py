@@ -41,7 +41,7 @@ class World:
     def run(self, right, sequences=1):
         """The speed-up over plain decoding, and the replies."""
         self.oracle = Oracle(self._replies, right, depth=20)
-        requests = [self.llm._request([p], False, True, False, OPTIONS) for p in range(sequences)]
+        requests = [self.llm._request([p], OPTIONS, False, True, False) for p in range(sequences)]
         jobs, started = [Job(request, lambda event: None, 512) for request in requests], self.now
         for job in jobs:
             self.engine.submit(job)

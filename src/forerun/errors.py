@@ -1,12 +1,21 @@
 """How problems reach the user: one exception type, and notices that stop nothing."""
 
 import logging
+from importlib.util import find_spec
 
 log = logging.getLogger("forerun")
 
 
 class ForerunError(Exception):
     """A problem that the user can remedy. The message is one line that says how."""
+
+    def __init__(self, message: str, option: str | None = None) -> None:
+        super().__init__(message)
+        self._option = option  # the one at fault, which the server names
+
+
+class OutOfMemoryError(ForerunError):
+    """No fault of the request that it ends."""
 
 
 def first_line(error: BaseException) -> str:
@@ -17,3 +26,8 @@ def first_line(error: BaseException) -> str:
 
 def missing_extra(purpose: str, extra: str) -> ForerunError:
     return ForerunError(f'{purpose} needs an extra: in a checkout, run pip install ".[{extra}]"')
+
+
+def require_extra(purpose: str, extra: str, *modules: str) -> None:
+    if not all(map(find_spec, modules)):
+        raise missing_extra(purpose, extra)

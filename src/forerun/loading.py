@@ -18,8 +18,9 @@ from forerun.engine.loop import Engine
 from forerun.engine.planner import Planner
 from forerun.errors import ForerunError
 from forerun.llm import LLM
-from forerun.sampling.options import MAX_DRAFT_TOKENS, whole_number
+from forerun.sampling.options import MAX_DRAFT_TOKENS, real_number, whole_number
 from forerun.seating import seat
+from forerun.service import Service
 from forerun.targets.jury import Jury, Rule
 from forerun.targets.target import Target
 
@@ -40,6 +41,7 @@ def load(
     backend: str = "auto",
     device: str | None = None,
     threads: int | None = None,
+    cache_mb: float | None = None,
     jurors: Sequence[Any] = (),
     jury_rule: str | None = None,
     beta: float | None = None,
@@ -48,6 +50,8 @@ def load(
 ) -> LLM:
     """Loads a model and what drafts for it. docs/reference.md describes the options."""
     check_draft_options(draft_weights, draft_tokens)
+    if cache_mb is not None:
+        real_number("cache_mb", cache_mb, 0, 2**40, with_low=False)
     rule = {
         "jury_rule": jury_rule,
         "beta": beta,
@@ -55,7 +59,7 @@ def load(
         "abstain_below": abstain_below,
     }
     target = load_target(model, weights, threads, backend, device, tokenizer, jurors, **rule)
-    return target.with_draft(draft, draft_weights, draft_tokens)
+    return target.with_draft(draft, draft_weights, draft_tokens, cache_mb=cache_mb)
 
 
 def load_target(
@@ -112,6 +116,7 @@ class Loaded:
         draft_weights: str | None = None,
         draft_tokens: int | None = None,
         draft_tokenizer: Any = None,
+        cache_mb: float | None = None,
     ) -> LLM:
         check_draft_options(draft_weights, draft_tokens)
         named = Drafting(
@@ -126,12 +131,15 @@ class Loaded:
         ).drafters(draft)
         drafters = [PredictionDrafter(), *named.values()] if named else []
         target = Jury(self.model, self.members, self.rule) if self.members else Target(self.model)
-        engine = Engine(target, Planner(self.model, drafters, draft_tokens))
+        budget = self.placement.free_memory() / 2 if cache_mb is None else cache_mb * 2**20
+        engine = Engine(target, Planner(self.model, drafters, draft_tokens), budget)
         description = (
             f"{self.name} ({self.model.weights}), "
             f"draft: {' + '.join(named) or 'none'}, back end: {self.model.backend}"
         )
-        return LLM(engine, self.tokenizer, self.generation_config, description, self.caller)
+        return LLM(
+            Service(engine, self.tokenizer, self.generation_config, self.caller), description
+        )
 
 
 def check_draft_options(draft_weights: str | None, draft_tokens: int | None) -> None:

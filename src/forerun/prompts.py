@@ -11,6 +11,7 @@ from forerun.checkpoints.template import NEXT_SPEAKER, Message, render_plainly
 from forerun.checkpoints.tokenizer import Tokenizer
 from forerun.errors import ForerunError
 from forerun.sampling.options import whole_number
+from forerun.thoughts import CLOSING, Thoughts
 
 Prompt = str | Sequence[Message] | Sequence[int]
 
@@ -68,6 +69,10 @@ class PromptEncoder:
             raise ForerunError("this model has no tokenizer, so ids cannot be turned into text")
         ids = [whole_number("each token id", i, 0, self.vocab_size - 1) for i in token_ids]
         return self.tokenizer.decode(ids, skip_special_tokens=False)
+
+    def thoughts_after(self, prompt: list[int]) -> Thoughts:
+        thinks = self.tokenizer is not None and self.tokenizer.marker_id(CLOSING) is not None
+        return Thoughts.after(self.decode(prompt[-8:]) if thinks else "", thinks)
 
     def _encode_messages(self, messages: list[Message], variables: Mapping[str, Any]) -> Encoded:
         if self.tokenizer and self.tokenizer.template:

@@ -3,7 +3,7 @@
 import codecs
 import io
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -103,3 +103,20 @@ def read_json_object(path: Path) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise ForerunError(f"{path} should hold a JSON object")
     return value
+
+
+def deeper_than(value: Any, depth: int) -> bool:
+    """Whether lists and mappings nest that deeply, which could overflow the stack of a reader."""
+    level = [value]
+    for _ in range(depth):
+        # By identity, so that a value which holds itself does not multiply.
+        level = list({id(inner): inner for outer in level for inner in _inside(outer)}.values())
+        if not level:
+            return False
+    return True
+
+
+def _inside(value: Any) -> Iterable[Any]:
+    if isinstance(value, Mapping):
+        return value.values()
+    return value if isinstance(value, list | tuple) else ()

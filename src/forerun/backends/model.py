@@ -93,6 +93,7 @@ class Model(ABC):
     takes_guesses = True
     takes_trees = True  # or only chains
     prefill_rows = 128  # enough to hide the reading of the weights, few enough to interrupt
+    busy_rows = 16  # enough to keep the processor busy
 
     @abstractmethod
     def new_sequence(self) -> Sequence: ...
@@ -142,6 +143,7 @@ class Model(ABC):
         self.width, self.layers, self.weights = other.width, other.layers, other.weights
         self.backend, self.bytes_per_token = other.backend, other.bytes_per_token
         self.takes_trees, self.prefill_rows = other.takes_trees, other.prefill_rows
+        self.busy_rows = other.busy_rows
 
     def tables(self) -> tuple[Tensor, Tensor]:
         """The embedding and output matrices, of a model that shows its hidden states."""

@@ -6,7 +6,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from forerun.backends.model import Model
-from forerun.backends.native.machine import Machine
+from forerun.backends.native.machine import Machine, available_memory
 from forerun.backends.native.model import NativeModel, native_graphs
 from forerun.checkpoints.adapters import Adapter
 from forerun.checkpoints.config import UnsupportedModelError
@@ -70,6 +70,14 @@ class Placement:
         if not native and self.device is None and has_torch_extra():
             return replace(self, device="cpu"), weights
         return self, weights
+
+    def free_memory(self) -> int:
+        """In bytes, where the cache will be."""
+        if self.device and self.device.startswith("cuda"):
+            import torch
+
+            return torch.cuda.mem_get_info(self.device)[0]
+        return available_memory()
 
     def open(self, source: Source, weights: str, option: str) -> Model:
         """`option` is how the user chooses this model's weights."""

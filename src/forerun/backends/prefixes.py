@@ -21,6 +21,7 @@ def common_length(a: list[int], b: list[int]) -> int:
 
 class PrefixCache:
     def __init__(self, model: Model) -> None:
+        self.idle_bytes: float = IDLE_BYTES
         self._model = model
         self._live: list[Sequence] = []
         self._idle: list[Sequence] = []  # oldest first
@@ -54,13 +55,23 @@ class PrefixCache:
         for held in list(self._idle):
             self._drop(held)
 
-    def _trim(self, spare_newest: bool) -> None:
-        def over_limit() -> bool:
-            size = sum(len(held.tokens) for held in self._idle) * self._model.bytes_per_token
-            return size > IDLE_BYTES or len(self._idle) > IDLE_SEQUENCES
+    def size(self) -> int:
+        """In bytes. A shared prefix counts once for each that holds it."""
+        return self._size(self._live + self._idle)
 
-        while len(self._idle) > spare_newest and over_limit():
+    def fit(self, spare_bytes: float) -> None:
+        """Finished sequences give way to running ones."""
+        while self._idle and self._size(self._idle) > spare_bytes:
             self._drop(self._idle[0])
+
+    def _trim(self, spare_newest: bool) -> None:
+        while len(self._idle) > spare_newest and (
+            self._size(self._idle) > self.idle_bytes or len(self._idle) > IDLE_SEQUENCES
+        ):
+            self._drop(self._idle[0])
+
+    def _size(self, sequences: list[Sequence]) -> int:
+        return sum(len(held.tokens) for held in sequences) * self._model.bytes_per_token
 
     def _drop(self, sequence: Sequence) -> None:
         self._idle.remove(sequence)

@@ -20,14 +20,14 @@ NEXT_SPEAKER = ("\nuser:", "\nassistant:", "\nsystem:")
 
 class ChatTemplate:
     def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
-        self._source = source
+        self.source = source
         self._special_tokens = special_tokens
         self._compiled: jinja2.Template | None = None
 
     def render(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
         defaults = {"add_generation_prompt": True, "tools": None, "documents": None}
         try:
-            self._compiled = self._compiled or _environment().from_string(self._source)
+            self._compiled = self._compiled or _environment().from_string(self.source)
             return self._compiled.render(
                 {**self._special_tokens, **defaults, **variables, "messages": messages}
             )

@@ -5,6 +5,7 @@ because importing it takes seconds and hundreds of megabytes where torch is inst
 """
 
 import os
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,10 @@ from forerun.errors import ForerunError, first_line
 from forerun.textfiles import read_json_object, read_text
 
 _BYTES_END = "<|end|>"
+
+# Byte-level BPE spells a printable byte as itself, and the others as the characters from 256 on.
+_UNPRINTABLE = [*range(33), *range(127, 161), 173]
+_BYTE_OF = {chr(256 + _UNPRINTABLE.index(b) if b in _UNPRINTABLE else b): b for b in range(256)}
 
 
 class Tokenizer:
@@ -92,6 +97,31 @@ class Tokenizer:
 
     def decode(self, ids: Sequence[int], skip_special_tokens: bool = True) -> str:
         return str(self._backend.decode(list(ids), skip_special_tokens=skip_special_tokens))
+
+    def token_bytes(self, token: int) -> bytes:
+        """What the token stands for, which can be part of a character."""
+        piece = self._backend.id_to_token(token) or ""
+        text = self.decode([token], skip_special_tokens=False)
+        if "\ufffd" not in text:
+            return (" " + text.removeprefix(" ") if piece.startswith("▁") else text).encode()
+        if found := re.fullmatch("<0x([0-9A-F]{2})>", piece):
+            return bytes.fromhex(found[1])
+        return (
+            bytes(map(_BYTE_OF.__getitem__, piece))
+            if {*piece} <= _BYTE_OF.keys()
+            else text.encode()
+        )
+
+    def token_id(self, piece: str) -> int | None:
+        return self._backend.token_to_id(piece)
+
+    def marker_id(self, marker: str) -> int | None:
+        """If the marker is one token, and shows in the text."""
+        token = self.token_id(marker)
+        return token if token is not None and self.decode([token]) == marker else None
+
+    def to_json(self) -> str:
+        return str(self._backend.to_str())
 
     def vocabulary(self) -> dict[str, int]:
         """Without the added tokens, in which the members of a family often differ."""

@@ -7,17 +7,19 @@ from typing import Annotated
 
 import typer
 
+from forerun.cli.batch import batch
 from forerun.cli.bench import bench
 from forerun.cli.chat import chat
 from forerun.cli.estimate import estimate
 from forerun.cli.generate import generate
 from forerun.cli.reason import reason
+from forerun.cli.serve import serve
 from forerun.cli.terminal import note, show_notices
 from forerun.cli.train import train
 from forerun.errors import ForerunError
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
-for command in (chat, generate, reason, bench, estimate, train):
+for command in (chat, generate, batch, serve, reason, bench, estimate, train):
     app.command()(command)
 
 

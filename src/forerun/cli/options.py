@@ -15,7 +15,7 @@ from forerun.errors import ForerunError
 from forerun.llm import LLM
 from forerun.loading import DEFAULT_MODEL, WEIGHTS, load
 from forerun.sampling.options import ACCEPT_RULES, MAX_VOCABULARY, resolve
-from forerun.textfiles import parse_json, read_text
+from forerun.textfiles import parse_json, read_json_object, read_text
 
 Given = dict[str, Any]
 Command = Callable[..., Any]
@@ -40,6 +40,17 @@ def _json(name: str) -> Callable[[str], Any]:
     return lambda text: parse_json(text, name)
 
 
+def _response_format(text: str) -> Any:
+    if text in ("text", "json_object"):
+        return {"type": text}
+    if text.lstrip().startswith("{"):
+        return parse_json(text, "--response-format")
+    given = read_json_object(Path(text))
+    if given.get("type") in ("text", "json_object", "json_schema"):
+        return given
+    return {"type": "json_schema", "json_schema": {"schema": given}}
+
+
 MODEL = {
     "model": Shared(str, f"A Hugging Face id or a folder. Default: {DEFAULT_MODEL}.", "NAME"),
     "draft": Shared(
@@ -53,6 +64,7 @@ MODEL = {
     "backend": Shared(str, f"One of {', '.join(BACKENDS)}. Default: auto.", "NAME"),
     "device": Shared(str, "A torch device, such as cuda, mps or cpu.", "NAME"),
     "threads": Shared(int, "Default: the cores that the process may use.", "N"),
+    "cache_mb": Shared(float, "The KV cache's budget. Default: half of free memory.", "MIB"),
 }
 
 JURY = {
@@ -86,6 +98,9 @@ REQUEST = {
     "max_draft_tokens": Shared(int, "A ceiling for the planner; 0 switches drafting off.", "N"),
     "prediction": Shared(str, "Text that the reply is expected to resemble.", "TEXT"),
     "prediction_file": Shared(Path, "The same, from a file.", "FILE", read_text),
+    "response_format": Shared(
+        str, "json_object, OpenAI's JSON form, or a JSON schema's file.", "FORMAT", _response_format
+    ),
     "chat_template_kwargs": Shared(
         str, "Variables for the chat template.", "JSON", _json("--chat-template-kwargs")
     ),
@@ -93,7 +108,7 @@ REQUEST = {
 
 _GROUPS = {
     "loading": ("Model", MODEL | JURY),
-    "target": ("Model", {n: o for n, o in MODEL.items() if not n.startswith("draft")}),
+    "target": ("Model", {n: o for n, o in MODEL.items() if not n.startswith(("draft", "cache"))}),
     "request": ("Request", REQUEST),
 }
 

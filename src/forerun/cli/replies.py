@@ -10,8 +10,7 @@ from forerun.cli.terminal import console, note, note_statistics, printable
 from forerun.engine.events import Event
 from forerun.llm import LLM
 from forerun.prompts import Prompt
-
-_OPENING, _CLOSING = "<think>", "</think>"
+from forerun.thoughts import CLOSING, OPENING
 
 # Each kind of text: its style on a terminal, and the marks around it elsewhere.
 _LOOKS = {
@@ -26,7 +25,7 @@ class ReplyPrinter:
         """Some chat templates open the model's thoughts themselves, at the end of the prompt."""
         self.text = ""
         self._show_drafts = show_drafts
-        self._opened_by_prompt = prompt_tail.rstrip().endswith(_OPENING)
+        self._opened_by_prompt = prompt_tail.rstrip().endswith(OPENING)
         self._coloured = _coloured()
         self._kind = "own"
 
@@ -58,10 +57,10 @@ class ReplyPrinter:
                 self._write(part, kind, dim)
 
     def _thoughts_end(self) -> int:
-        if not (self._opened_by_prompt or _OPENING.startswith(self.text.lstrip()[: len(_OPENING)])):
+        if not (self._opened_by_prompt or OPENING.startswith(self.text.lstrip()[: len(OPENING)])):
             return 0
-        closing = self.text.find(_CLOSING)
-        return len(self.text) if closing < 0 else closing + len(_CLOSING)
+        closing = self.text.find(CLOSING)
+        return len(self.text) if closing < 0 else closing + len(CLOSING)
 
     def _write(self, text: str, kind: str, dim: bool = False) -> None:
         if sys.stdout.isatty():

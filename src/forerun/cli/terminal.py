@@ -2,8 +2,10 @@
 
 import logging
 import re
+import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from datetime import timedelta
 
 from rich.console import Console
 from rich.live import Live
@@ -82,22 +84,34 @@ def counted(events: Iterable[Event]) -> Reply:
 
 
 @contextmanager
-def progress(title: str) -> Iterator[Callable[[int, int], None]]:
-    """Yields a function of the steps done and their total. In a log, it writes a line per tenth."""
+def progress(
+    title: str, start: int = 0, total: int | None = None
+) -> Iterator[Callable[[int, int], None]]:
+    """Yields a function of the steps done and their total. In a log, it writes a line per tenth or
+    per minute."""
     output = console(stderr=True)
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
     # No thread redraws the bar, since it would disturb what is being timed.
     bar = Progress(
-        *columns, console=output, transient=True, auto_refresh=False, disable=not output.is_terminal
+        *columns,
+        console=output,
+        transient=True,
+        auto_refresh=False,
+        redirect_stdout=False,
+        speed_estimate_period=3600,
+        disable=not output.is_terminal,
     )
-    task, tenths = bar.add_task(title, total=None), 0
+    task, began = bar.add_task(title, total=total, completed=start), time.monotonic()
+    logged, logged_at = start, began
 
     def report(done: int, total: int) -> None:
-        nonlocal tenths
+        nonlocal logged, logged_at
         bar.update(task, completed=done, total=total, refresh=True)
-        if bar.disable and 10 * done // total > tenths:
-            tenths = 10 * done // total
-            note(f"{title}: {done} of {total}")
+        now = time.monotonic()
+        if bar.disable and (10 * done // total > 10 * logged // total or now - logged_at > 60):
+            logged, logged_at = done, now
+            left = timedelta(seconds=round((now - began) * (total - done) / max(done - start, 1)))
+            note(f"{title}: {done} of {total}" + (f", about {left} left" if done < total else ""))
 
     with bar:
         yield report

@@ -43,7 +43,9 @@ class EagleDrafter(Drafter):
         self._states: dict[Context, _State] = {}
 
     def reusable(self, context: Context) -> int:
-        sequence = self._sequences.open([*context.tokens[1:], 0], origin=context.tokens[0])
+        # The slot that gives the first logits must be left to compute. A prompt lacks its token.
+        unknown = [0] if len(context.tokens) == context.prompt_length else []
+        sequence = self._sequences.open(context.tokens[1:] + unknown, origin=context.tokens[0])
         self._states[context] = _State(sequence)
         return len(sequence.tokens)
 

@@ -3,6 +3,7 @@ from every row of every pass, rejected ones too, and guesses the same next time.
 
 import math
 from collections import Counter
+from weakref import WeakKeyDictionary
 
 from forerun import _native
 from forerun.engine.draft import Draft
@@ -50,7 +51,8 @@ class _Table:
 class RecycleDrafter(Drafter):
     def __init__(self) -> None:
         self._shared = _Table()
-        self._isolated: dict[Context, _Table] = {}
+        # Not dropped on release, since an evicted request must go on as it would have.
+        self._isolated: WeakKeyDictionary[Context, _Table] = WeakKeyDictionary()
 
     def propose(self, drafts: list[Draft]) -> None:
         for draft in drafts:
@@ -81,9 +83,6 @@ class RecycleDrafter(Drafter):
                 previous = tokens[parent] if parent >= 0 else context.tokens[max(root - 1, 0)]
                 table.add((token,), opinion)
                 table.add((previous, token), opinion)
-
-    def release(self, context: Context) -> None:
-        self._isolated.pop(context, None)
 
     def _table(self, context: Context) -> _Table:
         return self._isolated.setdefault(context, _Table()) if context.isolated else self._shared

@@ -9,6 +9,7 @@ from forerun.engine.calibration import Votes
 from forerun.engine.drafter import Context, Drafter
 from forerun.engine.tree import Tree
 from forerun.sampling.accept import DRAFT_STREAM
+from forerun.sampling.grammar import Grammar, Mask, masked
 from forerun.sampling.sampler import Sampler
 
 MAX_NODES = 1024
@@ -27,6 +28,7 @@ class Draft:
         vocab_size: int,
         max_depth: int,
         draws: bool = False,
+        grammar: Grammar | None = None,
     ) -> None:
         self.context = context
         self.frontier: list[int] = []
@@ -36,6 +38,8 @@ class Draft:
         self.vocab_size = vocab_size
         self._max_depth = max_depth
         self._draws = draws  # the accept rule wants guesses drawn at random from the drafter
+        self._grammar = grammar
+        self._masks: dict[int, Mask | None] = {}
         self._drafter = 0
         self._floor = 0.0
         self._unjudged: set[int] = set()
@@ -78,6 +82,7 @@ class Draft:
         This beats adding the likeliest tokens, because it knows the noise that the target will get.
         """
         logits = np.ascontiguousarray(logits[: self.vocab_size], np.float32)
+        logits = masked(logits, self._allowed(parent))
         position = len(self.context.tokens) - self.context.prompt_length
         position += self._tree.nodes[parent].depth
         if not self._draws:
@@ -132,4 +137,12 @@ class Draft:
     def _settle(self) -> None:
         while self._unjudged:
             parent = self._unjudged.pop()
-            self._tree.set_chances(parent, self._judge(self._tree.nodes[parent].votes))
+            chances = self._judge(self._tree.nodes[parent].votes)
+            if (allowed := self._allowed(parent)) is not None:
+                chances = {token: c if allowed[token] else 0.0 for token, c in chances.items()}
+            self._tree.set_chances(parent, chances)
+
+    def _allowed(self, parent: int) -> Mask | None:
+        if self._grammar and parent not in self._masks:
+            self._masks[parent] = self._grammar.allowed_after(self.path(parent))
+        return self._masks.get(parent)

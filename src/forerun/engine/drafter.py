@@ -71,4 +71,4 @@ class Drafter(ABC):
         """Reads this many tokens of the backlog."""
 
     def release(self, context: Context) -> None:  # noqa: B027
-        """The request has ended."""
+        """The request has ended, or has been evicted from the cache and will be read anew."""

@@ -2,6 +2,7 @@
 penalties and limits cannot tell speculation from plain decoding."""
 
 import math
+from collections import Counter
 from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass, field
 from functools import partial
@@ -14,6 +15,7 @@ from forerun.engine.events import Event, FinishReason, Logprob, Pass, Reply, Sta
 from forerun.engine.text import TextStream
 from forerun.engine.views import jury_trace, objector_to, votes_for
 from forerun.sampling.accept import RULES, Guess, Visit
+from forerun.sampling.grammar import Grammar, Mask
 from forerun.sampling.options import Options
 from forerun.sampling.processors import Processor, RepetitionPenalty, processors_for
 from forerun.sampling.sampler import Sampler
@@ -31,11 +33,13 @@ class Request:
     tokenizer: Tokenizer | None = None
     continues_prompt: bool = True  # as text; a chat reply starts afresh
     prediction: list[int] = field(default_factory=list)
+    grammar: Grammar | None = None
     forced: list[int] = field(default_factory=list)  # the reply's first tokens
     taps: tuple[int, ...] = ()  # what `watch` needs of each pass's kept rows
     watch: Callable[[Mapping[int, Floats]], None] = lambda states: None
     processors: tuple[Processor, ...] = ()
     before_release: Callable[[Sequence], None] = lambda sequence: None
+    isolated: bool = False  # no guess may come from another request
     show_drafts: bool = False
     trace: bool = False
 
@@ -45,15 +49,19 @@ class Job:
         options, prompt = request.options, request.prompt
         self.request = request
         self.listener = listener
+        isolated = request.isolated or self.fixed_chain
         self.context = Context(
-            list(prompt), len(prompt), request.prediction, self.fixed_chain, options.seed
+            list(prompt), len(prompt), request.prediction, isolated, options.seed
         )
+        self.grammar = request.grammar and request.grammar.copy()
         self.sampler = Sampler(options)
         self.sequence: Sequence | None = None
         self.stats = Stats(prompt_tokens=len(prompt))
         self.trace: list[Pass] = []
         self.finish_reason: FinishReason | None = None
         self.submitted_at = 0.0
+        self.prefill_passes = 0
+        self.kept_by: Counter[str] = Counter()  # guesses, by their drafters' names
         self.plain_s = 0.0  # what decoding would have taken without drafts
         self.text = TextStream(
             request.tokenizer, options.stop, prompt if request.continues_prompt else []
@@ -79,12 +87,17 @@ class Job:
         return len(self.context.tokens) - (len(self.sequence.tokens) if self.sequence else 0)
 
     @property
+    def to_prefill(self) -> int:
+        """An evicted job's last token is left to be a tree's root, as it would have been."""
+        return self.unread - (self.stats.tokens > 0)
+
+    @property
     def decoding(self) -> bool:
-        return self.stats.tokens > 0 and self.unread == 1
+        return self.to_prefill == 0
 
     def emit(
         self,
-        score: Callable[[Penalise | None], Scores],
+        score: Callable[[Penalise | None, Mask | None], Scores],
         guess: Guess | None,
         guessed: Container[int],
     ) -> Event:
@@ -92,10 +105,9 @@ class Job:
         the best of those `guessed`. If the target abstains, the event has no token."""
         request, tokens = self.request, self.context.tokens
         options = request.options
+        penalise = partial(self._repetition, tokens) if options.repetition_penalty != 1 else None
         try:
-            scores = score(
-                partial(self._repetition, tokens) if options.repetition_penalty != 1 else None
-            )
+            scores = score(penalise, self.grammar.allowed() if self.grammar else None)
         except Abstention as reason:
             self.finish_reason, self._abstention = "abstain", str(reason)
             self._events.append(Event(self.text.finish(), []))
@@ -130,7 +142,9 @@ class Job:
         self.stats.tokens += 1
         ends = token in self.request.end_tokens
         text = "" if ends else self.text.push(token)
-        if ends or self.text.stopped:
+        if self.grammar and not ends:
+            self.grammar.advance(token)
+        if ends or self.text.stopped or (self.grammar and self.grammar.complete):
             self.finish_reason = "stop"
         elif self.remaining == 0:
             self.finish_reason = "length"

@@ -3,6 +3,7 @@
 Plain decoding is a tree of one row, prefill is a long chain, and a batch is several trees.
 """
 
+import math
 from dataclasses import replace
 from functools import partial
 
@@ -11,7 +12,7 @@ from forerun.engine.drafter import Outcome
 from forerun.engine.events import Event, Pass
 from forerun.engine.job import Job
 from forerun.engine.planner import Planner
-from forerun.engine.scheduler import schedule
+from forerun.engine.scheduler import MAX_RUNNING, admit, schedule
 from forerun.engine.tree import Plan, Tree
 from forerun.targets.target import Target
 
@@ -19,9 +20,10 @@ from forerun.targets.target import Target
 class Engine:
     """Not thread-safe: see Worker."""
 
-    def __init__(self, target: Target, planner: Planner) -> None:
+    def __init__(self, target: Target, planner: Planner, cache_bytes: float = math.inf) -> None:
         self.target = target
         self.planner = planner
+        self.cache_bytes = cache_bytes
         self.jobs: list[Job] = []
 
     def submit(self, job: Job) -> None:
@@ -31,15 +33,14 @@ class Engine:
     def cancel(self, job: Job) -> None:
         if job in self.jobs:
             self.jobs.remove(job)
-            self.planner.release(job)
             if job.sequence:
                 job.request.before_release(job.sequence)
-                self.target.sequences.close(job.sequence)
+            self._evict(job)
 
     def step(self) -> None:
         planner, clock = self.planner, self.planner.clock
         began = clock()
-        decoding, prefilling = schedule(self.jobs, self.target, planner.reusable)
+        decoding, prefilling = self._schedule()
         for job, count in prefilling:
             planner.prepare(job, count)
         prefill_rows = sum(count for _, count in prefilling)
@@ -67,6 +68,22 @@ class Engine:
             except Exception as error:  # a request's own processor fails that request alone
                 self.cancel(job)
                 job.listener(error)
+
+    def _schedule(self) -> tuple[list[Job], list[tuple[Job, int]]]:
+        """Jobs that do not fit the cache wait, and what they had in it is computed again."""
+        running, spare_bytes = admit(self.jobs, self.target.model.bytes_per_token, self.cache_bytes)
+        for job in self.jobs[len(running) : MAX_RUNNING]:
+            if job.sequence:
+                self._evict(job)
+        scheduled = schedule(running, self.target, self.planner.reusable)
+        self.target.sequences.fit(spare_bytes)  # only now, since new jobs may have forked them
+        return scheduled
+
+    def _evict(self, job: Job) -> None:
+        self.planner.release(job)
+        if job.sequence:
+            self.target.sequences.close(job.sequence)
+            job.sequence = None
 
     def _advance(
         self, job: Job, plan: Plan, output: Output, plain_s: float, spent_s: float

@@ -109,6 +109,10 @@ class Planner:
         for row, token in zip(outcome.path, emitted, strict=True):
             if (votes := nodes[plan.rows[row]].votes) and not job.fixed_chain:
                 self._calibrations[job.sampler.greedy].learn(votes, standing.moods, token)
+            if row != outcome.path[-1]:
+                job.kept_by.update(
+                    self.accounts[i].drafter.name for i in votes if token in votes[i]
+                )
         for account in self._usable(job):
             account.guarded([job.context], partial(account.drafter.observe, job.context, outcome))
 
@@ -128,7 +132,8 @@ class Planner:
         calibration = Calibration() if job.fixed_chain else self._calibrations[job.sampler.greedy]
         judge = partial(calibration.chances, moods=self._standings[job].moods)
         draws = job.request.options.accept == "rejection"
-        return Draft(job.context, tree, job.sampler, judge, self._model.vocab_size, depth, draws)
+        vocab_size = self._model.vocab_size
+        return Draft(job.context, tree, job.sampler, judge, vocab_size, depth, draws, job.grammar)
 
     def _fixed_chain(self, job: Job, tree: Tree) -> list[int]:
         length = min(DEFAULT_CHAIN if self._chain is None else self._chain, _depth_limit(job))

@@ -48,12 +48,12 @@ class TextStream:
         if found := [at for stop in self._stops if (at := text.find(stop)) >= 0]:
             self.stopped = True
             return text[: min(found)]
-        safe = min((_overlap_start(text, stop) for stop in self._stops), default=len(text))
+        safe = min((overlap_start(text, stop) for stop in self._stops), default=len(text))
         self._held = text[safe:]
         return text[:safe]
 
 
-def _overlap_start(text: str, stop: str) -> int:
+def overlap_start(text: str, stop: str) -> int:
     """Where the longest end of the text starts that could grow into the stop."""
     at = text.find(stop[0], max(0, len(text) - len(stop)))
     while at >= 0 and not stop.startswith(text[at:]):

@@ -1,5 +1,6 @@
 """The plug-in's two forms: a callable, and the `generate` of a custom_generate folder."""
 
+import math
 import threading
 import weakref
 from functools import partial
@@ -15,6 +16,7 @@ from forerun.errors import ForerunError
 from forerun.hf.refusals import check_call
 from forerun.hf.results import result_of
 from forerun.hf.run import Run
+from forerun.llm import service_of
 from forerun.loading import check_draft_options, load_target
 
 
@@ -68,8 +70,9 @@ class Assisted:
             # Through a proxy, so that the user can free the model.
             proxy = weakref.proxy(model)
             target = load_target(proxy, threads=self._threads, tokenizer=self._tokenizer)
-            llm = target.with_draft(self._draft, **self._options)
-            self._engines[model] = setup, llm._worker.engine
+            # No row may be evicted, since the caller can ask for the cache.
+            llm = target.with_draft(self._draft, cache_mb=math.inf, **self._options)
+            self._engines[model] = setup, service_of(llm).engine
         return self._engines[model][1]
 
 

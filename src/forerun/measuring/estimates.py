@@ -14,6 +14,7 @@ import numpy as np
 from forerun.drafters.model import ModelDrafter
 from forerun.engine.events import Reply
 from forerun.errors import ForerunError
+from forerun.llm import service_of
 from forerun.loading import Name, load
 from forerun.measuring.bench import Progress, run_cases
 from forerun.measuring.passes import time_passes
@@ -131,7 +132,7 @@ def _measure(
     progress: Progress,
 ) -> _Inputs:
     llm = load(**model_options)
-    engine = llm._worker.engine
+    engine = service_of(llm).engine
     drafters = [account.drafter for account in engine.planner.accounts]
     if not drafters:
         raise ForerunError("with draft none there is nothing to estimate")

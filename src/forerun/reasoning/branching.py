@@ -26,11 +26,12 @@ from forerun.reasoning.scoring import (
     path_score,
 )
 from forerun.sampling.options import real_number, whole_number
+from forerun.thoughts import OPENING
 
 DEFAULT_TOKENS = 512
 MAX_OPENING = 10  # tokens
 _DEFAULTS = {"confidence": (8, 1.0), "entropy": (3, 0.9)}  # branches, and the mass that cuts them
-_THINKING = "<think>"
+
 
 # Submits requests together, and yields each event with its request's index.
 Runner = Callable[[list[Request]], Iterator[tuple[int, Event]]]
@@ -101,11 +102,11 @@ class Branching:
             MAX_OPENING, self._request.options.max_tokens - 1
         ):
             text = self._spell(opening + probe.token_ids).strip()
-            if not (text and _THINKING.startswith(text)):
+            if not (text and OPENING.startswith(text)):
                 break
             opening = opening + probe.token_ids
             probe = self._probe([opening])[0]
-        return (opening, probe) if self._spell(opening).strip() == _THINKING else ([], first)
+        return (opening, probe) if self._spell(opening).strip() == OPENING else ([], first)
 
     def _probe(self, starts: list[list[int]], watchers: list[Any] | None = None) -> list[Reply]:
         base = self._request

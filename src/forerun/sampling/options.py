@@ -2,6 +2,7 @@
 
 import difflib
 import math
+import reprlib
 import secrets
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
@@ -9,6 +10,7 @@ from numbers import Integral, Real
 from typing import Any
 
 from forerun.errors import ForerunError
+from forerun.sampling.formats import schema_of
 
 ACCEPT_RULES = ("exact", "rejection", "typical", "threshold")
 MAX_STOPS = 64
@@ -60,6 +62,7 @@ class Options:
     accept_threshold: float = 0.5
     max_draft_tokens: int = MAX_DRAFT_TOKENS
     prediction: str = ""
+    response_format: Mapping[str, Any] = field(default_factory=lambda: {"type": "text"})
     chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
 
 
@@ -81,7 +84,7 @@ def resolve(given: Mapping[str, Any], defaults: Mapping[str, Any], vocab_size: i
             raise ForerunError(f"there is no option {name!r:.60}: {hint}")
     values = {"seed": secrets.randbelow(2**31), **defaults}
     values |= {name: value for name, value in given.items() if value is not None}
-    return Options(**{name: _checked(name, value, vocab_size) for name, value in values.items()})
+    return Options(**{name: checked(name, value, vocab_size) for name, value in values.items()})
 
 
 def whole_number(name: str, value: Any, low: int, high: int) -> int:
@@ -98,7 +101,7 @@ def real_number(name: str, value: Any, low: float, high: float, with_low: bool =
     return float(number)
 
 
-def _checked(name: str, value: Any, vocab_size: int) -> Any:
+def checked(name: str, value: Any, vocab_size: int) -> Any:
     if name == "logprobs" and isinstance(value, bool):
         return 0 if value else None
     if name in _REAL_RANGES:
@@ -116,12 +119,16 @@ def _checked(name: str, value: Any, vocab_size: int) -> Any:
             return value
         case ("prediction", str()) | ("chat_template_kwargs", Mapping()):
             return value
+        case "response_format", Mapping():
+            schema_of(value)
+            return value
     expected = {
         "stop": "a string or a list of strings",
         "stop_token_ids": "a list of token ids",
         "logit_bias": "a mapping from token ids to numbers",
         "accept": f"one of {', '.join(ACCEPT_RULES)}",
         "prediction": "a string",
+        "response_format": 'a mapping such as {"type": "json_object"}',
         "chat_template_kwargs": "a mapping",
     }
     raise _wrong(name, expected[name], value)
@@ -129,7 +136,7 @@ def _checked(name: str, value: Any, vocab_size: int) -> Any:
 
 def _stops(stops: list[Any]) -> tuple[str, ...]:
     if len(stops) > MAX_STOPS:
-        raise ForerunError(f"stop has {len(stops)} strings; the limit is {MAX_STOPS}")
+        raise ForerunError(f"stop has {len(stops)} strings; the limit is {MAX_STOPS}", "stop")
     for stop in stops:
         if not isinstance(stop, str) or not 0 < len(stop) <= MAX_STOP_LENGTH:
             raise _wrong("each stop", f"a string of 1 to {MAX_STOP_LENGTH} characters", stop)
@@ -145,4 +152,5 @@ def _bias(token: Any, bias: Any, vocab_size: int) -> tuple[int, float]:
 
 def _wrong(name: str, expected: str, value: Any) -> ForerunError:
     huge = isinstance(value, int) and value.bit_length() > 200  # Python refuses to print those
-    return ForerunError(f"{name} must be {expected}, not {'that' if huge else repr(value)[:60]}")
+    shown = "that" if huge else reprlib.repr(value)[:60]
+    return ForerunError(f"{name} must be {expected}, not {shown}", option=name.split()[-1])

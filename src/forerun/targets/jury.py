@@ -10,6 +10,7 @@ from forerun import _native
 from forerun.backends.model import Floats, Model, Output
 from forerun.errors import ForerunError
 from forerun.sampling.accept import LOSSY
+from forerun.sampling.grammar import Mask, masked
 from forerun.sampling.options import Options, real_number
 from forerun.targets.target import Abstention, Penalise, Scores, Target
 
@@ -48,13 +49,16 @@ class Jury(Target):
         if options.accept in LOSSY:
             raise ForerunError(f"accept {options.accept} is lossy, so a jury refuses it: use exact")
 
-    def score(self, output: Output, row: int, penalise: Penalise | None) -> Scores:
+    def score(
+        self, output: Output, row: int, penalise: Penalise | None, allowed: Mask | None
+    ) -> Scores:
         logits = [member[row] for member in output.members]
         opinions = self._normalised(logits)
         raw = penalised = self._combined(opinions, opinions)
         if penalise:
             with np.errstate(over="ignore"):
                 penalised = self._combined(self._normalised(list(map(penalise, logits))), opinions)
+        penalised = masked(penalised, allowed)  # first, so that `min` keeps its bound
         if penalised.max() == -np.inf:
             raise Abstention(f"no token is acceptable to every member; {self._dissenter(opinions)}")
         if self._rule.name == "min":

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from forerun.backends.model import Floats, Model, Output
 from forerun.backends.prefixes import PrefixCache
+from forerun.sampling.grammar import Mask, masked
 from forerun.sampling.options import Options
 
 # Applies the request's repetition penalty to one model's logits, and returns them as a new array.
@@ -18,7 +19,7 @@ class Abstention(Exception):
 @dataclass(frozen=True)
 class Scores:
     raw: Floats  # logits
-    penalised: Floats
+    penalised: Floats  # and masked
     opinions: Mapping[str, Floats] = field(default_factory=dict)  # members' log-probabilities
 
 
@@ -30,9 +31,11 @@ class Target:
     def check(self, options: Options) -> None:
         """Refuses a request that would break one of this target's promises."""
 
-    def score(self, output: Output, row: int, penalise: Penalise | None) -> Scores:
+    def score(
+        self, output: Output, row: int, penalise: Penalise | None, allowed: Mask | None
+    ) -> Scores:
         """Called only for the rows that the walk visits."""
         if output.failure:
             raise output.failure
         logits = output.logits[row]
-        return Scores(logits, penalise(logits) if penalise else logits)
+        return Scores(logits, masked(penalise(logits) if penalise else logits, allowed))

@@ -14,6 +14,7 @@ from forerun.engine.draft import Draft
 from forerun.engine.drafter import Context, Drafter
 from forerun.engine.events import Event
 from forerun.engine.job import Job
+from forerun.llm import service_of
 from forerun.loading import Loaded
 
 MAX_PROMPT_TOKENS = 512
@@ -57,6 +58,7 @@ class _Recorder(Drafter):
         pass
 
     def reusable(self, context: Context) -> int:
+        self.states.pop(context, None)  # after an eviction they come again
         return common_length(self.first.tokens[:-1], context.tokens) if self.first else 0
 
     def read(self, context: Context, start: int, states: Mapping[int, Floats]) -> None:
@@ -68,14 +70,14 @@ class Replies:
     def __init__(self, target: Loaded, taps: tuple[int, ...], seed: int) -> None:
         self._recorder = _Recorder(taps)
         self._llm = target.with_draft(self._recorder)
+        self._service = service_of(self._llm)
         self._random = random.Random(seed)
         self._vocab_size = target.model.vocab_size
         per_reply = target.model.bytes_per_token * (MAX_PROMPT_TOKENS // 2 + _REPLY_TOKENS)
         self._most_at_once = max(4, min(60, _CACHE_BYTES // per_reply))
         self._finished: queue.SimpleQueue[tuple[int, Event | Exception]] = queue.SimpleQueue()
-        self._jobs: dict[
-            int, tuple[Job, str | None]
-        ] = {}  # with the opening, if it writes a prompt
+        # Each with its opening, if it writes a prompt.
+        self._jobs: dict[int, tuple[Job, str | None]] = {}
 
     def write(self, prompts: Iterator[list[int]] | None) -> Generator[Example | None, None, None]:
         """Endless. It also yields None now and then, so that the caller can watch the clock."""
@@ -95,8 +97,8 @@ class Replies:
                 yield self._follow_up(*self._jobs.pop(key))
         finally:
             for job, _ in self._jobs.values():
-                self._llm._worker.cancel(job)
-            self._llm._worker.wait()
+                self._service.worker.cancel(job)
+            self._service.worker.wait()
 
     def _invent(self) -> None:
         llm, opening = self._llm, self._random.choice(_OPENINGS)
@@ -106,7 +108,7 @@ class Replies:
             self._reply_to(llm.encode(opening))
         else:
             before = llm.decode(llm.encode("MARK")).rpartition("MARK")[0]
-            ids = llm._encoder.encode_text(before + opening, "the prompt")
+            ids = self._service.encoder.encode_text(before + opening, "the prompt")
             self._start(ids, opening, temperature=1.0, max_tokens=_WRITTEN_PROMPT_TOKENS)
 
     def _reply_to(self, ids: list[int]) -> None:
@@ -115,8 +117,9 @@ class Replies:
     def _start(self, ids: list[int], opening: str | None, **options: float) -> None:
         key = self._random.getrandbits(62)
         options |= {"seed": key, "max_draft_tokens": int(opening is None)}  # 0 records nothing
-        request = self._llm._request(ids, False, False, False, options)
-        self._jobs[key] = self._llm._submit(request, partial(self._listen, key)), opening
+        job = self._service.job(self._service.request(ids, options), partial(self._listen, key))
+        self._jobs[key] = job, opening
+        self._service.worker.submit(job)
 
     def _listen(self, key: int, event: Event | Exception) -> None:
         if isinstance(event, Exception) or event.reply:

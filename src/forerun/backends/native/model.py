@@ -41,6 +41,7 @@ class NativeGraph(Model):
         self.bytes_per_token = cache.page_bytes // _native.PAGE_SLOTS
         self.weight_bytes = sum(matrix.bytes for matrix in matrices.values())
         threads = machine.pool.size
+        self.busy_rows = max(Model.busy_rows, 4 * threads)
         self.backend = f"native {machine.kernels}, {threads} thread{'s' * (threads > 1)}"
 
     def new_sequence(self) -> PagedSequence:

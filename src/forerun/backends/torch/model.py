@@ -68,7 +68,7 @@ class TorchModel(Model):
             f"torch {self.device}{'' if self.takes_trees else ', chains only'} "
             "(the text can differ from plain decoding where PyTorch's rounding does)"
         )
-        self.prefill_rows = 512 if self.device.type == "cpu" else 1024
+        self.prefill_rows, self.busy_rows = (512, 32) if self.device.type == "cpu" else (1024, 64)
         base = module.get_base_model() if hasattr(module, "get_base_model") else module
         self._picks_rows = "logits_to_keep" in inspect.signature(base.forward).parameters
 

@@ -1,0 +1,99 @@
+"""The same task through Ray Data (extra `ray`), which does all the scheduling and retrying."""
+
+import json
+import logging
+import os
+from collections.abc import Generator, Iterator
+from dataclasses import replace
+from itertools import islice
+from typing import Any
+
+from forerun.batch.task import Result, Task
+from forerun.errors import ForerunError, first_line
+from forerun.llm import LLM
+from forerun.loading import load
+
+_BLOCK_LINES = 16, 128  # a block is what a worker takes at once, and what its death wastes
+
+
+class _Worker:
+    def __init__(self, task: Task) -> None:
+        self._task = task
+        self._llm: LLM | None = None
+
+    def __call__(self, block: dict[str, Any]) -> dict[str, list[str]]:
+        """The model is loaded here, where a failure can be sent back as a line."""
+        try:
+            self._llm = self._llm or load(**self._task.loading)
+            results: list[Any] = list(self._task.run(self._llm, block["line"]))
+        except ForerunError as error:
+            results = [str(error)]
+        return {"result": [json.dumps(result) for result in results]}
+
+
+def run_on_ray(
+    address: str, task: Task, encoded: Iterator[str], count: int
+) -> Generator[Result, None, None]:
+    ray = _connected(address)
+    try:
+        import pyarrow
+
+        resources, workers = _shares(ray.nodes(), task.loading)
+        loading = task.loading_from_anywhere() | {"threads": resources["num_cpus"]}
+        size = min(max(count // (4 * workers), _BLOCK_LINES[0]), _BLOCK_LINES[1])
+        blocks = iter(lambda: list(islice(encoded, size)), [])
+        lines = ray.data.from_arrow_refs([ray.put(pyarrow.table({"line": b})) for b in blocks])
+        results = lines.map_batches(
+            _Worker,
+            fn_constructor_args=(replace(task, loading=loading),),
+            batch_size=None,
+            compute=ray.data.ActorPoolStrategy(min_size=1, max_size=workers),
+            **resources,
+        )
+        for block in results.iter_batches(batch_size=None, prefetch_batches=0):
+            for result in map(json.loads, block["result"]):
+                if isinstance(result, str):
+                    raise ForerunError(f"on a worker: {result}")
+                yield result
+    except ray.exceptions.RayError as error:
+        raise ForerunError(f"Ray failed: {str(error).strip().splitlines()[-1]:.300}") from None
+    finally:
+        ray.shutdown()
+
+
+def _connected(address: str) -> Any:
+    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+    if address == "local":
+        os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # Ray's switch for loopback only
+    import ray.data
+
+    dashboard = False if address == "local" else None
+    try:
+        ray.init(
+            address, logging_level=logging.ERROR, log_to_driver=False, include_dashboard=dashboard
+        )
+    except (OSError, ValueError, RuntimeError) as error:
+        raise ForerunError(f"cannot reach Ray at {address:.100}: {first_line(error)}") from None
+    logging.getLogger("ray.data").setLevel(logging.ERROR)
+    context = ray.data.DataContext.get_current()
+    context.execution_options.preserve_order = True
+    context.enable_progress_bars = False
+    return ray
+
+
+def _shares(nodes: list[Any], loading: dict[str, Any]) -> tuple[dict[str, int], int]:
+    """What a worker reserves, and how many fit. By default it takes a machine, or one GPU."""
+    machines = [node["Resources"] for node in nodes if node["Alive"]]
+    on_cpu = loading.get("backend") == "native" or loading.get("device") == "cpu"
+    on_cpu |= loading.get("weights") in ("int8", "int4")
+    gpus = int(not on_cpu and any(machine.get("GPU") for machine in machines))
+    places = [
+        (int(machine["CPU"]), int(machine.get("GPU", 0)) if gpus else None)
+        for machine in machines
+        if machine.get("CPU", 0) >= 1 and machine.get("GPU", 0) >= gpus
+    ]
+    cpus = loading.get("threads") or min((max(1, c // (g or 1)) for c, g in places), default=1)
+    workers = sum(min(c // cpus, g or c) for c, g in places)
+    if workers < 1:
+        raise ForerunError(f"no machine of the cluster has {cpus} CPUs: lower --threads")
+    return {"num_cpus": cpus, "num_gpus": gpus}, workers

@@ -1,0 +1,75 @@
+"""What a batch does to each line. It can be sent to another machine."""
+
+import hashlib
+import json
+import os
+from collections.abc import Generator, Iterable
+from contextlib import closing
+from dataclasses import dataclass
+from itertools import tee
+from pathlib import Path
+from typing import Any
+
+from forerun.batch.lines import Line
+from forerun.engine.job import Request
+from forerun.errors import ForerunError
+from forerun.llm import LLM, service_of
+from forerun.loading import DEFAULT_MODEL
+from forerun.records import concurrency_for, request_of
+
+Result = dict[str, Any]
+
+_SPEED_ONLY = ("threads", "cache_mb")
+_DRAFTING = ("draft", "draft_weights", "draft_tokens")
+
+
+@dataclass(frozen=True)
+class Task:
+    loading: dict[str, Any]  # as the user gave them, like the next
+    options: dict[str, Any]
+    raw: bool
+    concurrency: int | None
+
+    @property
+    def digest(self) -> str:
+        """Of all that can change a text. Stored batches resume by it, so it must not change."""
+        exact = self.options.get("accept", "exact") == "exact"
+        ignored = (*_SPEED_ONLY, *(_DRAFTING if exact else ()))
+        loading = {"model": DEFAULT_MODEL, "weights": "stored"} | self.loading_from_anywhere()
+        kept = {name: value for name, value in loading.items() if name not in ignored}
+        described = json.dumps([kept, self.options, self.raw], sort_keys=True)
+        return hashlib.sha256(described.encode()).hexdigest()
+
+    def loading_from_anywhere(self) -> dict[str, Any]:
+        """With each folder's absolute path."""
+        names = ("model", "draft", "jurors")
+        return self.loading | {n: _absolute(self.loading[n]) for n in names if n in self.loading}
+
+    def run(self, llm: LLM, encoded: Iterable[str]) -> Generator[Result, None, None]:
+        service = service_of(llm)
+        lines, lines_ahead = tee(map(Line.decode, encoded))
+
+        def request(line: Line) -> Request | ForerunError:
+            try:
+                if line.error:
+                    raise ForerunError(line.error)
+                return request_of(service, line.record, line.number, self.options, self.raw)
+            except ForerunError as error:
+                return error
+
+        concurrency = concurrency_for(service, self.concurrency)
+        with closing(service.run_in_order(map(request, lines_ahead), concurrency)) as results:
+            for result, line in zip(results, lines, strict=True):
+                yield line.result(
+                    {"error": str(result)} if isinstance(result, ForerunError) else result.to_dict()
+                )
+
+
+def _absolute(name: Any) -> Any:
+    if isinstance(name, list):
+        return [_absolute(each) for each in name]
+    if name in ("", "auto", "none", "lookup", "recycle", "juror"):
+        return name
+    file, colon, rest = name.rpartition(":") if ".py:" in name else (name, "", "")
+    path = Path(file).expanduser()
+    return f"{path.resolve()}{colon}{rest}" if os.path.exists(path) else name

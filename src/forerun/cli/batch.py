@@ -1,0 +1,84 @@
+"""`forerun batch`: a file of prompts."""
+
+import sys
+import time
+from collections import Counter
+from contextlib import closing
+from itertools import islice
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from forerun.batch.cluster import run_on_ray
+from forerun.batch.lines import spooled
+from forerun.batch.output import opened
+from forerun.batch.task import Task
+from forerun.cli import options
+from forerun.cli.terminal import note, progress
+from forerun.errors import ForerunError, require_extra
+from forerun.promptfiles import read_records, records_in
+from forerun.records import MAX_CONCURRENCY
+from forerun.textfiles import stream_lines
+
+
+@options.with_shared_options
+def batch(
+    loading: options.Given,
+    request: options.Given,
+    file: Annotated[
+        Path, typer.Argument(help="JSON Lines, or a prompt per line; - is standard input.")
+    ],
+    out: Annotated[
+        Path | None,
+        typer.Option("--out", "-o", help="Resumed if it is there. Default: standard output."),
+    ] = None,
+    concurrency: Annotated[
+        int | None,
+        typer.Option(min=1, max=MAX_CONCURRENCY, help="Default: what suits the machine."),
+    ] = None,
+    ray: Annotated[
+        str | None,
+        typer.Option(help="Run on this Ray cluster; local starts one.", metavar="ADDRESS"),
+    ] = None,
+    raw: options.Raw = False,
+) -> int:
+    """Answer a file of prompts. The same command resumes it, and gives the same answers."""
+    if ray is not None:
+        require_extra("--ray", "ray", "ray", "pyarrow")
+    task = Task(loading, {"seed": 0} | request, raw, concurrency)
+    name = "standard input" if str(file) == "-" else str(file)
+    piped = name != str(file)
+    records = (
+        records_in(stream_lines(sys.stdin.buffer, name), name) if piped else read_records(file)
+    )
+    with spooled(records) as source:
+        if not source.count:
+            raise ForerunError(f"{name} has no prompts")
+        with opened(None if str(out) == "-" else out, source, task) as output:
+            before = output.totals.copy()
+            if done := before["lines"]:
+                note(f"{out} has {done} of the {source.count} results already")
+            started = time.perf_counter()
+            if done < source.count:
+                left = islice(source.encoded(), done, None)
+                if ray is None:
+                    results = task.run(options.load_and_announce(loading), left)
+                    started = time.perf_counter()
+                else:
+                    results = run_on_ray(ray, task, left, source.count - done)
+                with closing(results), progress("Prompts", done, source.count) as report:
+                    for result in results:
+                        output.write(result)
+                        report(output.totals["lines"], source.count)
+    _note_totals(output.totals, output.totals - before, time.perf_counter() - started)
+    return 1 if output.totals["errors"] else 0
+
+
+def _note_totals(totals: Counter[str], new: Counter[str], seconds: float) -> None:
+    answered = totals["lines"] - totals["errors"]
+    speed = f"{new['tokens']} tokens in {seconds:.1f} s, {new['tokens'] / seconds:.1f} tokens/s"
+    earlier = f"; {totals['tokens']} tokens in all" if totals != new else ""
+    note(f"{answered} of {totals['lines']} lines answered: {speed}{earlier}")
+    if totals["errors"]:
+        note(f'{totals["errors"]} failed: their results have "error" and "line"', style="red")

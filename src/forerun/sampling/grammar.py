@@ -1,0 +1,143 @@
+"""Holds a reply to a grammar, through llguidance. Grammars are written in its dialect of Lark."""
+
+import json
+import re
+import threading
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+from numpy.typing import NDArray
+
+from forerun.checkpoints.tokenizer import Tokenizer
+from forerun.errors import ForerunError, first_line, missing_extra
+from forerun.sampling.formats import Schema
+from forerun.sampling.processors import Floats
+from forerun.thoughts import CLOSING, OPENING, Thoughts
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher, LLTokenizer
+
+Mask = NDArray[np.bool_]  # over the vocabulary: what may come next
+
+_INFINITY = np.float32(np.inf)
+
+SPACE = r"/[ \n]{0,2}/"
+ANYTHING = "/(?s:.*)/"
+
+# Free white space lets a small model write it for ever.
+_ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+
+
+@dataclass(frozen=True)
+class Syntax:
+    rules: str  # which define `answer`
+    option: str  # to blame if they are refused
+
+
+def masked(logits: Floats, allowed: Mask | None) -> Floats:
+    return logits if allowed is None else np.where(allowed[: len(logits)], logits, -_INFINITY)
+
+
+def json_rule(schema: Schema, lenient: bool = False) -> str:
+    """If `lenient`, a keyword that cannot be enforced is skipped rather than refused."""
+    settings = _ONE_LINE | {"lenient": lenient, "coerce_one_of": lenient}
+    return f"%json {json.dumps({**schema, 'x-guidance': settings})}"
+
+
+def marker_rule(marker: str, tokenizer: Tokenizer) -> str:
+    """To llguidance an added token such as <think> is not text, so it is named by its id."""
+    token = tokenizer.marker_id(marker)
+    return json.dumps(marker) if token is None else f"<[{token}]>"
+
+
+def text_without(marker: str) -> str:
+    pattern = re.escape(marker).replace("/", r"\/")
+    return f"{ANYTHING} & ~/(?s:.*){pattern}(?s:.*)/"
+
+
+class Grammars:
+    """Compiles grammars for one model."""
+
+    def __init__(self, tokenizer: Tokenizer, vocab_size: int, end_tokens: frozenset[int]) -> None:
+        self._tokenizer, self._vocab_size = tokenizer, vocab_size
+        self._end_tokens = sorted(token for token in end_tokens if token < tokenizer.size)
+        self._vocabulary: LLTokenizer | None = None
+        self._lock = threading.Lock()
+
+    def compile(self, syntax: Syntax, thoughts: Thoughts) -> "Grammar":
+        """A model's thoughts are free, and the answer starts after them."""
+        try:
+            import llguidance
+        except ImportError:
+            raise missing_extra(syntax.option, "server") from None
+        opening, closing = (marker_rule(marker, self._tokenizer) for marker in (OPENING, CLOSING))
+        start = {
+            Thoughts.NONE: "",
+            Thoughts.POSSIBLE: f"({opening} THOUGHTS {closing} {SPACE})?",
+            Thoughts.OPEN: f"THOUGHTS {closing} {SPACE}",
+        }[thoughts]
+        source = f"start: {start} answer\nTHOUGHTS: {text_without(CLOSING)}\n{syntax.rules}"
+        limits = llguidance.LLParserLimits(verbose_errors=False)
+        matcher = llguidance.LLMatcher(self._read_vocabulary(), source, log_level=0, limits=limits)
+        return Grammar(matcher, self._vocab_size, syntax.option)
+
+    def _read_vocabulary(self) -> "LLTokenizer":
+        import llguidance
+
+        with self._lock:
+            try:
+                self._vocabulary = self._vocabulary or llguidance.LLTokenizer(
+                    self._tokenizer.to_json(),
+                    n_vocab=max(self._vocab_size, self._tokenizer.size),
+                    eos_token=self._end_tokens or None,
+                )
+            except ValueError as error:
+                reason = first_line(error)
+                raise ForerunError(f"this tokenizer cannot follow a grammar: {reason}") from None
+            return self._vocabulary
+
+
+class Grammar:
+    """Where one reply stands in its grammar."""
+
+    def __init__(self, matcher: "LLMatcher", vocab_size: int, option: str) -> None:
+        self._matcher, self._vocab_size, self._option = matcher, vocab_size, option
+        self._check()
+        self._scout: LLMatcher | None = None
+
+    def copy(self) -> "Grammar":
+        return Grammar(self._matcher.deep_copy(), self._vocab_size, self._option)
+
+    @property
+    def complete(self) -> bool:
+        return self._matcher.is_stopped()
+
+    def allowed(self) -> Mask:
+        mask = self._mask(self._matcher)
+        self._check()
+        return mask
+
+    def advance(self, token: int) -> None:
+        self._matcher.consume_token(token)
+        self._check()
+        if self._scout:
+            self._scout.consume_token(token)
+
+    def allowed_after(self, guesses: list[int]) -> Mask | None:
+        """None if that is unknown. Guesses use a parser of their own: one that ran into a limit of
+        llguidance's must not cost the reply anything."""
+        scout = self._scout = self._scout or self._matcher.deep_copy()
+        read = scout.try_consume_tokens(guesses)
+        mask = self._mask(scout) if read == len(guesses) and not scout.is_stopped() else None
+        scout.rollback(read)
+        return None if scout.is_error() else mask
+
+    def _mask(self, matcher: "LLMatcher") -> Mask:
+        bits = np.frombuffer(matcher.compute_bitmask(), np.uint8)
+        return np.unpackbits(bits, count=self._vocab_size, bitorder="little").view(np.bool_)
+
+    def _check(self) -> None:
+        if self._matcher.is_error():
+            reason = re.sub(r"^at \d+\(\d+\): ", "", self._matcher.get_error().splitlines()[0])
+            raise ForerunError(f"{self._option} cannot be enforced: {reason:.300}", self._option)

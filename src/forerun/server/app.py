@@ -1,0 +1,91 @@
+"""The routes."""
+
+import math
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
+from importlib.metadata import version
+from importlib.resources import files
+
+from fastapi import FastAPI, Request
+from fastapi.exceptions import RequestValidationError
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
+from starlette.responses import Response
+
+from forerun.llm import LLM, service_of
+from forerun.server.bodies import ChatBody, CompletionBody
+from forerun.server.errors import ApiError, json_response
+from forerun.server.exchange import Desk, Exchange
+from forerun.server.guard import Guard
+from forerun.server.metrics import Metrics
+from forerun.server.orders import chat_order, completion_order
+
+_PAGE = {
+    "/": ("index.html", "text/html"),
+    "/page.css": ("page.css", "text/css"),
+    "/page.js": ("page.js", "text/javascript"),
+}
+_PAGE_HEADERS = {
+    "Content-Security-Policy": "default-src 'self'; img-src data:; frame-ancestors 'none'",
+    "X-Content-Type-Options": "nosniff",
+}
+
+
+def make_app(
+    llm: LLM, model: str, max_queue: int, api_key: str | None = None, origins: Sequence[str] = ()
+) -> FastAPI:
+    service = service_of(llm)
+    # Many conversations take turns, so finished ones may fill what the budget has to spare.
+    service.engine.target.sequences.idle_bytes = math.inf
+    desk = Desk(service, model, Metrics(service.engine), max_queue)
+    card = {"id": model, "object": "model", "created": int(time.time()), "owned_by": "forerun"}
+    app = FastAPI(title="Forerun", version=version("forerun"), docs_url=None, redoc_url=None)
+
+    @app.post("/v1/chat/completions")
+    async def chat(body: ChatBody) -> Response:
+        return Exchange(desk, body, partial(chat_order, service, body))
+
+    @app.post("/v1/completions")
+    async def complete(body: CompletionBody) -> Response:
+        return Exchange(desk, body, partial(completion_order, service, body))
+
+    @app.get("/v1/models")
+    async def models() -> Response:
+        return json_response({"object": "list", "data": [card]})
+
+    @app.get("/v1/models/{name:path}")
+    async def one_model(name: str) -> Response:
+        if name != model:
+            raise ApiError(404, f"the model here is {model}", "model", "model_not_found")
+        return json_response(card)
+
+    @app.get("/health")
+    async def health() -> Response:
+        return json_response({"status": "ok"})
+
+    @app.get("/metrics")
+    async def metrics() -> Response:
+        return Response(generate_latest(desk.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+    for path, file in _PAGE.items():
+        app.get(path, include_in_schema=False)(_static(*file))
+    for kind in (ApiError, RequestValidationError, HTTPException):
+        app.add_exception_handler(kind, _refuse)
+    app.add_middleware(Guard, api_key=api_key, origins=origins, open_paths={"/health", *_PAGE})
+    if origins:
+        everything = {"allow_methods": ["*"], "allow_headers": ["*"]}
+        app.add_middleware(CORSMiddleware, allow_origins=origins, **everything)  # type: ignore[arg-type]
+    return app
+
+
+def _static(name: str, media_type: str) -> Callable[[], Response]:
+    content = (files("forerun.server") / "page" / name).read_bytes()
+    return lambda: Response(content, media_type=media_type, headers=_PAGE_HEADERS)
+
+
+async def _refuse(request: Request, error: Exception) -> Response:
+    response = ApiError.of(error).response()
+    response.headers.update(getattr(error, "headers", None) or {})
+    return response

@@ -1,0 +1,174 @@
+"""One choice of a response, built from its request's events: as chunks, and as a whole."""
+
+import math
+import secrets
+from abc import ABC, abstractmethod
+from dataclasses import asdict
+
+from forerun.checkpoints.tokenizer import Tokenizer
+from forerun.engine.events import Event, Logprob, Reply
+from forerun.engine.job import Request
+from forerun.server.bodies import Json
+from forerun.server.splitting import Piece, Splitter
+
+_VERY_UNLIKELY = -9999.0  # JSON has no infinity
+
+
+class Choice(ABC):
+    reasoning_tokens = 0
+
+    def __init__(self, index: int, request: Request) -> None:
+        self.index, self.request = index, request
+        self._logprobs: list[Logprob] = []
+        self._ending: Json = {}
+
+    def opening(self) -> Json | None:
+        return None
+
+    def chunks(self, event: Event) -> list[Json]:
+        """The finish reason comes in a chunk of its own, as OpenAI sends it."""
+        shown = event.logprob and event.logprob.token_id not in self.request.end_tokens
+        logprobs = [event.logprob] if event.logprob and shown else []
+        self._logprobs += logprobs
+        chunks, change = [], self._read(event)
+        if change or logprobs or self.request.show_drafts:
+            chunks.append(self._choice(change or self._nothing(), logprobs or None))
+        if self.request.show_drafts:
+            marks = {"text": event.text, "accepted": event.accepted, "rejected": event.rejected}
+            chunks[0]["forerun"] = marks
+        if event.reply:
+            self._ending = {
+                "finish_reason": self._reason(event.reply),
+                "forerun": _details(event.reply),
+            }
+            chunks.append(self._choice(self._nothing(), None) | self._ending)
+        return chunks
+
+    def whole(self) -> Json:
+        wanted = self.request.options.logprobs is not None
+        return self._choice(self._all(), self._logprobs if wanted else None) | self._ending
+
+    def _choice(self, content: Json, logprobs: list[Logprob] | None) -> Json:
+        tokenizer = self.request.tokenizer
+        spelt = self._spell(logprobs, tokenizer) if logprobs is not None and tokenizer else None
+        return {"index": self.index, **content, "logprobs": spelt, "finish_reason": None}
+
+    def _reason(self, reply: Reply) -> str:
+        return "content_filter" if reply.finish_reason == "abstain" else reply.finish_reason
+
+    @abstractmethod
+    def _read(self, event: Event) -> Json | None:
+        """Takes in the event, and returns what it adds."""
+
+    @abstractmethod
+    def _nothing(self) -> Json: ...
+
+    @abstractmethod
+    def _all(self) -> Json: ...
+
+    @abstractmethod
+    def _spell(self, logprobs: list[Logprob], tokenizer: Tokenizer) -> Json: ...
+
+
+class ChatChoice(Choice):
+    def __init__(self, index: int, request: Request, splitter: Splitter) -> None:
+        super().__init__(index, request)
+        self._splitter = splitter
+        self._texts: Json = {}
+        self._calls: list[Json] = []
+
+    def opening(self) -> Json:
+        return self._choice({"delta": {"role": "assistant", "content": ""}}, None)
+
+    def _read(self, event: Event) -> Json | None:
+        delta: Json = {}
+        thinking = self._splitter.thinking
+        for piece in self._splitter.push(event.text, last=event.reply is not None):
+            if piece.kind in ("name", "arguments"):
+                self._add_to_call(piece, delta.setdefault("tool_calls", []))
+            else:
+                for texts in (delta, self._texts):
+                    texts[piece.kind] = texts.get(piece.kind, "") + piece.text
+        self.reasoning_tokens += thinking or self._splitter.thinking
+        return {"delta": delta} if delta else None
+
+    def _add_to_call(self, piece: Piece, deltas: list[Json]) -> None:
+        if piece.kind == "name":
+            call: Json = {"id": f"call_{secrets.token_hex(12)}", "type": "function"}
+            function = {"name": piece.text, "arguments": ""}
+            deltas.append({"index": len(self._calls), **call, "function": dict(function)})
+            self._calls.append({**call, "function": function})
+            return
+        if not deltas:
+            deltas.append({"index": len(self._calls) - 1, "function": {"arguments": ""}})
+        for call in (deltas[-1], self._calls[-1]):
+            call["function"]["arguments"] += piece.text
+
+    def _nothing(self) -> Json:
+        return {"delta": {}}
+
+    def _all(self) -> Json:
+        calls = {"content": None, "tool_calls": self._calls} if self._calls else {"content": ""}
+        return {"message": {"role": "assistant", **calls, **self._texts, "refusal": None}}
+
+    def _reason(self, reply: Reply) -> str:
+        called = self._calls and reply.finish_reason == "stop"
+        return "tool_calls" if called else super()._reason(reply)
+
+    def _spell(self, logprobs: list[Logprob], tokenizer: Tokenizer) -> Json:
+        def entry(token: int, logprob: float) -> Json:
+            data = tokenizer.token_bytes(token)
+            return {"token": _name(data), "logprob": _finite(logprob), "bytes": list(data)}
+
+        content = [
+            entry(own.token_id, own.logprob) | {"top_logprobs": [entry(*top) for top in own.top]}
+            for own in logprobs
+        ]
+        return {"content": content, "refusal": None}
+
+
+class TextChoice(Choice):
+    def __init__(self, index: int, request: Request, echoed: str, prompt_length: int) -> None:
+        """`prompt_length`, in characters, is where the offsets start."""
+        super().__init__(index, request)
+        self._text, self._start = echoed, prompt_length - len(echoed)
+        self._offsets: list[int] = []
+
+    def opening(self) -> Json | None:
+        return self._choice({"text": self._text}, None) if self._text else None
+
+    def _read(self, event: Event) -> Json | None:
+        if len(self._offsets) < len(self._logprobs):
+            self._offsets.append(self._start + len(self._text))
+        self._text += event.text
+        return {"text": event.text} if event.text else None
+
+    def _nothing(self) -> Json:
+        return {"text": ""}
+
+    def _all(self) -> Json:
+        return {"text": self._text}
+
+    def _spell(self, logprobs: list[Logprob], tokenizer: Tokenizer) -> Json:
+        def named(pairs: list[tuple[int, float]]) -> dict[str, float]:
+            return {_name(tokenizer.token_bytes(token)): _finite(value) for token, value in pairs}
+
+        return {
+            "tokens": [_name(tokenizer.token_bytes(own.token_id)) for own in logprobs],
+            "token_logprobs": [_finite(own.logprob) for own in logprobs],
+            "top_logprobs": [named([*own.top, (own.token_id, own.logprob)]) for own in logprobs],
+            "text_offset": self._offsets[len(self._offsets) - len(logprobs) :],
+        }
+
+
+def _details(reply: Reply) -> Json:
+    details = {"seed": reply.seed, "token_ids": reply.token_ids, "stats": asdict(reply.stats)}
+    return details | ({"abstention": reply.abstention} if reply.abstention else {})
+
+
+def _name(data: bytes) -> str:
+    return data.decode(errors="backslashreplace")
+
+
+def _finite(logprob: float) -> float:
+    return logprob if math.isfinite(logprob) else _VERY_UNLIKELY

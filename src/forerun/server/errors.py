@@ -1,0 +1,71 @@
+"""Every failure gets OpenAI's error body. None of them quotes a prompt."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+from starlette.responses import Response
+
+from forerun.errors import ForerunError, OutOfMemoryError, log
+from forerun.prompts import PromptTooLongError
+
+RETRY_AFTER_S = 2
+
+
+class ApiError(Exception):
+    def __init__(
+        self, status: int, message: str, param: str | None = None, code: str | None = None
+    ) -> None:
+        self.status = status
+        kind = "invalid_request_error" if status < 500 else "server_error"
+        self.body = {"error": {"message": message, "type": kind, "param": param, "code": code}}
+
+    @classmethod
+    def of(cls, error: Exception) -> "ApiError":
+        match error:
+            case ApiError():
+                return error
+            case PromptTooLongError():
+                return cls(400, str(error), code="context_length_exceeded")
+            case OutOfMemoryError():
+                return cls(503, str(error))
+            case ForerunError():
+                return cls(400, str(error), error._option)
+            case RequestValidationError():
+                return cls._invalid(error.errors()[0])
+            case HTTPException():
+                return cls(error.status_code, str(error.detail))
+        log.error(f"a request failed with {type(error).__name__}")
+        return cls(500, f"the server failed with {type(error).__name__}")
+
+    @classmethod
+    def _invalid(cls, problem: Mapping[str, Any]) -> "ApiError":
+        if problem["type"] == "json_invalid" or len(problem["loc"]) < 2:
+            return cls(400, "the body must be a JSON object")
+        # A union's branch is part of the location too, under its type's name.
+        steps = [f"[{s}]" if isinstance(s, int) else f".{s}" for s in problem["loc"][1:]]
+        steps[1:] = [s for s in steps[1:] if _is_field(s)]
+        param = "".join(steps)[1:201]
+        if problem["type"] in ("extra_forbidden", "none_required"):
+            return cls(400, f"{param} is not supported", param, "unsupported_parameter")
+        message = problem["msg"].removeprefix("Value error, ")
+        return cls(400, f"{param}: {message}", param, "invalid_value")
+
+    def response(self) -> Response:
+        headers = {
+            401: {"WWW-Authenticate": "Bearer"},
+            429: {"Retry-After": str(RETRY_AFTER_S)},
+        }.get(self.status)
+        return json_response(self.body, self.status, headers)
+
+
+def json_response(value: Any, status: int = 200, headers: dict[str, str] | None = None) -> Response:
+    """In ASCII, since a client's half of a surrogate pair has no UTF-8."""
+    return Response(json.dumps(value), status, headers, "application/json")
+
+
+def _is_field(step: str) -> bool:
+    name = step[1:]
+    return step[0] == "[" or (name.isidentifier() and name.islower() and name != "str")

@@ -1,0 +1,82 @@
+"""What a request must pass before anything parses it: the key, its origin and its size."""
+
+import asyncio
+import hmac
+import ipaddress
+from collections.abc import Collection
+from urllib.parse import urlsplit
+
+from starlette.datastructures import Headers, MutableHeaders
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from forerun.server.errors import ApiError
+
+MAX_BODY_BYTES = 4 << 20
+BODY_TIMEOUT_S = 30
+
+
+class Guard:
+    def __init__(
+        self, app: ASGIApp, api_key: str | None, origins: Collection[str], open_paths: set[str]
+    ) -> None:
+        self._app, self._api_key, self._origins = app, api_key, origins
+        self._open_paths = open_paths
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+        headers = Headers(scope=scope)
+        try:
+            if scope["path"] not in self._open_paths:
+                self._check_key(headers)
+                self._check_origin(headers)
+            body = await asyncio.wait_for(_read(headers, receive), BODY_TIMEOUT_S)
+        except asyncio.TimeoutError:
+            refusal = ApiError(408, f"the body took more than {BODY_TIMEOUT_S} s to arrive")
+            return await refusal.response()(scope, receive, send)
+        except ApiError as refusal:
+            return await refusal.response()(scope, receive, send)
+        MutableHeaders(scope=scope)["content-type"] = "application/json"  # `curl -d` says otherwise
+        unread: list[Message] = [{"type": "http.request", "body": body}]
+
+        async def replay() -> Message:
+            return unread.pop() if unread else await receive()
+
+        await self._app(scope, replay, send)
+
+    def _check_key(self, headers: Headers) -> None:
+        scheme, _, key = headers.get("authorization", "").partition(" ")
+        given = key.strip().encode("latin-1") if scheme.lower() == "bearer" else b""
+        if self._api_key and not hmac.compare_digest(given, self._api_key.encode()):
+            raise ApiError(401, "the API key is missing or wrong", code="invalid_api_key")
+
+    def _check_origin(self, headers: Headers) -> None:
+        """Without CORS a foreign page could not read a reply, but could still have one written."""
+        origin, host = headers.get("origin"), headers.get("host", "")
+        if origin is None or origin in self._origins or "*" in self._origins:
+            return
+        if origin.partition("://")[2] != host or not (self._api_key or _cannot_be_rebound(host)):
+            raise ApiError(403, f"pages from {origin:.100} are not allowed: see --allow-origin")
+
+
+def _cannot_be_rebound(host: str) -> bool:
+    """Anybody can point a name of their own at this machine, and so pass for its own page."""
+    try:
+        name = urlsplit(f"//{host}").hostname or ""
+        return name == "localhost" or bool(ipaddress.ip_address(name))
+    except ValueError:
+        return False
+
+
+async def _read(headers: Headers, receive: Receive) -> bytes:
+    body, more = bytearray(), True
+    declared = int(headers.get("content-length", 0))
+    while more and max(declared, len(body)) <= MAX_BODY_BYTES:
+        message = await receive()
+        if message["type"] == "http.disconnect":
+            raise ApiError(400, "the body was cut short")
+        body += message.get("body", b"")
+        more = message.get("more_body", False)
+    if max(declared, len(body)) > MAX_BODY_BYTES:
+        raise ApiError(413, f"the body is larger than the limit of {MAX_BODY_BYTES >> 20} MiB")
+    return bytes(body)

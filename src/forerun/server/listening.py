@@ -1,0 +1,46 @@
+"""The socket, and the web server on it."""
+
+import signal
+import socket
+
+import uvicorn
+from fastapi import FastAPI
+
+from forerun.errors import ForerunError
+
+
+def bind(host: str, port: int) -> socket.socket:
+    """Done first, so that a taken port does not wait for a model to load. Until `run`, clients are
+    refused."""
+    try:
+        family, kind, protocol, _, address = socket.getaddrinfo(
+            host, port, type=socket.SOCK_STREAM
+        )[0]
+        listener = socket.socket(family, kind, protocol)
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind(address)
+    except (OSError, UnicodeError) as error:
+        reason = getattr(error, "strerror", None) or "not a host name"
+        raise ForerunError(
+            f"cannot listen on {host:.100} port {port} ({reason}): change --host or --port"
+        ) from None
+    return listener
+
+
+def url_of(listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+def server_for(app: FastAPI) -> uvicorn.Server:
+    # No access log: a client may put anything in a URL.
+    config = uvicorn.Config(app, log_level="error", access_log=False, lifespan="off", ws="none")
+    return uvicorn.Server(config)
+
+
+def run(app: FastAPI, listener: socket.socket) -> None:
+    """On SIGTERM or Ctrl-C it takes no more calls, and finishes those that it has."""
+    server = server_for(app)
+    # uvicorn raises the signal again when it is done, and a clean end should have status 0.
+    signal.signal(signal.SIGTERM, server.handle_exit)
+    server.run([listener])

@@ -1,0 +1,129 @@
+"""Tool calls: how a model is told of its tools, and the grammar that its calls are held to."""
+
+import json
+import re
+from dataclasses import dataclass
+
+from forerun.checkpoints.tokenizer import Tokenizer
+from forerun.sampling.formats import ANY_OBJECT, Schema, checked_schema
+from forerun.sampling.grammar import ANYTHING, SPACE, Syntax, json_rule, marker_rule, text_without
+from forerun.server.bodies import ChatBody, Function, Json
+from forerun.server.errors import ApiError
+
+_NO_ARGUMENTS: Schema = {"type": "object", "additionalProperties": False}
+
+
+@dataclass(frozen=True)
+class Form:
+    """A call is `opening`, then {"name": ..., `key`: {...}}, then `closing`."""
+
+    opening: str
+    key: str
+    closing: str
+    in_template: bool = True  # or else we describe the tools ourselves
+
+    def head(self, name: str) -> str:
+        return f'{{"name": "{name}", "{self.key}": '
+
+
+QWEN = Form("<tool_call>", "arguments", "</tool_call>")
+LLAMA = Form("", "parameters", "")  # the call is the whole reply
+PROMPTED = Form(QWEN.opening, QWEN.key, QWEN.closing, in_template=False)
+
+_PYTHON_TAG = "<|python_tag|>"  # Llama 3 may put it first
+
+
+def form_for(tokenizer: Tokenizer | None) -> Form:
+    """A template with some other form is not given the tools, since its calls could not be read."""
+    source = tokenizer.template.source if tokenizer and tokenizer.template else ""
+    if re.search(r"\btools\b", source):
+        if QWEN.opening in source and "<function=" not in source:
+            return QWEN
+        if '"parameters": ' in source:
+            return LLAMA
+    return PROMPTED
+
+
+@dataclass(frozen=True)
+class Toolbox:
+    form: Form
+    offered: list[Function]
+    callable: list[Function]
+    required: bool
+    parallel: bool
+
+    @classmethod
+    def of(cls, body: ChatBody, form: Form) -> "Toolbox":
+        offered = [tool.function for tool in body.tools or ()]
+        by_name = {function.name: function for function in offered}
+        if len(by_name) < len(offered):
+            raise ApiError(400, "two tools have the same name", "tools")
+        checked_schema({name: f.parameters for name, f in by_name.items()}, "tools")
+        mode, names = _choice(body.tool_choice or "auto", list(by_name))
+        if (mode == "required" and not names) or not by_name.keys() >= set(names):
+            raise ApiError(400, "tool_choice asks for a tool that tools lacks", "tool_choice")
+        named = isinstance(body.tool_choice, dict) and body.tool_choice["type"] == "function"
+        parallel = body.parallel_tool_calls is not False and not named
+        chosen = [by_name[name] for name in dict.fromkeys(names)]
+        return cls(form, offered if chosen else [], chosen, mode == "required", parallel)
+
+    def described(self) -> list[Json]:
+        functions = (f.model_dump(exclude_none=True, exclude={"strict"}) for f in self.offered)
+        return [{"type": "function", "function": function} for function in functions]
+
+    def syntax(self, tokenizer: Tokenizer, answer: Schema | None) -> Syntax:
+        """`answer` is what a reply without calls must fit."""
+        form, rules = self.form, []
+        for index, function in enumerate(self.callable):
+            schema = {**ANY_OBJECT, **function.parameters} if function.parameters else _NO_ARGUMENTS
+            lenient = not (self.required or function.strict)
+            rules.append(f'call_{index}: {json.dumps(form.head(function.name))} of_{index} "}}"')
+            rules.append(f"of_{index}: {json_rule(schema, lenient)}")
+        rules.append("call: " + " | ".join(f"call_{i}" for i in range(len(self.callable))))
+        rules += self._tagged(tokenizer) if form.opening else _bare(tokenizer)
+        if self.required:
+            rules.append("answer: calls")
+        elif answer is not None:
+            rules += ["answer: calls | json", f"json: {json_rule(answer)}"]
+        else:
+            rules.append("answer: TEXT | text_and_calls")
+        return Syntax("\n".join(rules), "tools")
+
+    def _tagged(self, tokenizer: Tokenizer) -> list[str]:
+        opening, closing = (
+            marker_rule(m, tokenizer) for m in (self.form.opening, self.form.closing)
+        )
+        more = f"({SPACE} {opening} body)*" if self.parallel else ""
+        # Where the opening is text, the lexer must be told to stop at the first one.
+        lead = f"lead: TEXT {opening}" if opening[0] == "<" else f"lead[lazy]: {ANYTHING} {opening}"
+        return [
+            f"body: {SPACE} call {SPACE} {closing}",
+            f"calls: {opening} body {more}",
+            f"text_and_calls: lead body {more}",
+            lead,
+            f"TEXT: {text_without(self.form.opening)}",
+        ]
+
+
+def _bare(tokenizer: Tokenizer) -> list[str]:
+    tag = tokenizer.token_id(_PYTHON_TAG)
+    return [
+        "calls: call" if tag is None else f"calls: <[{tag}]>? call",
+        "text_and_calls: calls",
+        rf'TEXT: {ANYTHING} & ~/\{{\s*"(name"|type": "function")(?s:.*)/',
+    ]
+
+
+def _choice(choice: str | Json, names: list[str]) -> tuple[str, list[str]]:
+    match choice:
+        case str():
+            return choice, [] if choice == "none" else names
+        case {"type": "function", "function": {"name": str(name)}}:
+            return "required", [name]
+        case {
+            "type": "allowed_tools",
+            "allowed_tools": {"mode": "auto" | "required", "tools": [*tools]},
+        }:
+            chosen = (_choice(tool if isinstance(tool, dict) else {}, [])[1] for tool in tools)
+            return choice["allowed_tools"]["mode"], [name for some in chosen for name in some]
+    raise ApiError(400, "tool_choice must be none, auto, required or a function", "tool_choice")
