@@ -84,12 +84,7 @@ def run_command(*arguments):
     command = [sys.executable, "-m", "forerun", "generate", *arguments]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
         assert process.stdout.read(1)
-        first_s, peak = time.perf_counter() - started, 0
-        # Not getrusage: a child's peak starts from its parent's.
-        while "VmHWM" in (status := Path(f"/proc/{process.pid}/status").read_text()):
-            peak = int(status.split("VmHWM:")[1].split()[0]) << 10
-            time.sleep(0.005)
-    return first_s, peak
+        return time.perf_counter() - started, workload.peak_memory(process)
 
 
 def useless_draft():

@@ -2,6 +2,8 @@
 
 import argparse
 import statistics
+import subprocess
+import time
 from collections import Counter
 from pathlib import Path
 
@@ -32,6 +34,23 @@ def standard_cases(arguments: argparse.Namespace) -> list[Case]:
         if seen[task] <= arguments.per_task:
             cases.append(Case(task, case.prompt))
     return cases
+
+
+def eights(arguments: argparse.Namespace) -> list[list]:
+    """`--per-task` groups of four chat and four math prompts. Their replies are long, so all eight
+    stay in the batch."""
+    cases = standard_cases(argparse.Namespace(data=arguments.data, per_task=4 * arguments.per_task))
+    chat, math = ([c.prompt for c in cases if c.task == t] for t in ("chat", "math_reasoning"))
+    return [chat[at : at + 4] + math[at : at + 4] for at in range(0, len(chat), 4)]
+
+
+def peak_memory(process: subprocess.Popen) -> int:
+    """Watches it to its end. Not getrusage: a child's peak starts from its parent's."""
+    peak = 0
+    while "VmHWM" in (status := Path(f"/proc/{process.pid}/status").read_text()):
+        peak = int(status.split("VmHWM:")[1].split()[0]) << 10
+        time.sleep(0.005)
+    return peak
 
 
 def bandwidth_share(loaded: Loaded, prompts: list, unread_bytes: float = 0) -> float:

@@ -16,7 +16,7 @@ MARKUP = "<img src=x onerror=alert(1)> <b>bold</b>"
 def browser():
     if not (chromium := shutil.which("chromium")):
         pytest.fail("install chromium")
-    expect.set_options(timeout=60_000)
+    expect.set_options(timeout=20_000)
     with sync_playwright() as playwright:
         offline = "--host-resolver-rules=MAP * ~NOTFOUND , EXCLUDE 127.0.0.1"
         yield playwright.chromium.launch(executable_path=chromium, args=[offline])
@@ -32,7 +32,8 @@ def test_a_chat_from_the_keyboard(browser, smol, width):
         expect(page.get_by_label("API key")).to_be_focused()
         page.fill("#limit", "60")
         page.fill("#temperature", "0")
-        page.get_by_label("API key").press_sequentially("sesame\t")
+        page.get_by_label("API key").press_sequentially("sesame")
+        page.keyboard.press("Tab")
         expect(page.locator("#model")).to_have_text("the/model")
         page.keyboard.type(f"Repeat three times, and explain: {MARKUP} {'w' * 70}\n")
         expect(page.locator(".speed")).to_contain_text("seed")

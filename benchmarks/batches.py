@@ -1,0 +1,79 @@
+"""Eight prompts at once against one at a time and transformers, and a long batch's memory."""
+
+import argparse
+import json
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import workload
+from workload import DRAFT, TARGET
+
+from forerun.loading import load_target
+
+TOKENS = 64
+PEER_STEPS = 12  # each costs the same
+
+
+def ours(llm, prompts, concurrency):
+    llm.generate_many(prompts, max_tokens=2)  # so that only decoding is left to time
+    started = time.perf_counter()
+    replies = llm.generate_many(prompts, concurrency=concurrency, temperature=0, max_tokens=TOKENS)
+    return sum(reply.stats.tokens for reply in replies) / (time.perf_counter() - started)
+
+
+def theirs(prompts, dtype):
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    class Clock(list):
+        def put(self, tokens):
+            self.append(time.perf_counter())
+
+        def end(self):
+            pass
+
+    model = AutoModelForCausalLM.from_pretrained(TARGET, dtype=dtype)
+    inputs = AutoTokenizer.from_pretrained(TARGET, padding_side="left").apply_chat_template(
+        [[{"role": "user", "content": prompt}] for prompt in prompts],
+        add_generation_prompt=True,
+        padding=True,
+        return_tensors="pt",
+    )
+    model.generate(
+        **inputs, do_sample=False, max_new_tokens=PEER_STEPS, streamer=(times := Clock())
+    )
+    return len(prompts) * (len(times) - 2) / (times[-1] - times[1])
+
+
+def speed(arguments):
+    loaded, prompts = load_target(TARGET), workload.eights(arguments)[0]
+    for name, concurrency in (("One at a time", 1), ("Eight at once", 8)):
+        print(
+            f"| {name} | {ours(loaded.with_draft('auto'), prompts, concurrency):.1f} |", flush=True
+        )
+    for dtype in ("bfloat16", "float32"):
+        print(f"| transformers, {dtype} | {theirs(prompts, dtype):.1f} |", flush=True)
+
+
+def memory(arguments):
+    with tempfile.TemporaryDirectory() as folder:
+        for count in (1000, 10_000):
+            source = Path(folder, f"{count}.jsonl")
+            lines = (json.dumps({"id": i, "prompt": f"{i}"}) for i in range(count))
+            source.write_text("\n".join(lines))
+            options = f"--model={DRAFT}", "--weights=int8", "--raw", "--max-tokens=3"
+            command = sys.executable, "-m", "forerun", "batch", source, "-o", f"{source}.out"
+            with subprocess.Popen([*command, *options], stderr=subprocess.DEVNULL) as process:
+                peak = workload.peak_memory(process)
+            assert process.returncode == 0
+            print(f"| {count} lines | {peak / 1e6:.0f} MB |", flush=True)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("part", choices=["speed", "memory"])
+    workload.add_arguments(parser)
+    arguments = parser.parse_args()
+    {"speed": speed, "memory": memory}[arguments.part](arguments)
