@@ -22,7 +22,7 @@ _TASKS = ("translation", "summarization", "qa", "math_reasoning", "rag")  # the 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     default = ROOT.parent / "shared/data/spec_bench.jsonl"
     parser.add_argument("--data", type=Path, default=default, help="Spec-Bench's questions")
-    parser.add_argument("--per-task", type=int, default=2, help="5 for published figures")
+    parser.add_argument("--per-task", type=int, default=2, help="the standard workload has 5")
 
 
 def standard_cases(arguments: argparse.Namespace) -> list[Case]:

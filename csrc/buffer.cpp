@@ -4,6 +4,7 @@
 
 #include <cstdlib>
 #include <cstring>
+#include <mutex>
 #include <new>
 #include <utility>
 
@@ -13,6 +14,8 @@ namespace forerun {
 
 constexpr size_t kHugePage = size_t{2} << 20;
 constexpr size_t kCacheLine = 64;
+constexpr size_t kSharedBytes = size_t{64} << 20;
+constexpr size_t kLeastShared = size_t{64} << 10;  // a tiny model should not take a huge page
 
 Buffer::Buffer(size_t bytes) : size_(bytes) {
   if (bytes > size_t{1} << 46) throw std::bad_alloc();
@@ -32,10 +35,28 @@ Buffer::Buffer(size_t bytes) : size_(bytes) {
 #endif
 }
 
+Buffer Buffer::lasting(size_t bytes) {
+  if (bytes < kLeastShared || bytes > kSharedBytes / 8) return Buffer(bytes);
+  static std::mutex mutex;
+  static std::weak_ptr<Buffer> current;
+  static size_t used = 0;
+  const std::lock_guard guard(mutex);
+  Buffer part;
+  part.shared_ = current.lock();
+  if (!part.shared_ || used + bytes > kSharedBytes) {
+    current = part.shared_ = std::make_shared<Buffer>(kSharedBytes);
+    used = 0;
+  }
+  part.data_ = part.shared_->data_ + used;
+  part.size_ = bytes;
+  used += round_up(bytes, kCacheLine);
+  return part;
+}
+
 Buffer::~Buffer() {
   if (mapping_) {
     munmap(mapping_, mapping_size_);
-  } else {
+  } else if (!shared_) {
     std::free(data_);
   }
 }
@@ -45,6 +66,7 @@ void Buffer::swap(Buffer& other) noexcept {
   std::swap(size_, other.size_);
   std::swap(mapping_, other.mapping_);
   std::swap(mapping_size_, other.mapping_size_);
+  std::swap(shared_, other.shared_);
 }
 
 }  // namespace forerun

@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 
 namespace forerun {
 
@@ -16,6 +17,9 @@ class Buffer {
     return *this;
   }
   ~Buffer();
+
+  // For what lives long. A buffer too small for huge pages of its own shares them with others.
+  static Buffer lasting(size_t bytes);
 
   uint8_t* data() const { return data_; }
   float* floats() const { return reinterpret_cast<float*>(data_); }
@@ -33,6 +37,7 @@ class Buffer {
   size_t size_ = 0;
   void* mapping_ = nullptr;  // null when the memory is from the heap
   size_t mapping_size_ = 0;
+  std::shared_ptr<Buffer> shared_;  // owns the memory, if it is set
 };
 
 }  // namespace forerun

@@ -77,7 +77,7 @@ Matrix::Matrix(const Kernels& kernels, Format format, int outputs, int inputs)
       inputs_(checked_dimension(inputs)),
       blocks_(divide_up(inputs, kBlock)),
       panel_bytes_(blocks_ * kernels_.block_bytes),
-      data_(round_up(outputs, kGroup) / kPanel * panel_bytes_) {}
+      data_(Buffer::lasting(round_up(outputs, kGroup) / kPanel * panel_bytes_)) {}
 
 void Matrix::fill(int first, const Source& source) {
   require(first >= 0 && first % kPanel == 0 && source.outputs >= 0 &&

@@ -61,6 +61,25 @@ def save_tiny(folder, family="llama", seed=0, **settings):
     return folder
 
 
+def save_adapter(folder, base, seed=0, size=0.1, **settings):
+    import peft
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    settings = {
+        "target_modules": ["q_proj", "up_proj", "down_proj"],
+        "layers_to_transform": [2, 3],
+    } | settings
+    torch.manual_seed(seed)
+    model = AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32)
+    model = peft.get_peft_model(model, peft.LoraConfig(r=4, lora_alpha=8, **settings))
+    for name, weight in model.requires_grad_(False).named_parameters():
+        if "lora_B" in name:
+            weight.normal_(0, size)
+    model.save_pretrained(folder)
+    return folder
+
+
 def shared_data(name):
     path = ROOT.parent / "shared/data" / name
     if not path.exists():

@@ -160,6 +160,20 @@ def test_bad_lines_get_errors_and_the_rest_go_on(run, tiny_folder):
     assert (status, "4 failed" in err, "did you mean temperature" in err) == (1, True, True)
 
 
+def test_a_mistake_in_the_shared_options_spoils_no_line(refused, command, tmp_path):
+    assert "stop_token_ids" in refused(*command, tmp_path / "out", "--stop-token-ids=999")
+    assert (tmp_path / "out").read_bytes() == b""
+
+
+def test_the_digest_has_what_changes_a_text():
+    def digest(exact=True, schema=None, **loading):
+        return Task(loading, {"response_format": schema}, False, None).digest(exact)
+
+    assert digest() == digest(draft=["none"], threads=1, backend="auto")
+    assert digest(exact=False) != digest(exact=False, draft=["none"])
+    assert digest(schema={"a": 1, "b": 1}) != digest(schema={"b": 1, "a": 1})
+
+
 def test_files_as_people_save_them(run, tmp_path):
     prompts = ["Café ☕?", "Two\u2028lines", "[1] A footnote"]
     lines = [json.dumps({"prompt": prompt}, ensure_ascii=False) for prompt in prompts]

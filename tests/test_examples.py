@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 import pytest
+from serving import serving
 from support import ROOT, SMOL
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -18,11 +19,21 @@ def test_the_pair_of_callables(capsys):
     assert int(calls) < int(tokens) / 2
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("snippet", SNIPPETS, ids=range(len(SNIPPETS)))
-def test_the_docs(snippet, capsys):
-    exec(snippet, {})
+def test_the_docs(snippet, capsys, smol):
+    with serving(smol.with_draft("lookup")) as served:
+        exec(snippet.replace("http://127.0.0.1:8000", served.url), {})
     assert capsys.readouterr().out
+
+
+def test_the_docs_links():
+    for page in [*PAGES, ROOT / "CONTRIBUTING.md"]:
+        for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)\s]*)\)", page.read_text()):
+            if (target := page.parent / path if path else page).exists() or "." in path:
+                headings = re.findall(r"^#+ (.*)", target.read_text(), re.M) if anchor else []
+                slugs = [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
+                assert target.exists(), (page.name, path)
+                assert anchor in ["", *slugs], (page.name, path, anchor)
 
 
 @pytest.mark.slow

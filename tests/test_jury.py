@@ -20,6 +20,7 @@ from support import (
     eager,
     logits_of,
     random_ids,
+    save_adapter,
     save_tiny,
     shared_data,
 )
@@ -34,21 +35,6 @@ from forerun.targets.jury import Rule
 
 IDS = random_ids(70)
 BACKENDS = ["native", "torch"]
-
-
-def save_adapter(folder, base, seed=0, size=0.1, **settings):
-    settings = {
-        "target_modules": ["q_proj", "up_proj", "down_proj"],
-        "layers_to_transform": [2, 3],
-    } | settings
-    torch.manual_seed(seed)
-    model = AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32)
-    model = peft.get_peft_model(model, peft.LoraConfig(r=4, lora_alpha=8, **settings))
-    for name, weight in model.requires_grad_(False).named_parameters():
-        if "lora_B" in name:
-            weight.normal_(0, size)
-    model.save_pretrained(folder)
-    return folder
 
 
 def peft_logits(base, adapter, ids=IDS):

@@ -20,6 +20,7 @@ import forerun
 from forerun.drafters.lookup import LookupDrafter
 from forerun.drafters.prediction import PredictionDrafter
 from forerun.drafters.recycle import RecycleDrafter
+from forerun.server import listening
 
 QUESTION = "Name three rivers."
 FUNCTION = """def total_price(items):
@@ -43,6 +44,12 @@ def plain(smol):
 
 def text_of(chunks, index=0):
     return "".join(c.delta.content or "" for k in chunks for c in k.choices if c.index == index)
+
+
+def post_on(connection, served, body):
+    connection.connect(("127.0.0.1", served.http.base_url.port))
+    head = f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: {len(body)}\r\n\r\n"
+    connection.sendall((head + body).encode())
 
 
 def eventually(condition):
@@ -178,9 +185,8 @@ def test_work_stops_when_the_client_leaves(served, plain, stream):
     body = json.dumps(
         {"prompt": "Once", "max_tokens": 8000, "logit_bias": {"2": -100}, "stream": stream}
     )
-    with socket.create_connection(("127.0.0.1", served.http.base_url.port)) as connection:
-        head = f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: {len(body)}\r\n\r\n"
-        connection.sendall((head + body).encode())
+    with socket.socket() as connection:
+        post_on(connection, served, body)
         eventually(lambda: served.metrics()["forerun_running"] == 1)
     eventually(lambda: served.metrics().get(key, 0) == before + 1)
     assert not engine_of(served.llm).jobs
@@ -230,6 +236,12 @@ IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url":
     [
         ({"messages": IMAGE}, "messages[0].content[0]", "image_url"),
         ({"messages": [{"role": "user"}]}, "messages[0]", "needs content"),
+        (
+            {"messages": [{"role": "user", "content": [{"type": "text"}]}]},
+            "messages[0].content[0]",
+            "needs text",
+        ),
+        ({"show_drafts": True}, "show_drafts", "stream"),
         ({"messages": []}, "messages", "at least 1"),
         ({"audio": {"voice": "alloy"}}, "audio", "not supported"),
         ({"reasoning_effort": "high"}, "reasoning_effort", "not supported"),
@@ -306,6 +318,18 @@ def test_a_full_queue_says_when_to_come_back(smol):
         assert int(full.value.response.headers["retry-after"]) > 0
         eventually(lambda: served.metrics().get("forerun_replies_total cancelled") == 2)
         assert served.complete("Twice", max_tokens=1).choices
+
+
+@pytest.mark.skipif(not hasattr(socket, "TCP_USER_TIMEOUT"), reason="Linux only")
+def test_a_client_that_stops_reading_loses_its_place(tiny, monkeypatch):
+    monkeypatch.setattr(listening, "STALL_MS", 300)
+    body = json.dumps(
+        {"prompt": [1], "n": 64, "max_tokens": 500, "stream": True, "show_drafts": True}
+    )
+    with serving(eager(tiny)) as served, socket.socket() as connection:
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
+        post_on(connection, served, body)
+        eventually(lambda: "forerun_replies_total cancelled" in served.metrics())
 
 
 def test_sigterm_finishes_what_is_running_and_logs_no_prompt():

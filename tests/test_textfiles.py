@@ -39,6 +39,24 @@ def test_a_bad_line_does_not_hide_the_others(tmp_path):
     assert kinds == [(1, ForerunError), (3, dict), (4, ForerunError)]
 
 
+@pytest.mark.parametrize(
+    ("name", "data", "prompts"),
+    [
+        ("a.txt", b"[ ] buy milk\nnext", ["[ ] buy milk", "next"]),
+        ("a.txt", b'{"a": 1,} why?\nnext', ['{"a": 1,} why?', "next"]),
+        ("a.txt", b"one\ncaf\xe9\nthree", ["one", None, "three"]),
+        ("a.jsonl", b'{\n{"prompt": "b"}', [None, "b"]),
+        ("a.jsonl", b'[{"role": "user"}]\n"b"', [[{"role": "user"}], "b"]),
+        ("a.json", b"[[1, 2], [3]]", [[1, 2], [3]]),
+        ("a.json", b'// notes\n{"prompt": "b"}', [None, "b"]),
+    ],
+)
+def test_an_odd_line_does_not_decide_the_format(tmp_path, name, data, prompts):
+    (tmp_path / name).write_bytes(data)
+    records = [record for _, record in read_records(tmp_path / name)]
+    assert [None if isinstance(r, ForerunError) else prompt_of(r) for r in records] == prompts
+
+
 @pytest.mark.parametrize("read", [textfiles.read_text, lambda path: list(read_records(path))])
 def test_refusals_name_the_cause(tmp_path, read, monkeypatch):
     monkeypatch.setattr(textfiles, "MAX_BYTES", 1 << 20)

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from functools import cache
 
 import jsonschema
+import openai
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -141,7 +142,9 @@ def test_qwens_form_after_thoughts():
             [("weather", {"city": "Rome"})],
         ),
         ('<|python_tag|>{"name": "clock", "parameters": {}}', None, [("clock", {})]),
-        ('{"nature": 1}', '{"nature": 1}', []),
+        ('{"type": "function", "name": "clock", "parameters": {}}', None, [("clock", {})]),
+        ('{"name":"clock","parameters":{}}', None, [("clock", {})]),
+        ('{"name": "Ada"}', '{"name": "Ada"}', []),
         ("It is noon.", "It is noon.", []),
     ],
 )
@@ -163,6 +166,22 @@ def test_a_call_that_breaks_its_schema_cannot_be_written():
     with scripted("qwen", TWO_CALLS.replace("city", "town")) as served:
         body = {"messages": said("Hi"), "tools": TOOLS, "tool_choice": "required"}
         assert "forbidden" in served.http.post("/v1/chat/completions", json=body).text
+
+
+def test_a_schema_that_cannot_be_enforced_is_refused_only_for_a_required_call():
+    schema = {"properties": {"city": {"type": "string", "pattern": "(?!x).*"}}}
+    tools = [{"type": "function", "function": {"name": "weather", "parameters": schema}}, TOOLS[1]]
+    with scripted("qwen", TWO_CALLS) as served:
+        assert len(summary(served.chat("Hi", tools=tools).choices[0])[2]) == 2
+        with pytest.raises(openai.BadRequestError, match=r"schema of weather.*look-a"):
+            served.chat("Hi", tools=tools, tool_choice="required")
+
+
+def test_a_stop_string_leaves_no_broken_call_called_whole():
+    with scripted("qwen", TWO_CALLS) as served:
+        for choice, reason in (("auto", "stop"), ("required", "tool_calls")):
+            reply = served.chat("Hi", tools=TOOLS, tool_choice=choice, stop="Pa")
+            assert reply.choices[0].finish_reason == reason
 
 
 @given(st.data())

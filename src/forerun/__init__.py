@@ -1,16 +1,17 @@
 """Forerun makes a language model write the same text, sooner."""
 
 import importlib
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from forerun.engine.draft import Draft
-from forerun.engine.drafter import Context, Drafter, Outcome
-from forerun.engine.events import Event, Reply, Stats
-from forerun.errors import ForerunError
-from forerun.llm import LLM
-from forerun.loading import load
-from forerun.measuring.estimates import Estimate, estimate
-from forerun.reasoning.scoring import Reasoning
+if TYPE_CHECKING:
+    from forerun.engine.draft import Draft
+    from forerun.engine.drafter import Context, Drafter, Outcome
+    from forerun.engine.events import Event, Reply, Stats
+    from forerun.errors import ForerunError
+    from forerun.llm import LLM
+    from forerun.loading import load
+    from forerun.measuring.estimates import Estimate, estimate
+    from forerun.reasoning.scoring import Reasoning
 
 __all__ = [
     "LLM",
@@ -28,9 +29,27 @@ __all__ = [
     "load",
 ]
 
+_HOMES = (
+    "errors",
+    "engine.events",
+    "engine.drafter",
+    "engine.draft",
+    "reasoning.scoring",
+    "llm",
+    "loading",
+    "measuring.estimates",
+)
+
 
 def __getattr__(name: str) -> Any:
-    """`forerun.hf` imports torch, so it waits until it is used."""
+    """Names load on first use: `hf` needs torch, and the command must start by catching Ctrl-C."""
     if name == "hf":
         return importlib.import_module("forerun.hf")
-    raise AttributeError(f"module 'forerun' has no attribute {name!r}")
+    if name not in __all__:
+        raise AttributeError(f"module 'forerun' has no attribute {name!r}")
+    modules = (importlib.import_module(f"forerun.{home}") for home in _HOMES)
+    return next(getattr(module, name) for module in modules if hasattr(module, name))
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -26,6 +26,7 @@ from forerun.engine.drafter import Drafter
 from forerun.errors import ForerunError, first_line, log
 
 _BUILT_IN = {"lookup": LookupDrafter, "recycle": RecycleDrafter}
+DRAFT_WORDS = ("auto", "none", *_BUILT_IN, "juror")  # any other is a name or a path
 
 Named = dict[str, Drafter]  # by the names that the user is shown
 
@@ -100,7 +101,7 @@ class Drafting:
                 return self._drafters(name) | {"lookup": LookupDrafter()}
             except ForerunError as error:
                 log.warning(f"drafting by lookup, since the usual draft cannot be had: {error}")
-        return {name: kind() for name, kind in _BUILT_IN.items()}
+        return {"lookup": LookupDrafter(), "recycle": RecycleDrafter()}
 
     def _model(self, source: Source) -> Named:
         placement, weights = self.placement.for_draft(self.weights, source)

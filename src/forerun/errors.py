@@ -14,8 +14,8 @@ class ForerunError(Exception):
         self._option = option  # the one at fault, which the server names
 
 
-class OutOfMemoryError(ForerunError):
-    """No fault of the request that it ends."""
+class MachineError(ForerunError):
+    """No fault of the request that it ends: memory or a package is lacking."""
 
 
 def first_line(error: BaseException) -> str:
@@ -25,7 +25,7 @@ def first_line(error: BaseException) -> str:
 
 
 def missing_extra(purpose: str, extra: str) -> ForerunError:
-    return ForerunError(f'{purpose} needs an extra: in a checkout, run pip install ".[{extra}]"')
+    return MachineError(f'{purpose} needs an extra: in a checkout, run pip install ".[{extra}]"')
 
 
 def require_extra(purpose: str, extra: str, *modules: str) -> None:

@@ -1,5 +1,6 @@
 """Puts a target, its drafters and a planner together from the model options."""
 
+import math
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -50,16 +51,16 @@ def load(
 ) -> LLM:
     """Loads a model and what drafts for it. docs/reference.md describes the options."""
     check_draft_options(draft_weights, draft_tokens)
-    if cache_mb is not None:
-        real_number("cache_mb", cache_mb, 0, 2**40, with_low=False)
     rule = {
         "jury_rule": jury_rule,
         "beta": beta,
         "veto_below": veto_below,
         "abstain_below": abstain_below,
     }
-    target = load_target(model, weights, threads, backend, device, tokenizer, jurors, **rule)
-    return target.with_draft(draft, draft_weights, draft_tokens, cache_mb=cache_mb)
+    target = load_target(
+        model, weights, threads, backend, device, tokenizer, jurors, cache_mb, **rule
+    )
+    return target.with_draft(draft, draft_weights, draft_tokens)
 
 
 def load_target(
@@ -70,8 +71,11 @@ def load_target(
     device: str | None = None,
     tokenizer: Any = None,
     jurors: Sequence[Any] = (),
+    cache_mb: float | None = None,
     **jury: Any,
 ) -> "Loaded":
+    if cache_mb is not None:
+        real_number("cache_mb", cache_mb, 0, math.inf, with_low=False)
     jurors = jurors if isinstance(jurors, list | tuple) else [jurors]
     rule = Rule.of(jury.pop("jury_rule", None), **jury)
     judged = bool(jurors) or rule != Rule()
@@ -83,17 +87,21 @@ def load_target(
         words, caller = None if tokenizer is None else Tokenizer.of(tokenizer), Caller()
         name = getattr(model, "__name__", type(model).__name__)
         placement = Placement(Machine.detect(threads), None)
-        return Loaded(FunctionModel(model, words, caller), name, None, words, {}, placement, caller)
+        return Loaded(
+            FunctionModel(model, words, caller), name, None, words, {}, placement, cache_mb, caller
+        )
     source = Source.of(model, "model", tokenizer)
     placement = Placement.choose(source, backend, device, weights, threads)
     words, generation = source.tokenizer, source.generation_config()
     name = (source.adapter or source).name
     if not judged:
         opened = placement.open(source, weights, "--weights")
-        return Loaded(opened, name, source, words, generation, placement)
+        return Loaded(opened, name, source, words, generation, placement, cache_mb)
     opened, names = seat(source, jurors, placement, weights)
     name = f"{' + '.join(names)}, under {rule.name}"
-    return Loaded(opened, name, source, words, generation, placement, members=names, rule=rule)
+    return Loaded(
+        opened, name, source, words, generation, placement, cache_mb, members=names, rule=rule
+    )
 
 
 @dataclass(frozen=True)
@@ -106,6 +114,7 @@ class Loaded:
     tokenizer: Tokenizer | None
     generation_config: dict[str, Any]
     placement: Placement
+    cache_mb: float | None = None
     caller: Caller = field(default_factory=Caller)
     members: list[str] = field(default_factory=list)  # of a jury
     rule: Rule = field(default_factory=Rule)
@@ -116,7 +125,6 @@ class Loaded:
         draft_weights: str | None = None,
         draft_tokens: int | None = None,
         draft_tokenizer: Any = None,
-        cache_mb: float | None = None,
     ) -> LLM:
         check_draft_options(draft_weights, draft_tokens)
         named = Drafting(
@@ -131,7 +139,9 @@ class Loaded:
         ).drafters(draft)
         drafters = [PredictionDrafter(), *named.values()] if named else []
         target = Jury(self.model, self.members, self.rule) if self.members else Target(self.model)
-        budget = self.placement.free_memory() / 2 if cache_mb is None else cache_mb * 2**20
+        budget = (
+            self.placement.free_memory() / 2 if self.cache_mb is None else self.cache_mb * 2**20
+        )
         engine = Engine(target, Planner(self.model, drafters, draft_tokens), budget)
         description = (
             f"{self.name} ({self.model.weights}), "

@@ -9,14 +9,18 @@ from typing import Any, cast
 
 from forerun.errors import ForerunError
 from forerun.prompts import Prompt
-from forerun.textfiles import MAX_BYTES, deeper_than, parse_json, read_lines
+from forerun.textfiles import MAX_BYTES, deeper_than, is_broken, not_text, parse_json, read_lines
 
 Record = Mapping[str, Any]
 
 MAX_DEPTH = 128
 
-_ARRAY = re.compile(r'\s*\[\s*($|[{"\]])')  # not "[INST] ..." or "[1] ..."
+_LINES = (".jsonl", ".ndjson")
+_ARRAY = re.compile(r'\s*\[\s*($|[{"\[\]])')  # not "[INST] ..." or "[1] ..."
+_SURELY_ONE_VALUE = re.compile(r"\s*([\[{]\s*$|\[\s*\{)")
 _OBJECT = re.compile(r'\s*\{\s*($|"|\})')
+
+Lines = Iterator[tuple[int, str]]
 
 
 def read_records(path: Path) -> Iterator[tuple[int, Record | ForerunError]]:
@@ -29,20 +33,22 @@ def records_in(text: Iterable[str], name: str) -> Iterator[tuple[int, Record | F
     first = next(lines, None)
     if first is None:
         return
-    lines_again = chain([first], lines)
-    is_lines = name.lower().endswith((".jsonl", ".ndjson"))
+    if is_broken(first[1]):  # then it is probably no text at all
+        raise not_text(name, f"in line {first[0]}")
+    suffix, held = Path(name).suffix.lower(), [first]
     if _ARRAY.match(first[1]) or first[1].strip() == "{":
-        value = parse_json(_joined(lines_again, name), name)
-        for number, item in enumerate(value if isinstance(value, list) else [value], 1):
-            yield number, _record(item)
-    elif _OBJECT.match(first[1]) or is_lines:
-        for number, line in lines_again:
-            try:
-                yield number, _record(parse_json(line, "the line"))
-            except ForerunError as error:
-                yield number, error
-    else:
-        yield from ((number, {"prompt": line}) for number, line in lines_again)
+        try:
+            value = parse_json(_joined(held, lines, name), name)
+        except ForerunError:
+            if suffix == ".json" or (suffix not in _LINES and _SURELY_ONE_VALUE.match(first[1])):
+                raise
+        else:
+            yield from enumerate(map(_record, value if isinstance(value, list) else [value]), 1)
+            return
+    is_json = suffix in (".json", *_LINES) or bool(_OBJECT.match(first[1]))
+    if suffix == ".txt" and isinstance(_line(first[1], is_json=True), ForerunError):
+        is_json = False
+    yield from ((number, _line(line, is_json)) for number, line in chain(held, lines))
 
 
 def prompt_of(record: Mapping[str, Any]) -> Prompt:
@@ -60,21 +66,29 @@ def prompt_of(record: Mapping[str, Any]) -> Prompt:
     return cast(Prompt, value)
 
 
+def _line(line: str, is_json: bool) -> Record | ForerunError:
+    if is_broken(line):
+        return ForerunError("the line is not UTF-8 text: save the file as UTF-8")
+    try:
+        return _record(parse_json(line, "the line") if is_json else line)
+    except ForerunError as error:
+        return error
+
+
 def _record(value: Any) -> Record | ForerunError:
-    if isinstance(value, str):
-        return {"prompt": value}
-    if not isinstance(value, dict):
+    if not isinstance(value, dict | str | list):
         return ForerunError("expected a JSON object")
     if deeper_than(value, MAX_DEPTH):
         return ForerunError(f"the line is nested deeper than the limit of {MAX_DEPTH}")
-    return value
+    return value if isinstance(value, dict) else {"prompt": value}
 
 
-def _joined(lines: Iterator[tuple[int, str]], name: str) -> str:
-    parts, size = [], 0
-    for _, line in lines:
-        parts.append(line)
-        size += len(line)
+def _joined(held: list[tuple[int, str]], lines: Lines, name: str) -> str:
+    """What it reads stays in `held`, since the file may turn out to be lines after all."""
+    size = len(held[0][1])
+    for entry in lines:
+        held.append(entry)
+        size += len(entry[1])
         if size > MAX_BYTES:
             raise ForerunError(f"{name} is one JSON value above {MAX_BYTES >> 20} MiB: use lines")
-    return "\n".join(parts)
+    return "\n".join(line for _, line in held)

@@ -1,4 +1,4 @@
-"""A running engine. The library, the server, batches and training all come in through here."""
+"""A running engine: how the library, the server and batches make requests and run them."""
 
 import asyncio
 import queue

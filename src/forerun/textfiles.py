@@ -3,6 +3,7 @@
 import codecs
 import io
 import json
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -32,12 +33,12 @@ def encoding_of(start: bytes) -> str:
 
 
 def stream_lines(stream: BinaryIO, name: str) -> Iterator[str]:
-    """Without their line ends, and each as soon as it has arrived."""
+    """Without their line ends, and each as soon as it has arrived. See `is_broken`."""
     read = getattr(stream, "read1", stream.read)
     data = read(_CHUNK)
     while 0 < len(data) < 4 and b"\n" not in data and (more := read(_CHUNK)):
         data += more  # enough for a byte order mark
-    decoder = codecs.getincrementaldecoder(encoding_of(data))()
+    decoder = codecs.getincrementaldecoder(encoding_of(data))("surrogateescape")
     newlines = io.IncrementalNewlineDecoder(decoder, translate=True)
     pieces: list[str] = []
     number = size = 0
@@ -45,7 +46,7 @@ def stream_lines(stream: BinaryIO, name: str) -> Iterator[str]:
         try:
             *ended, rest = newlines.decode(data, final=not data).split("\n")
         except UnicodeError:
-            raise _not_text(name, f"after line {number}") from None
+            raise not_text(name, f"after line {number}") from None
         for piece in ended:
             yield "".join([*pieces, piece]).removeprefix("\ufeff")  # files get joined with cat
             pieces, number, size = [], number + 1, 0
@@ -58,6 +59,11 @@ def stream_lines(stream: BinaryIO, name: str) -> Iterator[str]:
         data = read(_CHUNK)
     if size:
         yield "".join(pieces)
+
+
+def is_broken(line: str) -> bool:
+    """Whether it had bytes that are not text. They spoil that line alone."""
+    return bool(re.search("[\udc80-\udcff]", line))
 
 
 def read_lines(path: Path) -> Iterator[str]:
@@ -75,11 +81,11 @@ def read_stream(stream: BinaryIO, name: str) -> str:
     try:
         text = data.decode(encoding_of(data))
     except UnicodeDecodeError as error:
-        raise _not_text(name, f"at byte {error.start}") from None
+        raise not_text(name, f"at byte {error.start}") from None
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def _not_text(name: str, where: str) -> ForerunError:
+def not_text(name: str, where: str) -> ForerunError:
     return ForerunError(f"{name} is not UTF-8 or UTF-16 text ({where}): save it as UTF-8")
 
 

@@ -38,6 +38,7 @@ class Input:
     file: IO[str]
     count: int
     digest: str  # of what the lines mean, however they were saved
+    exact: bool  # no line asks for an accept rule under which the drafter changes the text
 
     def encoded(self) -> Iterator[str]:
         """For `Line.decode`."""
@@ -47,7 +48,7 @@ class Input:
 
 @contextmanager
 def spooled(records: Iterable[tuple[int, Record | ForerunError]]) -> Iterator[Input]:
-    digest, count, noticed = hashlib.sha256(), 0, set[str]()
+    digest, count, noticed, exact = hashlib.sha256(), 0, set[str](), True
     file = tempfile.TemporaryFile("w+", encoding="ascii")  # noqa: SIM115
     try:
         try:
@@ -55,15 +56,16 @@ def spooled(records: Iterable[tuple[int, Record | ForerunError]]) -> Iterator[In
                 bad = isinstance(record, ForerunError)
                 own = {} if isinstance(record, ForerunError) else _known(record, noticed)
                 # An error's wording is left out, since it may differ in another release.
-                digest.update(json.dumps([number, own], sort_keys=True).encode())
+                digest.update(json.dumps([number, sorted(own.items())]).encode())
                 print(json.dumps([number, own, str(record) if bad else None]), file=file)
                 count += 1
+                exact &= own.get("accept") in (None, "exact")
             file.flush()
         except OSError as error:
             raise ForerunError(
                 f"cannot copy the input to {tempfile.gettempdir()} ({error.strerror}): set TMPDIR"
             ) from None
-        yield Input(file, count, digest.hexdigest())
+        yield Input(file, count, digest.hexdigest(), exact)
     finally:
         with suppress(OSError):  # it would try again to write what did not fit
             file.close()

@@ -27,7 +27,7 @@ class Output:
     def __init__(self, file: BinaryIO, name: str, source: Input, task: Task) -> None:
         self.totals: Counter[str] = Counter()  # of lines, errors and tokens
         self._file, self._name = file, name
-        self._stamp = f"{FORMAT}-{source.digest[:12]}-{task.digest[:12]}"
+        self._stamp = f"{FORMAT}-{source.digest[:12]}-{task.digest(source.exact)[:12]}"
         self._synced_at = time.monotonic()
         self._durable = False
 

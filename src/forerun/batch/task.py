@@ -11,14 +11,16 @@ from pathlib import Path
 from typing import Any
 
 from forerun.batch.lines import Line
+from forerun.drafting import DRAFT_WORDS
 from forerun.engine.job import Request
-from forerun.errors import ForerunError
+from forerun.errors import ForerunError, MachineError
 from forerun.llm import LLM, service_of
 from forerun.loading import DEFAULT_MODEL
 from forerun.records import concurrency_for, request_of
 
 Result = dict[str, Any]
 
+_DEFAULTS = {"model": DEFAULT_MODEL, "weights": "stored", "backend": "auto", "accept": "exact"}
 _SPEED_ONLY = ("threads", "cache_mb")
 _DRAFTING = ("draft", "draft_weights", "draft_tokens")
 
@@ -30,15 +32,14 @@ class Task:
     raw: bool
     concurrency: int | None
 
-    @property
-    def digest(self) -> str:
+    def digest(self, lines_are_exact: bool) -> str:
         """Of all that can change a text. Stored batches resume by it, so it must not change."""
-        exact = self.options.get("accept", "exact") == "exact"
+        exact = lines_are_exact and self.options.get("accept", "exact") == "exact"
         ignored = (*_SPEED_ONLY, *(_DRAFTING if exact else ()))
-        loading = {"model": DEFAULT_MODEL, "weights": "stored"} | self.loading_from_anywhere()
-        kept = {name: value for name, value in loading.items() if name not in ignored}
-        described = json.dumps([kept, self.options, self.raw], sort_keys=True)
-        return hashlib.sha256(described.encode()).hexdigest()
+        given = _DEFAULTS | self.loading_from_anywhere() | self.options | {"raw": self.raw}
+        # Only the names are sorted: the order inside a schema is the order of the reply.
+        kept = [(name, given[name]) for name in sorted(given) if name not in ignored]
+        return hashlib.sha256(json.dumps(kept).encode()).hexdigest()
 
     def loading_from_anywhere(self) -> dict[str, Any]:
         """With each folder's absolute path."""
@@ -47,6 +48,7 @@ class Task:
 
     def run(self, llm: LLM, encoded: Iterable[str]) -> Generator[Result, None, None]:
         service = service_of(llm)
+        service.request([0], self.options)  # a mistake here is not each line's
         lines, lines_ahead = tee(map(Line.decode, encoded))
 
         def request(line: Line) -> Request | ForerunError:
@@ -54,6 +56,8 @@ class Task:
                 if line.error:
                     raise ForerunError(line.error)
                 return request_of(service, line.record, line.number, self.options, self.raw)
+            except MachineError:
+                raise
             except ForerunError as error:
                 return error
 
@@ -68,7 +72,7 @@ class Task:
 def _absolute(name: Any) -> Any:
     if isinstance(name, list):
         return [_absolute(each) for each in name]
-    if name in ("", "auto", "none", "lookup", "recycle", "juror"):
+    if name in ("", *DRAFT_WORDS):
         return name
     file, colon, rest = name.rpartition(":") if ".py:" in name else (name, "", "")
     path = Path(file).expanduser()

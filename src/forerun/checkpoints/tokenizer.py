@@ -18,6 +18,7 @@ from forerun.errors import ForerunError, first_line
 from forerun.textfiles import read_json_object, read_text
 
 _BYTES_END = "<|end|>"
+_LONG_TEXT = 20_000
 
 # Byte-level BPE spells a printable byte as itself, and the others as the characters from 256 on.
 _UNPRINTABLE = [*range(33), *range(127, 161), 173]
@@ -85,6 +86,10 @@ class Tokenizer:
             raise ForerunError(
                 f"the text is not valid Unicode at character {error.start}"
             ) from None
+        if len(text) > _LONG_TEXT:  # only this form lets other threads run meanwhile
+            return list(
+                self._backend.encode_batch([text], add_special_tokens=add_special_tokens)[0].ids
+            )
         return list(self._backend.encode(text, add_special_tokens=add_special_tokens).ids)
 
     def encode_after(self, before: list[int], text: str) -> list[int]:

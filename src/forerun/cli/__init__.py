@@ -45,6 +45,8 @@ def main(arguments: list[str] | None = None) -> int:
         return _fail(str(error))
     except (KeyboardInterrupt, typer.Abort):
         return 130
+    except SystemExit as ending:  # typer's answer to a closed pipe, with a status that means more
+        return 141 if isinstance(ending.__context__, BrokenPipeError) else int(ending.code or 0)
     except typer.TyperException as error:
         return _fail(f"{error.format_message()} (see --help)")
     except OSError as error:

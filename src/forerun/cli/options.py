@@ -11,6 +11,7 @@ import typer
 
 from forerun.backends.placement import BACKENDS
 from forerun.cli.terminal import note
+from forerun.drafting import DRAFT_WORDS
 from forerun.errors import ForerunError
 from forerun.llm import LLM
 from forerun.loading import DEFAULT_MODEL, WEIGHTS, load
@@ -55,7 +56,7 @@ MODEL = {
     "model": Shared(str, f"A Hugging Face id or a folder. Default: {DEFAULT_MODEL}.", "NAME"),
     "draft": Shared(
         list[str],
-        "auto (default), none, lookup, recycle, juror, a model or head, file.py:Name. Repeatable.",
+        f"{', '.join(DRAFT_WORDS)}, a model, a head or file.py:Name. Default: auto. Repeatable.",
         "NAME",
     ),
     "weights": Shared(str, f"One of {', '.join(WEIGHTS)}. Default: stored.", "TYPE"),

@@ -9,7 +9,7 @@ from functools import partial
 from forerun.engine.events import Event, Reply
 from forerun.engine.job import Job, Listener, Request
 from forerun.engine.worker import Worker
-from forerun.errors import ForerunError, OutOfMemoryError
+from forerun.errors import ForerunError, MachineError
 
 _MOST_HELD = 4096  # results that wait for an earlier, slower one
 
@@ -73,6 +73,6 @@ class Conveyor:
 
 def _own(result: Reply | Exception) -> Result:
     """A failure that another try might not have ends the whole run."""
-    if isinstance(result, OutOfMemoryError) or not isinstance(result, Reply | ForerunError):
+    if isinstance(result, MachineError) or not isinstance(result, Reply | ForerunError):
         raise result
     return result

@@ -38,8 +38,8 @@ class Engine:
             self._evict(job)
 
     def step(self) -> None:
-        planner, clock = self.planner, self.planner.clock
-        began = clock()
+        planner = self.planner
+        began = planner.clock()
         decoding, prefilling = self._schedule()
         for job, count in prefilling:
             planner.prepare(job, count)
@@ -47,15 +47,8 @@ class Engine:
         plans = dict(zip(decoding, planner.plan(decoding, prefill_rows), strict=True))
         batch = {job: _tree_rows(job, plan) for job, plan in plans.items()}
         batch |= {job: _prompt_rows(job, count) for job, count in prefilling}
-
-        taps = tuple(sorted({*planner.taps, *(tap for job in batch for tap in job.request.taps)}))
-        started = clock()
-        outputs = self.target.model.forward(list(batch.values()), taps)
-        ended = clock()
-        rows = sum(len(entry.tokens) for entry in batch.values())
-        planner.costs.record(rows, ended - started, prefill=bool(prefilling))
-        plain_rows = prefill_rows + len(decoding)
-        plain_s = ended - started if rows == plain_rows else planner.costs.expected(plain_rows)
+        outputs, plain_s = self._pass(batch, prefill_rows, trees=len(plans))
+        spent_s = planner.clock() - began
 
         for (job, entry), output in zip(batch.items(), outputs, strict=True):
             if not entry.wanted:
@@ -64,7 +57,7 @@ class Engine:
             # A prompt's last row is the root of a tree without guesses.
             plan = plans.get(job) or Plan(Tree(entry.tokens[-1]))
             try:
-                self._advance(job, plan, output, plain_s, ended - began)
+                self._advance(job, plan, output, plain_s, spent_s)
             except Exception as error:  # a request's own processor fails that request alone
                 self.cancel(job)
                 job.listener(error)
@@ -85,12 +78,25 @@ class Engine:
             self.target.sequences.close(job.sequence)
             job.sequence = None
 
+    def _pass(
+        self, batch: dict[Job, Rows], prefill_rows: int, trees: int
+    ) -> tuple[list[Output], float]:
+        """Also returns the seconds that the pass would have taken without guesses."""
+        planner = self.planner
+        taps = tuple(sorted({*planner.taps, *(tap for job in batch for tap in job.request.taps)}))
+        started = planner.clock()
+        outputs = self.target.model.forward(list(batch.values()), taps)
+        seconds = planner.clock() - started
+        rows, plain_rows = sum(len(entry.tokens) for entry in batch.values()), prefill_rows + trees
+        planner.costs.record(rows, seconds, prefill=prefill_rows > 0)
+        return outputs, seconds if rows == plain_rows else planner.costs.expected(plain_rows)
+
     def _advance(
         self, job: Job, plan: Plan, output: Output, plain_s: float, spent_s: float
     ) -> None:
         assert job.sequence
         path, events = self._walk(job, plan, output)
-        before_root = len(job.sequence.pending) - len(plan.rows)
+        before_root = len(job.sequence.pending) - len(plan.nodes)  # a prompt's last chunk has some
         self._keep(job, output, [*range(before_root), *(before_root + row for row in path)])
         if path:
             self._record(job, plan, path, plain_s)
@@ -113,7 +119,7 @@ class Engine:
             stats.estimated_speedup = job.plain_s / max(stats.decode_s, 1e-9)
         # Guesses past the end of the reply were never put to the test.
         beyond = plan.children[path[-1]].get(job.context.tokens[-1])
-        tested = len(plan.rows) - 1 - (0 if beyond is None else plan.size_of(beyond))
+        tested = len(plan.nodes) - 1 - (0 if beyond is None else plan.size_of(beyond))
         stats.drafted += tested
         stats.accepted += len(path) - 1
         stats.rejected += tested - (len(path) - 1)
@@ -132,7 +138,7 @@ class Engine:
 
     def _walk(self, job: Job, plan: Plan, output: Output) -> tuple[list[int], list[Event]]:
         """Emits the target's token at the root, and goes on below it while that was guessed. The
-        path has the rows that gave a token."""
+        path has the rows that gave a token. sampling/accept.py has the rules that choose it."""
         path, events, row = [], [], 0
         while True:
             score = partial(self.target.score, output, row)
@@ -145,10 +151,10 @@ class Engine:
 
 def _tree_rows(job: Job, plan: Plan) -> Rows:
     assert job.sequence
-    if job.request.show_drafts and len(plan.rows) > 1:
+    if job.request.show_drafts and len(plan.nodes) > 1:
         best = plan.best_guesses()
         job.listener(Event(job.text.preview(best), best, draft=True))
-    return Rows(job.sequence, plan.tokens, plan.parents, wanted=len(plan.rows))
+    return Rows(job.sequence, plan.tokens, plan.parents, wanted=len(plan.nodes))
 
 
 def _prompt_rows(job: Job, count: int) -> Rows:

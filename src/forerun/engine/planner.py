@@ -107,7 +107,7 @@ class Planner:
             standing.speedup.add(len(outcome.path), spent_s / max(plain_s, 1e-9))
         emitted = job.context.tokens[-len(outcome.path) :]
         for row, token in zip(outcome.path, emitted, strict=True):
-            if (votes := nodes[plan.rows[row]].votes) and not job.fixed_chain:
+            if (votes := nodes[plan.nodes[row]].votes) and not job.fixed_chain:
                 self._calibrations[job.sampler.greedy].learn(votes, standing.moods, token)
             if row != outcome.path[-1]:
                 job.kept_by.update(

@@ -73,15 +73,15 @@ class Plan:
 
     def __init__(self, tree: Tree, chosen: Iterable[int] = ()) -> None:
         self.tree = tree
-        self.rows: list[int] = []  # each row's node
+        self.nodes: list[int] = []  # each row's node
         self.tokens: list[int] = []
         self.parents: list[int] = []
         self.children: list[dict[int, int]] = []  # token: row, best first
         included, stack = set(chosen), [(0, -1)]
         while stack:
             index, parent = stack.pop()
-            node, row = tree.nodes[index], len(self.rows)
-            self.rows.append(index)
+            node, row = tree.nodes[index], len(self.nodes)
+            self.nodes.append(index)
             self.tokens.append(node.token)
             self.parents.append(parent)
             self.children.append({})
@@ -93,7 +93,7 @@ class Plan:
     def best_guess(self, row: int) -> Guess | None:
         if not self.children[row]:
             return None
-        node = self.tree.nodes[self.rows[row + 1]]
+        node = self.tree.nodes[self.nodes[row + 1]]
         return Guess(node.token, node.drawn_from)
 
     def best_guesses(self) -> list[int]:

@@ -13,7 +13,7 @@ from collections.abc import Callable
 
 from forerun.engine.job import Job
 from forerun.engine.loop import Engine
-from forerun.errors import OutOfMemoryError
+from forerun.errors import MachineError
 
 _workers: "weakref.WeakSet[Worker]" = weakref.WeakSet()
 
@@ -76,7 +76,7 @@ class Worker:
 
 def _reportable(error: BaseException) -> Exception:
     if isinstance(error, MemoryError):
-        return OutOfMemoryError("out of memory: shorten the text, or use smaller weights")
+        return MachineError("out of memory: shorten the text, or use smaller weights")
     return error if isinstance(error, Exception) else RuntimeError(repr(error))
 
 

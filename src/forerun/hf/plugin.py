@@ -69,9 +69,11 @@ class Assisted:
         if model not in self._engines or self._engines[model][0] != setup:
             # Through a proxy, so that the user can free the model.
             proxy = weakref.proxy(model)
-            target = load_target(proxy, threads=self._threads, tokenizer=self._tokenizer)
             # No row may be evicted, since the caller can ask for the cache.
-            llm = target.with_draft(self._draft, cache_mb=math.inf, **self._options)
+            target = load_target(
+                proxy, threads=self._threads, tokenizer=self._tokenizer, cache_mb=math.inf
+            )
+            llm = target.with_draft(self._draft, **self._options)
             self._engines[model] = setup, service_of(llm).engine
         return self._engines[model][1]
 

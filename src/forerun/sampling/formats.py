@@ -13,6 +13,7 @@ MAX_SCHEMA_DEPTH = 64
 Schema = Mapping[str, Any]
 
 ANY_OBJECT: Schema = {"type": "object"}
+_LABELS = {"name", "description", "strict"}
 
 
 def schema_of(response_format: Mapping[str, Any]) -> Schema | None:
@@ -24,6 +25,8 @@ def schema_of(response_format: Mapping[str, Any]) -> Schema | None:
             return ANY_OBJECT
         case {"type": "json_schema", "json_schema": {"schema": Mapping() as schema}}:
             return checked_schema(schema, "response_format")
+        case {"type": "json_schema", "json_schema": {**named}} if named.keys() <= _LABELS:
+            return ANY_OBJECT
     raise ForerunError(
         'response_format must be {"type": "text"}, {"type": "json_object"} or '
         '{"type": "json_schema", "json_schema": {"schema": {...}}}',

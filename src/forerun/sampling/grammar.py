@@ -52,8 +52,21 @@ def marker_rule(marker: str, tokenizer: Tokenizer) -> str:
 
 
 def text_without(marker: str) -> str:
-    pattern = re.escape(marker).replace("/", r"\/")
-    return f"{ANYTHING} & ~/(?s:.*){pattern}(?s:.*)/"
+    return f"{ANYTHING} & ~({ANYTHING} {json.dumps(marker)} {ANYTHING})"
+
+
+def fault_in(rule: str) -> str | None:
+    """Why this rule could not be enforced."""
+    from llguidance import LLMatcher
+
+    failed, messages = LLMatcher.validate_grammar_with_warnings(f"start: it\nit: {rule}")
+    return _reason(messages[0]) if failed else None
+
+
+def _reason(error: str) -> str:
+    """Without the place in a grammar that the user never saw."""
+    words = re.split(r"\n +\d+ \| ", re.sub(r"^at \d+\(\d+\): ", "", error))[0].split()
+    return " ".join(words)[:300]
 
 
 class Grammars:
@@ -139,5 +152,5 @@ class Grammar:
 
     def _check(self) -> None:
         if self._matcher.is_error():
-            reason = re.sub(r"^at \d+\(\d+\): ", "", self._matcher.get_error().splitlines()[0])
-            raise ForerunError(f"{self._option} cannot be enforced: {reason:.300}", self._option)
+            reason = _reason(self._matcher.get_error())
+            raise ForerunError(f"{self._option} cannot be enforced: {reason}", self._option)

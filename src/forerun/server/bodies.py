@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Discriminator, Field, Tag, model_validator
+from pydantic import AliasChoices, BaseModel, ConfigDict, Discriminator, Field, Tag, model_validator
 
 MAX_CHOICES = 64  # `n` times the number of prompts
 MAX_MESSAGES = 4096
@@ -22,12 +22,14 @@ class _Loose(BaseModel):
 
 class TextPart(_Loose):
     type: str
-    text: str = ""
+    text: str = Field("", validation_alias=AliasChoices("text", "refusal"))
 
     @model_validator(mode="after")
     def _is_text(self) -> "TextPart":
         if self.type not in ("text", "refusal"):
             raise ValueError(f"{self.type!r:.40} is not supported, only text")
+        if "text" not in self.model_fields_set:
+            raise ValueError("a text part needs text")
         return self
 
 
@@ -102,6 +104,15 @@ class Body(BaseModel):
     stream_options: StreamOptions | None = None
     prediction: Prediction | str | None = None
     show_drafts: bool | None = None
+
+    # These change nothing in an answer.
+    metadata: Json | None = None
+    prompt_cache_key: str | None = None
+    prompt_cache_options: Json | None = None
+    prompt_cache_retention: str | None = None
+    safety_identifier: str | None = None
+    service_tier: str | None = None
+    store: bool | None = None
     user: str | None = None
 
     # These go to the library as they are.
@@ -133,16 +144,7 @@ class ChatBody(Body):
     tool_choice: Literal["none", "auto", "required"] | Json | None = None
     parallel_tool_calls: bool | None = None
 
-    # These change nothing in an answer.
-    metadata: Json | None = None
-    prompt_cache_key: str | None = None
-    prompt_cache_options: Json | None = None
-    prompt_cache_retention: str | None = None
-    safety_identifier: str | None = None
-    service_tier: str | None = None
-    store: bool | None = None
-
-    # These would, so only their defaults pass.
+    # These would change the answer, so only their defaults pass.
     audio: None = None
     function_call: None = None
     functions: None = None

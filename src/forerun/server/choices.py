@@ -25,22 +25,25 @@ class Choice(ABC):
     def opening(self) -> Json | None:
         return None
 
+    def take(self, event: Event) -> Json | None:
+        """Returns what the event adds to the text."""
+        if event.logprob and event.logprob.token_id not in self.request.end_tokens:
+            self._logprobs.append(event.logprob)
+        change = self._read(event)
+        if reply := event.reply:
+            self._ending = {"finish_reason": self._reason(reply), "forerun": _details(reply)}
+        return change
+
     def chunks(self, event: Event) -> list[Json]:
-        """The finish reason comes in a chunk of its own, as OpenAI sends it."""
-        shown = event.logprob and event.logprob.token_id not in self.request.end_tokens
-        logprobs = [event.logprob] if event.logprob and shown else []
-        self._logprobs += logprobs
-        chunks, change = [], self._read(event)
+        """Takes the event. The finish reason comes in a chunk of its own, as OpenAI sends it."""
+        known, chunks = len(self._logprobs), []
+        change, logprobs = self.take(event), self._logprobs[known:]
         if change or logprobs or self.request.show_drafts:
             chunks.append(self._choice(change or self._nothing(), logprobs or None))
         if self.request.show_drafts:
             marks = {"text": event.text, "accepted": event.accepted, "rejected": event.rejected}
             chunks[0]["forerun"] = marks
         if event.reply:
-            self._ending = {
-                "finish_reason": self._reason(event.reply),
-                "forerun": _details(event.reply),
-            }
             chunks.append(self._choice(self._nothing(), None) | self._ending)
         return chunks
 
@@ -57,8 +60,7 @@ class Choice(ABC):
         return "content_filter" if reply.finish_reason == "abstain" else reply.finish_reason
 
     @abstractmethod
-    def _read(self, event: Event) -> Json | None:
-        """Takes in the event, and returns what it adds."""
+    def _read(self, event: Event) -> Json | None: ...
 
     @abstractmethod
     def _nothing(self) -> Json: ...
@@ -112,7 +114,7 @@ class ChatChoice(Choice):
         return {"message": {"role": "assistant", **calls, **self._texts, "refusal": None}}
 
     def _reason(self, reply: Reply) -> str:
-        called = self._calls and reply.finish_reason == "stop"
+        called = self._calls and reply.finish_reason == "stop" and not self._splitter.inside_call
         return "tool_calls" if called else super()._reason(reply)
 
     def _spell(self, logprobs: list[Logprob], tokenizer: Tokenizer) -> Json:
@@ -131,15 +133,17 @@ class TextChoice(Choice):
     def __init__(self, index: int, request: Request, echoed: str, prompt_length: int) -> None:
         """`prompt_length`, in characters, is where the offsets start."""
         super().__init__(index, request)
-        self._text, self._start = echoed, prompt_length - len(echoed)
+        self._text, self._offset = echoed, prompt_length
         self._offsets: list[int] = []
 
     def opening(self) -> Json | None:
         return self._choice({"text": self._text}, None) if self._text else None
 
     def _read(self, event: Event) -> Json | None:
-        if len(self._offsets) < len(self._logprobs):
-            self._offsets.append(self._start + len(self._text))
+        if len(self._offsets) < len(self._logprobs) and self.request.tokenizer:
+            self._offsets.append(self._offset)
+            data = self.request.tokenizer.token_bytes(self._logprobs[-1].token_id)
+            self._offset += sum(byte >> 6 != 2 for byte in data)  # those that start a character
         self._text += event.text
         return {"text": event.text} if event.text else None
 

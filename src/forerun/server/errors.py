@@ -8,7 +8,7 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
-from forerun.errors import ForerunError, OutOfMemoryError, log
+from forerun.errors import ForerunError, MachineError, log
 from forerun.prompts import PromptTooLongError
 
 RETRY_AFTER_S = 2
@@ -29,7 +29,7 @@ class ApiError(Exception):
                 return error
             case PromptTooLongError():
                 return cls(400, str(error), code="context_length_exceeded")
-            case OutOfMemoryError():
+            case MachineError():
                 return cls(503, str(error))
             case ForerunError():
                 return cls(400, str(error), error._option)

@@ -79,8 +79,9 @@ class Exchange(Response):
     async def _whole(self, order: Order, run: AsyncRun) -> Json:
         async for burst in run.bursts():
             for index, event in burst:
-                order.choices[index].chunks(event)
-        choices, usage = [choice.whole() for choice in order.choices], self._usage(order, run.jobs)
+                order.choices[index].take(event)
+        choices = await run_in_threadpool(lambda: [choice.whole() for choice in order.choices])
+        usage = self._usage(order, run.jobs)
         return self._heading(order, order.whole_object) | {"choices": choices, "usage": usage}
 
     async def _stream(self, order: Order, run: AsyncRun, send: Send) -> None:

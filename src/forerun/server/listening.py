@@ -8,6 +8,8 @@ from fastapi import FastAPI
 
 from forerun.errors import ForerunError
 
+STALL_MS = 60_000
+
 
 def bind(host: str, port: int) -> socket.socket:
     """Done first, so that a taken port does not wait for a model to load. Until `run`, clients are
@@ -18,6 +20,10 @@ def bind(host: str, port: int) -> socket.socket:
         )[0]
         listener = socket.socket(family, kind, protocol)
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        if hasattr(
+            socket, "TCP_USER_TIMEOUT"
+        ):  # or a client that stops reading would stay for ever
+            listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, STALL_MS)
         listener.bind(address)
     except (OSError, UnicodeError) as error:
         reason = getattr(error, "strerror", None) or "not a host name"

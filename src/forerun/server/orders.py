@@ -44,6 +44,8 @@ def chat_order(service: Service, body: ChatBody) -> Order:
     if toolbox.callable and service.tokenizer:
         answer = schema_of(body.response_format) if body.response_format else None
         syntax = toolbox.syntax(service.tokenizer, answer)
+        if toolbox.required:
+            options["stop"] = None  # it could only break the call
         if toolbox.form.in_template:
             variables = body.chat_template_kwargs or {}
             options["chat_template_kwargs"] = variables | {"tools": toolbox.described()}
@@ -106,7 +108,8 @@ def _options(body: Body) -> Json:
 
 def _variants(first: Request, body: Body) -> list[Request]:
     """Choice i has the seed plus i. Guesses that are shown must not come from other clients."""
-    shown = bool(body.show_drafts and body.stream)
+    if (shown := bool(body.show_drafts)) and not body.stream:
+        raise ApiError(400, "show_drafts needs stream to be true", "show_drafts")
     first, seed = replace(first, show_drafts=shown, isolated=shown), first.options.seed
     seeds = [seed + i if seed + i < 2**64 else seed + i - 2**64 for i in range(body.n or 1)]
     return [replace(first, options=replace(first.options, seed=own)) for own in seeds]

@@ -21,7 +21,7 @@ class Splitter:
 
     def __init__(self, thoughts: Thoughts, toolbox: Toolbox) -> None:
         self._form = form = toolbox.form
-        self._heads = {form.head(function.name): function.name for function in toolbox.callable}
+        self._heads = {head: f.name for f in toolbox.callable for head in form.heads(f.name)}
         self._required = toolbox.required
         self._state: Callable[[], bool] = {
             Thoughts.NONE: self._answer,
@@ -35,6 +35,10 @@ class Splitter:
     @property
     def thinking(self) -> bool:
         return self._state == self._thoughts
+
+    @property
+    def inside_call(self) -> bool:
+        return self._state == self._arguments
 
     def push(self, text: str, last: bool) -> list[Piece]:
         self._unread, self._last, self._pieces = self._unread + text, last, []

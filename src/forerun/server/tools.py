@@ -6,7 +6,15 @@ from dataclasses import dataclass
 
 from forerun.checkpoints.tokenizer import Tokenizer
 from forerun.sampling.formats import ANY_OBJECT, Schema, checked_schema
-from forerun.sampling.grammar import ANYTHING, SPACE, Syntax, json_rule, marker_rule, text_without
+from forerun.sampling.grammar import (
+    ANYTHING,
+    SPACE,
+    Syntax,
+    fault_in,
+    json_rule,
+    marker_rule,
+    text_without,
+)
 from forerun.server.bodies import ChatBody, Function, Json
 from forerun.server.errors import ApiError
 
@@ -22,8 +30,12 @@ class Form:
     closing: str
     in_template: bool = True  # or else we describe the tools ourselves
 
-    def head(self, name: str) -> str:
-        return f'{{"name": "{name}", "{self.key}": '
+    def heads(self, name: str) -> list[str]:
+        """What comes before the arguments. With no opening, only that tells a call from an answer,
+        so the ways in which models stray from it are listed too."""
+        usual = f'{{"name": "{name}", "{self.key}": '
+        typed = f'{{"type": "function", {usual[1:]}'
+        return [usual] if self.opening else [usual, typed, usual.replace(" ", "")]
 
 
 QWEN = Form("<tool_call>", "arguments", "</tool_call>")
@@ -75,12 +87,11 @@ class Toolbox:
         """`answer` is what a reply without calls must fit."""
         form, rules = self.form, []
         for index, function in enumerate(self.callable):
-            schema = {**ANY_OBJECT, **function.parameters} if function.parameters else _NO_ARGUMENTS
-            lenient = not (self.required or function.strict)
-            rules.append(f'call_{index}: {json.dumps(form.head(function.name))} of_{index} "}}"')
-            rules.append(f"of_{index}: {json_rule(schema, lenient)}")
+            heads = " | ".join(map(json.dumps, form.heads(function.name)))
+            rules.append(f'call_{index}: ({heads}) arguments_{index} "}}"')
+            rules.append(f"arguments_{index}: {self._arguments(function)}")
         rules.append("call: " + " | ".join(f"call_{i}" for i in range(len(self.callable))))
-        rules += self._tagged(tokenizer) if form.opening else _bare(tokenizer)
+        rules += self._tagged(tokenizer) if form.opening else self._bare(tokenizer)
         if self.required:
             rules.append("answer: calls")
         elif answer is not None:
@@ -104,14 +115,24 @@ class Toolbox:
             f"TEXT: {text_without(self.form.opening)}",
         ]
 
+    def _bare(self, tokenizer: Tokenizer) -> list[str]:
+        tag = tokenizer.token_id(_PYTHON_TAG)
+        heads = (head for function in self.callable for head in self.form.heads(function.name))
+        return [
+            "calls: call" if tag is None else f"calls: <[{tag}]>? call",
+            "text_and_calls: calls",
+            f"TEXT: {ANYTHING} & ~(({' | '.join(map(json.dumps, heads))}) {ANYTHING})",
+        ]
 
-def _bare(tokenizer: Tokenizer) -> list[str]:
-    tag = tokenizer.token_id(_PYTHON_TAG)
-    return [
-        "calls: call" if tag is None else f"calls: <[{tag}]>? call",
-        "text_and_calls: calls",
-        rf'TEXT: {ANYTHING} & ~/\{{\s*"(name"|type": "function")(?s:.*)/',
-    ]
+    def _arguments(self, function: Function) -> str:
+        schema = {**ANY_OBJECT, **function.parameters} if function.parameters else _NO_ARGUMENTS
+        lenient = not (self.required or function.strict)
+        rule = json_rule(schema, lenient)
+        if (fault := fault_in(rule)) and not lenient:
+            raise ApiError(
+                400, f"the schema of {function.name} cannot be enforced: {fault}", "tools"
+            )
+        return json_rule(ANY_OBJECT) if fault else rule
 
 
 def _choice(choice: str | Json, names: list[str]) -> tuple[str, list[str]]:
