@@ -10,9 +10,10 @@ chat: .venv/.base
 	@$(BIN)/forerun chat $(ARGS)
 
 test: lint
-	$(BIN)/pytest -q
+	$(BIN)/pytest -q -n 2 --dist loadfile
 
 test-full: test
+	$(BIN)/pip install --quiet 'ray[data]>=2.50'
 	$(BIN)/pytest -q -m slow
 
 lint: .venv/.dev
@@ -40,5 +41,5 @@ format: .venv/.dev
 # torch comes first and by itself: as another package's dependency it brings gigabytes of CUDA.
 .venv/.dev: .venv/.tools pyproject.toml $(NATIVE)
 	$(BIN)/pip install --quiet torch==2.13.0
-	PATH="$(abspath $(BIN)):$$PATH" $(BUILD) -Ccmake.define.FORERUN_WERROR=ON -e '.[dev,ray,server]'
+	PATH="$(abspath $(BIN)):$$PATH" $(BUILD) -Ccmake.define.FORERUN_WERROR=ON -e '.[dev,server]'
 	@touch $@ .venv/.base

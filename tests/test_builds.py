@@ -99,3 +99,8 @@ def test_an_install_runs_outside_the_checkout_without_torch(tmp_path, source):
         tools / "forerun", "generate", "The capital of France?", *options, cwd=tmp_path
     )
     assert "Paris" in json.loads(reply)["text"]
+    assert list((tmp_path / "env").rglob("forerun/server/page/page.js"))
+    assert (
+        ".[server]"
+        in subprocess.run([tools / "forerun", "serve"], capture_output=True, text=True).stderr
+    )

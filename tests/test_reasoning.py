@@ -162,3 +162,11 @@ def test_the_command(run, refused):
     assert "Varentropy" in run(*options, "--select=entropy")[1]
     assert "branches must" in refused(*options, "--branches=0")
     assert "regular expression" in refused(*options, "--answer-pattern=(")
+
+
+def test_the_prompts_pages_are_held_once(gpt2):
+    pages, held = gpt2.model.pages.holders, []
+    before = len(pages)
+    llm = gpt2.with_draft("none")
+    llm.reason(" word" * 330, max_tokens=6, progress=lambda *_: held.append(len(pages) - before))
+    assert 6 <= max(held) <= 6 + 8  # each branch copies only the page that it writes to
