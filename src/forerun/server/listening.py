@@ -8,7 +8,7 @@ from fastapi import FastAPI
 
 from forerun.errors import ForerunError
 
-STALL_MS = 60_000
+STALL_MS = 60_000  # then the kernel drops a client that has stopped reading
 
 
 def bind(host: str, port: int) -> socket.socket:
@@ -20,9 +20,7 @@ def bind(host: str, port: int) -> socket.socket:
         )[0]
         listener = socket.socket(family, kind, protocol)
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        if hasattr(
-            socket, "TCP_USER_TIMEOUT"
-        ):  # or a client that stops reading would stay for ever
+        if hasattr(socket, "TCP_USER_TIMEOUT"):
             listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, STALL_MS)
         listener.bind(address)
     except (OSError, UnicodeError) as error:
