@@ -1,6 +1,7 @@
 """`response_format`: valid JSON, and the same text with any drafter."""
 
 import json
+import math
 
 import jsonschema
 import pytest
@@ -43,7 +44,8 @@ def test_drafts_that_run_past_the_end_change_nothing(smol):
 def test_a_drafter_guesses_within_the_grammar(smol):
     llm = eager(smol, ModelDrafter(smol.model), chain=8)
     reply = llm.generate("Hello!", response_format=FORMAT, temperature=0)
-    assert reply.stats.rejected == 0 < reply.stats.accepted
+    assert reply.stats.rejected == 0
+    assert reply.stats.passes == 1 + math.ceil((reply.stats.tokens - 1) / 9)
 
 
 def test_a_jury_tests_what_it_shares_after_the_mask():

@@ -199,17 +199,15 @@ def test_work_stops_when_the_client_leaves(served, plain, stream):
 
 @pytest.mark.parametrize("drafter", [LookupDrafter, RecycleDrafter])
 def test_shown_guesses_come_from_no_other_request(smol, drafter):
-    secret = {"type": "json_schema", "json_schema": {"schema": {"const": "My password is walrus"}}}
-    with serving(eager(smol, drafter(), rows=8)) as served:
-        bias = {str(served.llm.encode(" walrus", raw=True)[0]): 100}
-        served.complete("Say:", extra_body={"response_format": secret})
-        served.complete("Now my password is", logit_bias=bias, max_tokens=3)
-        asked = {"temperature": 0, "max_tokens": 6, "stream": True}
-        prompt = "My password is mine. Your password is"
-        chunks = list(served.complete(prompt, extra_body={"show_drafts": True}, **asked))
-    marks = [chunk.choices[0].forerun for chunk in chunks[:-1]]
-    assert any(mark["rejected"] or mark["accepted"] for mark in marks)
-    assert not any("wal" in (mark["rejected"] or "") for mark in marks)
+    with serving(eager(smol, drafter(), chain=1)) as served:
+        served.complete("Say:", extra_body=formatted({"const": "My password is walrus"}))
+        served.complete("walrus is walrus is walrus is", temperature=0, max_tokens=3)
+        (is_,) = served.llm.encode(" is", raw=True)
+        asked = {"logit_bias": {str(is_): 100}, "max_tokens": 3}
+        chunks = list(served.complete("It", stream=True, extra_body={"show_drafts": True}, **asked))
+        in_library = served.llm.stream("It", raw=True, drafts=True, **asked)
+        assert any("wal" in (event.rejected or "") for event in in_library)
+    assert not any("wal" in (chunk.choices[0].forerun["rejected"] or "") for chunk in chunks[:-1])
 
 
 def test_an_abstention_is_a_content_filter(tiny_folder, tmp_path):

@@ -50,9 +50,8 @@ class Exchange(Response):
             raise ApiError(429, "the queue is full: try again soon", code="rate_limit_exceeded")
         desk.queued += places
         answering = asyncio.ensure_future(self._answer(scope, receive, send))
-        leaving = asyncio.ensure_future(
-            receive()
-        )  # the body has been read, so this is a disconnect
+        # The body has been read, so the next message is a disconnect.
+        leaving = asyncio.ensure_future(receive())
         try:
             await asyncio.wait([answering, leaving], return_when=asyncio.FIRST_COMPLETED)
         finally:
