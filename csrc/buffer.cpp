@@ -14,12 +14,14 @@ namespace forerun {
 
 constexpr size_t kHugePage = size_t{2} << 20;
 constexpr size_t kCacheLine = 64;
+// The heap would keep what is freed, and pages of the cache come and go in any order.
+constexpr size_t kLeastMapped = size_t{128} << 10;
 constexpr size_t kSharedBytes = size_t{64} << 20;
 constexpr size_t kLeastShared = size_t{64} << 10;  // a tiny model should not take a huge page
 
 Buffer::Buffer(size_t bytes) : size_(bytes) {
   if (bytes > size_t{1} << 46) throw std::bad_alloc();
-  if (bytes < kHugePage) {
+  if (bytes < kLeastMapped) {
     void* memory = nullptr;
     if (posix_memalign(&memory, kCacheLine, bytes ? bytes : 1)) throw std::bad_alloc();
     data_ = static_cast<uint8_t*>(std::memset(memory, 0, bytes));

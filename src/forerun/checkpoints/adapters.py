@@ -86,9 +86,8 @@ def _update(module: str, tensors: Tensors, config: Config) -> Update:
     ):
         raise ForerunError(f"{config.owner} is damaged at {module:.100}: download it again")
     for part, tensor in zip("AB", (down, up), strict=True):
-        tensors.get(
-            f"base_model.model.{module}.lora_{part}.weight", *tensor.shape
-        )  # checks its type
+        name = f"base_model.model.{module}.lora_{part}.weight"
+        tensors.get(name, *tensor.shape)  # checks its type
     alphas = config.get("alpha_pattern", {})
     if not isinstance(alphas, dict) or not all(re.fullmatch(r"[\w.]+", key) for key in alphas):
         raise _not_plain(config.owner, "regular expressions in alpha_pattern")
