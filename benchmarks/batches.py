@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import math
 import subprocess
 import sys
 import tempfile
@@ -11,6 +12,7 @@ from pathlib import Path
 import workload
 from workload import DRAFT, TARGET
 
+from forerun.llm import service_of
 from forerun.loading import load_target
 
 TOKENS = 64
@@ -18,10 +20,11 @@ PEER_STEPS = 12  # each costs the same
 
 
 def ours(llm, prompts, concurrency):
+    service_of(llm).engine.target.sequences.idle_bytes = math.inf
     llm.generate_many(prompts, max_tokens=2)  # so that only decoding is left to time
     started = time.perf_counter()
     replies = llm.generate_many(prompts, concurrency=concurrency, temperature=0, max_tokens=TOKENS)
-    return sum(reply.stats.tokens for reply in replies) / (time.perf_counter() - started)
+    return sum(reply.stats.tokens for reply in replies), time.perf_counter() - started
 
 
 def theirs(prompts, dtype):
@@ -48,11 +51,20 @@ def theirs(prompts, dtype):
 
 
 def speed(arguments):
-    loaded, prompts = load_target(TARGET), workload.eights(arguments)[0]
-    for name, concurrency in (("One at a time", 1), ("Eight at once", 8)):
-        print(
-            f"| {name} | {ours(loaded.with_draft('auto'), prompts, concurrency):.1f} |", flush=True
-        )
+    """Eight at once is timed between the halves of one at a time, against the machine's drift."""
+    loaded, runs = load_target(TARGET), {1: [], 8: []}
+    prompts = [prompt for eight in workload.eights(arguments) for prompt in eight]
+    for concurrency, part in ((1, prompts[::2]), (8, prompts), (1, prompts[1::2])):
+        runs[concurrency].append(ours(loaded.with_draft("auto"), part, concurrency))
+    for concurrency, measured in runs.items():
+        tokens, seconds = map(sum, zip(*measured, strict=True))
+        print(f"| {concurrency} at once | {tokens / seconds:.1f} |")
+
+
+def peer(arguments):
+    prompts = workload.eights(arguments)[0]
+    tokens, seconds = ours(load_target(TARGET).with_draft("auto"), prompts, 8)
+    print(f"| Forerun | {tokens / seconds:.1f} |", flush=True)
     for dtype in ("bfloat16", "float32"):
         print(f"| transformers, {dtype} | {theirs(prompts, dtype):.1f} |", flush=True)
 
@@ -73,7 +85,7 @@ def memory(arguments):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("part", choices=["speed", "memory"])
+    parser.add_argument("part", choices=["speed", "peer", "memory"])
     workload.add_arguments(parser)
     arguments = parser.parse_args()
-    {"speed": speed, "memory": memory}[arguments.part](arguments)
+    {"speed": speed, "peer": peer, "memory": memory}[arguments.part](arguments)

@@ -1,5 +1,7 @@
 #include "matrix.h"
 
+#include <unistd.h>
+
 #include <algorithm>
 #include <bit>
 #include <cstring>
@@ -11,8 +13,15 @@ namespace {
 
 // A product runs in slabs of inputs, so that a slab's prepared rows, the group in use and the group
 // being prefetched fit a second-level cache together. Sums resume exactly from slab to slab.
-constexpr size_t kSlabInputBytes = 256 << 10;
-constexpr size_t kSlabGroupBytes = 256 << 10;
+size_t slab_bytes([[maybe_unused]] int rows) {
+  constexpr long kMost = 256 << 10;
+#ifdef _SC_LEVEL2_CACHE_SIZE
+  // A few rows read each weight once, so the cache's size is nothing to them.
+  static const long cache = sysconf(_SC_LEVEL2_CACHE_SIZE);
+  if (rows > 6 && cache > 0) return std::clamp(cache / 4, kMost / 2, kMost);
+#endif
+  return kMost;
+}
 
 float from_f32(float x) { return x; }
 float from_bf16(uint16_t x) { return std::bit_cast<float>(uint32_t{x} << 16); }
@@ -117,8 +126,8 @@ void Matrix::multiply(Rows in, Rows out, int rows, Buffer& scratch, ThreadPool& 
     for (int row = 0; row < rows; ++row) prepare(row, 0);
   }
 
-  const size_t fitting = std::min(kSlabInputBytes / block_stride,
-                                  kSlabGroupBytes / (kGroupPanels * kernels_.block_bytes));
+  const size_t fitting =
+      slab_bytes(rows) / std::max(block_stride, kGroupPanels * kernels_.block_bytes);
   const int slabs = divide_up(blocks_, std::max(int(fitting), 8));
   const int groups = divide_up(outputs_, kGroup);
   for (int slab = 0; slab < slabs; ++slab) {
