@@ -29,9 +29,22 @@ struct Blocks {
 
 #define LAMBDA(...) [&](__VA_ARGS__) __attribute__((always_inline))
 
+// A full, wide tile has no registers left for all its weights, but has for its inputs.
+template <int R, int V>
+constexpr bool kHoldsInputs = R < V && R * V == kAccumulators;
+
 // Calls add(sums[r][v], weights(v), input(r)) over the tile, loading each operand once.
 template <class Sum, int R, int V, class Weights, class Input, class Add>
 INLINE void outer_product(Sum (&sums)[R][V], Weights weights, Input input, Add add) {
+  if constexpr (kHoldsInputs<R, V>) {
+    decltype(input(0)) x[R];
+    UNROLL for (int r = 0; r < R; ++r) x[r] = input(r);
+    UNROLL for (int v = 0; v < V; ++v) {
+      const auto w = weights(v);
+      UNROLL for (int r = 0; r < R; ++r) add(sums[r][v], w, x[r]);
+    }
+    return;
+  }
   decltype(weights(0)) w[V];
   UNROLL for (int v = 0; v < V; ++v) w[v] = weights(v);
   UNROLL for (int r = 0; r < R; ++r) {
@@ -43,6 +56,11 @@ INLINE void outer_product(Sum (&sums)[R][V], Weights weights, Input input, Add a
 // sums[r][v] += weights(v) * *input(r)
 template <int R, int V, class Weights, class Input>
 INLINE void add_products(Floats (&sums)[R][V], Weights weights, Input input) {
+  if constexpr (kHoldsInputs<R, V>) {
+    return outer_product(
+        sums, weights, LAMBDA(int r) { return splat(*input(r)); },
+        LAMBDA(Floats & sum, Floats a, Floats b) { add_product(sum, a, b); });
+  }
   Floats w[V];
   UNROLL for (int v = 0; v < V; ++v) w[v] = weights(v);
   UNROLL for (int r = 0; r < R; ++r) {
