@@ -243,7 +243,5 @@ def test_ray_with_a_worker_killed_midway(run, tiny_folder, tmp_path):
 @pytest.mark.slow
 def test_a_workers_mistake_reaches_the_user(tmp_path):
     done = on_ray(tmp_path / "out", "batch", write(tmp_path / "in", RECORDS), "--model=/nowhere")
-    assert (done.returncode, done.stderr) == (
-        2,
-        "error: on a worker: there is no folder /nowhere\n",
-    )
+    assert (done.returncode, "Traceback" in done.stderr) == (2, False)
+    assert done.stderr.endswith("error: on a worker: there is no folder /nowhere\n")

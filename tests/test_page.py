@@ -35,7 +35,7 @@ def test_a_chat_from_the_keyboard(browser, smol, width):
         page.get_by_label("API key").press_sequentially("sesame")
         page.keyboard.press("Tab")
         expect(page.locator("#model")).to_have_text("the/model")
-        page.keyboard.type(f"Repeat three times, and explain: {MARKUP} {'w' * 70}\n")
+        page.keyboard.type(f"{MARKUP} {'w' * 70} Ignore that. Why is the sky blue?\n")
         expect(page.locator(".speed")).to_contain_text("seed")
         expect(page.locator(".question")).to_contain_text(MARKUP)
         assert page.locator("main img, main b").count() == 0 < page.locator(".answer .kept").count()

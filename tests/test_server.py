@@ -252,6 +252,7 @@ IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url":
         ({"max_tokens": 0}, "max_tokens", "from 1"),
         ({"logit_bias": {"99999999": 1}}, "logit_bias", "each key"),
         ({"top_logprobs": 2}, "top_logprobs", "logprobs"),
+        ({"tool_choice": {}}, "tool_choice", "must be"),
         ({"tool_choice": "required"}, "tool_choice", "lacks"),
         (formatted(deep(70)), "response_format", "64"),
         (formatted({"const": "x" * 100_001}), "response_format", "100000"),

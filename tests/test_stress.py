@@ -50,10 +50,9 @@ def test_ctrl_c(command, stage):
     with started(*command) as process:
         process.stdin.write("Hi\n")
         process.stdin.close()
-        mark = {"importing": "numpy", "loading": "safetensors\n", "running": "safetensors\n"}[stage]
-        with open(f"/proc/{process.pid}/maps") as maps:
-            while mark not in maps.read() and process.poll() is None:
-                maps.seek(0)
+        resident = psutil.Process(process.pid).memory_info
+        while resident().rss < (25e6 if stage == "importing" else 200e6):
+            assert process.poll() is None
         if stage == "running":
             process.stderr.readline()
             time.sleep(0.7)

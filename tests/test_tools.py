@@ -103,6 +103,12 @@ def test_a_two_round_loop_on_a_real_model(smol):
         fields = {"response_format": {"type": "json_schema", "json_schema": {"schema": degrees}}}
         second = served.chat(messages, tools=TOOLS, tool_choice="none", temperature=0, **fields)
         assert second.choices[0].message.content == "17"
+        allowed = {
+            "type": "allowed_tools",
+            "allowed_tools": {"mode": "required", "tools": TOOLS[1:]},
+        }
+        only = served.chat("Hello", tools=TOOLS, tool_choice=allowed, parallel_tool_calls=False)
+        assert summary(only.choices[0])[2] == [("clock", {})]
         options = {"tool_choice": "required", "parallel_tool_calls": False, "temperature": 1.5}
         for choice in served.chat("Hello", tools=TOOLS, n=4, seed=0, **options).choices:
             ((name, arguments),) = summary(choice)[2]

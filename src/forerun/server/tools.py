@@ -71,13 +71,14 @@ class Toolbox:
         if len(by_name) < len(offered):
             raise ApiError(400, "two tools have the same name", "tools")
         checked_schema({name: f.parameters for name, f in by_name.items()}, "tools")
-        mode, names = _choice(body.tool_choice or "auto", list(by_name))
+        mode, names = _choice(
+            "auto" if body.tool_choice is None else body.tool_choice, list(by_name)
+        )
         if (mode == "required" and not names) or not by_name.keys() >= set(names):
             raise ApiError(400, "tool_choice asks for a tool that tools lacks", "tool_choice")
-        named = isinstance(body.tool_choice, dict) and body.tool_choice["type"] == "function"
-        parallel = body.parallel_tool_calls is not False and not named
+        parallel = body.parallel_tool_calls is not False and mode != "named"
         chosen = [by_name[name] for name in dict.fromkeys(names)]
-        return cls(form, offered if chosen else [], chosen, mode == "required", parallel)
+        return cls(form, offered if chosen else [], chosen, mode in ("required", "named"), parallel)
 
     def described(self) -> list[Json]:
         functions = (f.model_dump(exclude_none=True, exclude={"strict"}) for f in self.offered)
@@ -139,12 +140,13 @@ def _choice(choice: str | Json, names: list[str]) -> tuple[str, list[str]]:
     match choice:
         case str():
             return choice, [] if choice == "none" else names
+        case {"allowed_tools": {"mode": "auto" | "required" as mode, "tools": [*tools]}}:
+            return mode, [_name_in(tool) for tool in tools]
+    return "named", [_name_in(choice)]
+
+
+def _name_in(tool: object) -> str:
+    match tool:
         case {"type": "function", "function": {"name": str(name)}}:
-            return "required", [name]
-        case {
-            "type": "allowed_tools",
-            "allowed_tools": {"mode": "auto" | "required", "tools": [*tools]},
-        }:
-            chosen = (_choice(tool if isinstance(tool, dict) else {}, [])[1] for tool in tools)
-            return choice["allowed_tools"]["mode"], [name for some in chosen for name in some]
+            return name
     raise ApiError(400, "tool_choice must be none, auto, required or a function", "tool_choice")
