@@ -12,10 +12,11 @@ from functools import partial
 
 import psutil
 import workload
-from workload import DRAFT, ROOT
+from workload import DRAFT, ROOT, TARGET
 
 import forerun
 from forerun.llm import service_of
+from forerun.loading import load_target
 
 sys.path.append(str(ROOT / "tests"))
 from serving import serving, serving_command
@@ -69,6 +70,28 @@ def speed(arguments):
         print(f"| {way} | {tokens / seconds:.1f} |")
 
 
+def turns(arguments):
+    """Eight at once, with drafts and without. A few per cent drown in the machine's drift, so here
+    the two engines take turns pass by pass, with no HTTP."""
+    loaded, seconds = load_target(TARGET), [0.0, 0.0]
+    engines = [loaded.with_draft(draft) for draft in ("none", "auto")]
+    for prompts in workload.eights(arguments):
+        services, jobs = [service_of(llm) for llm in engines], [[], []]
+        for llm, service, own in zip(engines, services, jobs, strict=True):
+            llm.generate_many(prompts, max_tokens=2)
+            service.worker.wait()
+            for prompt in prompts:
+                request = service.request(prompt, {"temperature": 0, "max_tokens": TOKENS})
+                own.append(service.job(request, lambda event: None))
+                service.engine.submit(own[-1])
+        while running := [index for index in (0, 1) if services[index].engine.jobs]:
+            behind = min(running, key=lambda i: sum(job.stats.tokens for job in jobs[i]))
+            started = time.perf_counter()
+            services[behind].engine.step()
+            seconds[behind] += time.perf_counter() - started
+    print(f"| Eight at once, against draft none | {seconds[0] / seconds[1]:.2f} |")
+
+
 def mixed_request(served, number):
     chance = random.Random(number)
     words = chance.choices(["rivers", "cats", "maths", "Paris", "bread", "rain", "music"], k=2)
@@ -114,7 +137,7 @@ def soak(arguments):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("part", choices=["speed", "soak"])
+    parser.add_argument("part", choices=["speed", "turns", "soak"])
     workload.add_arguments(parser)
     arguments = parser.parse_args()
-    {"speed": speed, "soak": soak}[arguments.part](arguments)
+    {"speed": speed, "turns": turns, "soak": soak}[arguments.part](arguments)
