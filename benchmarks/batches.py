@@ -1,6 +1,5 @@
 """Eight prompts at once against one at a time and transformers, and a long batch's memory."""
 
-import argparse
 import json
 import math
 import subprocess
@@ -84,8 +83,4 @@ def memory(arguments):
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("part", choices=["speed", "peer", "memory"])
-    workload.add_arguments(parser)
-    arguments = parser.parse_args()
-    {"speed": speed, "peer": peer, "memory": memory}[arguments.part](arguments)
+    workload.run_part(__doc__, speed, peer, memory)

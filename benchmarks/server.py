@@ -1,6 +1,5 @@
 """The server against the library, with eight clients, and under 2,000 mixed requests."""
 
-import argparse
 import json
 import random
 import sys
@@ -136,8 +135,4 @@ def soak(arguments):
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("part", choices=["speed", "turns", "soak"])
-    workload.add_arguments(parser)
-    arguments = parser.parse_args()
-    {"speed": speed, "turns": turns, "soak": soak}[arguments.part](arguments)
+    workload.run_part(__doc__, speed, turns, soak)

@@ -25,6 +25,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--per-task", type=int, default=2, help="the standard workload has 5")
 
 
+def run_part(description: str, *parts) -> None:
+    """Calls the function that the command line names."""
+    by_name = {part.__name__: part for part in parts}
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("part", choices=by_name)
+    add_arguments(parser)
+    arguments = parser.parse_args()
+    by_name[arguments.part](arguments)
+
+
 def standard_cases(arguments: argparse.Namespace) -> list[Case]:
     seen: Counter[str] = Counter()
     cases = []
