@@ -4,8 +4,9 @@ from dataclasses import dataclass, field
 
 from forerun.backends.model import Model, Rows, Sequence
 from forerun.backends.prefixes import PrefixCache
+from forerun.drafters.hindsight import Hindsight
 from forerun.engine.draft import Draft
-from forerun.engine.drafter import Context, Drafter
+from forerun.engine.drafter import Context, Drafter, Outcome
 
 # The model reads at most this much of the text. Further back, its reading and its attention cost
 # more than they add to what lookup finds there.
@@ -24,6 +25,7 @@ class _State:
     start: int  # the model reads the context from here
     draft: Draft | None = None
     rows: dict[int, int] = field(default_factory=dict)  # the draft's nodes: the pending rows
+    hindsight: Hindsight = field(default_factory=Hindsight)
 
 
 class ModelDrafter(Drafter):
@@ -37,8 +39,19 @@ class ModelDrafter(Drafter):
         work = [(draft, *entry) for draft in drafts if (entry := self._rows(draft))]
         outputs = self.model.forward([rows for _, _, rows in work]) if work else []
         for (draft, nodes, _), output in zip(work, outputs, strict=True):
-            for node, logits in zip(nodes, output.logits, strict=True):
-                draft.add_logits(node, logits)
+            hindsight = self._states[draft.context].hindsight
+            if len(output.logits) > len(nodes):
+                hindsight.pair_last(output.logits[0])
+            for node, logits in zip(nodes, output.logits[-len(nodes) :], strict=True):
+                # An eviction, which other requests cause, wipes out what hindsight goes by.
+                plain = draft.context.isolated
+                draft.add_logits(
+                    node, logits if plain else hindsight.corrected(draft, node, logits)
+                )
+
+    def observe(self, context: Context, outcome: Outcome) -> None:
+        if context in self._states and not context.isolated:
+            self._states[context].hindsight.observe(outcome)
 
     def backlog(self, context: Context) -> int:
         state = self._synced(context)
@@ -58,7 +71,7 @@ class ModelDrafter(Drafter):
         """The rows that give the frontier's logits, and the nodes that those belong to."""
         context = draft.context
         state = self._states.get(context)
-        tokens, parents, nodes = [], [], []
+        tokens, parents, nodes, before_root = [], [], [], False
         if state is None or state.draft is not draft:
             if (backlog := self.backlog(context)) > self.model.prefill_rows:
                 self.catch_up(context, backlog - 1)
@@ -66,6 +79,7 @@ class ModelDrafter(Drafter):
             tokens = self._unread(context, state)
             parents, nodes = list(range(-1, len(tokens) - 1)), [0]
             state.draft, state.rows = draft, {0: len(tokens) - 1}
+            before_root = len(tokens) > 1 and state.hindsight.lacks_last
         room = self.model.context_length - (len(context.tokens) - state.start)
         for node in draft.frontier:
             path, parent = draft.path(node), state.rows.get(draft.parent(node))
@@ -76,7 +90,8 @@ class ModelDrafter(Drafter):
                 tokens += self._known(path[-1:])
                 parents.append(parent)
                 nodes.append(node)
-        return (nodes, Rows(state.sequence, tokens, parents, len(nodes))) if nodes else None
+        rows = Rows(state.sequence, tokens, parents, before_root + len(nodes))
+        return (nodes, rows) if nodes else None
 
     def _synced(self, context: Context) -> _State:
         """Drops the rows of guesses that did not come true, and makes sure of room for new ones."""

@@ -1,0 +1,59 @@
+"""Corrects a draft model by its latest error, which every pass shows for free.
+
+What the target knows and the draft does not, such as the fact that is about to be stated, lifts the
+same tokens for several positions. So a share of the last difference between their logits is added
+to the draft's next ones. The difference after a rejected guess counts too: that row stood at the
+very position that is guessed next.
+"""
+
+import numpy as np
+
+from forerun.backends.model import Floats
+from forerun.engine.draft import Draft
+from forerun.engine.drafter import Outcome
+
+# Fitted by softmax regression, with SmolLM2-135M drafting for SmolLM2-1.7B.
+_SHARE = 0.25
+_FADING = 0.6  # for each level further down the tree
+
+
+class Hindsight:
+    """Of one request."""
+
+    def __init__(self) -> None:
+        self._own: dict[tuple[int, ...], Floats] = {}  # the draft's logits, by their node's path
+        self._pairs: list[tuple[Floats, Floats]] = []  # the target's logits, and the draft's
+        self._unpaired: Floats | None = None
+        self._error: Floats | None = None
+
+    def observe(self, outcome: Outcome) -> None:
+        own, last = self._own, outcome.path[-1]
+        path = tuple(outcome.tokens[row] for row in outcome.path[1:])
+        rows = {path: last}
+        if last in outcome.parents:
+            rejected = outcome.parents.index(last)
+            rows[(*path, outcome.tokens[rejected])] = rejected
+        self._pairs = [(outcome.logits[row], own[key]) for key, row in rows.items() if key in own]
+        self._unpaired = None if path in own else outcome.logits[last]
+        self._own, self._error = {}, None
+
+    @property
+    def lacks_last(self) -> bool:
+        """Whether the draft has yet to say what it expected in the last token's place."""
+        return self._unpaired is not None
+
+    def pair_last(self, logits: Floats) -> None:
+        assert self._unpaired is not None
+        self._pairs.append((self._unpaired, logits))
+
+    def corrected(self, draft: Draft, node: int, logits: Floats) -> Floats:
+        logits = self._own[tuple(draft.path(node))] = logits[: draft.vocab_size]
+        if self._pairs:
+            error = np.zeros_like(logits)
+            with np.errstate(invalid="ignore", over="ignore"):
+                for theirs, ours in self._pairs:
+                    error += theirs[: len(logits)] - ours[: len(logits)]
+            self._pairs, self._error = [], error if np.isfinite(error).all() else None
+        if self._error is None:
+            return logits
+        return logits + np.float32(_SHARE * _FADING ** draft.depth(node)) * self._error
