@@ -56,7 +56,7 @@ def test_the_address_and_undefined_behaviour_sanitizers_find_nothing(tmp_path):
         "LD_PRELOAD": " ".join(libraries),
         "ASAN_OPTIONS": "detect_leaks=0:allocator_may_return_null=1",
     }
-    tests = [ROOT / "tests" / name for name in ("test_kernels.py", "test_damaged_files.py")]
+    tests = [ROOT / f"tests/test_{name}.py" for name in ("kernels", "damaged_files", "textfiles")]
     assert " passed" in output_of(tools / "pytest", "-s", *tests, env=environment, cwd=tmp_path)
 
 

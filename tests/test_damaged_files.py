@@ -1,5 +1,5 @@
-"""A damaged checkpoint gives a reply or a clear error, never a crash. This file needs no torch, so
-it also runs under the sanitizers."""
+"""A damaged model, head or adapter gives a reply or a clear error, never a crash. This file needs
+no torch, so it also runs under the sanitizers."""
 
 import json
 from collections import Counter
@@ -9,6 +9,7 @@ import pytest
 import safetensors.numpy
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from support import shared_data
 
 import forerun
 
@@ -36,6 +37,10 @@ WEIGHTS = safetensors.numpy.save(
     }
 )
 
+ODD_VALUES = st.sampled_from(
+    [None, 0, -1, 1, 3, 8, 2**24, 2**70, 0.5, "8", [], [-1, 99], {}, {"c_fc": "x"}, True, 1e308]
+)
+
 
 def reply_from(folder, weights=WEIGHTS, config=CONFIG, kind="stored"):
     (folder / "config.json").write_text(json.dumps(config))
@@ -48,7 +53,6 @@ def reply_from(folder, weights=WEIGHTS, config=CONFIG, kind="stored"):
 def test_any_damage(tmp_path):
     outcomes = Counter()
     place = st.integers(0, len(WEIGHTS) - 1)
-    values = st.sampled_from([None, 0, -1, 1, 3, 8, 2**24, 2**70, 0.5, "8", [], {}, True, 1e308])
     keys = [
         *CONFIG,
         "head_dim",
@@ -66,7 +70,7 @@ def test_any_damage(tmp_path):
             ),
             max_size=3,
         ),
-        st.dictionaries(st.sampled_from(keys), values, max_size=1),
+        st.dictionaries(st.sampled_from(keys), ODD_VALUES, max_size=1),
         st.sampled_from(["stored", "bf16", "int8", "int4"]),
     )
     def check(damage, changes, kind):
@@ -80,6 +84,77 @@ def test_any_damage(tmp_path):
 
     check()
     assert set(outcomes) == {True, ("lines", 1)}
+
+
+TENSOR_FAULTS = [
+    lambda values: values,
+    lambda values: None,
+    lambda values: values[:-1],
+    lambda values: values[..., :0],
+    lambda values: values.T.copy(),
+    lambda values: values[None],
+    lambda values: values.ravel()[0, ...],
+    lambda values: np.full(values.shape, np.nan, np.float32),
+    lambda values: np.full(values.shape, -(2**40)),
+]
+
+
+def damage_and_run(files, config, tensors, **options):
+    """Spoils a setting or a tensor at a time. A text that is written must be the target's own."""
+    outcomes = Counter()
+
+    @settings(max_examples=120)
+    @given(
+        st.dictionaries(st.sampled_from(sorted(config)), ODD_VALUES, max_size=1),
+        st.sampled_from(sorted(tensors)),
+        st.just(TENSOR_FAULTS[0]) | st.sampled_from(TENSOR_FAULTS),
+    )
+    def check(changes, name, fault):
+        spoilt = tensors | {name: fault(tensors[name])}
+        files[0].write_text(json.dumps(config | changes))
+        safetensors.numpy.save_file({k: v for k, v in spoilt.items() if v is not None}, files[1])
+        try:
+            llm = forerun.load(draft_tokens=3, **options)
+            texts = [
+                llm.generate([1, 2, 1], max_tokens=6, seed=0, max_draft_tokens=most).token_ids
+                for most in (3, 0)
+            ]
+            outcomes[texts[0] == texts[1]] += 1
+        except forerun.ForerunError as error:
+            outcomes["lines", str(error).count("\n") + 1] += 1
+
+    check()
+    assert set(outcomes) == {True, ("lines", 1)}
+
+
+@pytest.mark.parametrize(
+    "kind", ["mlp-untied", "mlp-tied-scaled", "medusa", "eagle1", "eagle3", "eagle3-speculators"]
+)
+def test_any_damage_to_a_head(tmp_path, kind):
+    heads = shared_data("heads")
+    (weights,) = (heads / kind).glob("m*.safetensors")
+    damage_and_run(
+        (tmp_path / "config.json", tmp_path / weights.name),
+        json.loads((heads / kind / "config.json").read_text()),
+        safetensors.numpy.load_file(weights),
+        model=heads / "target",
+        draft=tmp_path,
+    )
+
+
+def test_any_damage_to_an_adapter(tmp_path):
+    (adapter := tmp_path / "adapter").mkdir()
+    reply_from(tmp_path)
+    config = {"peft_type": "LORA", "r": 2, "lora_alpha": 4, "fan_in_fan_out": True}
+    config |= dict.fromkeys(("use_rslora", "use_dora", "rank_pattern", "alpha_pattern"))
+    name = "base_model.model.transformer.h.0.mlp.c_fc.lora_{}.weight"
+    damage_and_run(
+        (adapter / "adapter_config.json", adapter / "adapter_model.safetensors"),
+        config | {"base_model_name_or_path": str(tmp_path)},
+        {name.format("A"): np.ones((2, 8), "f"), name.format("B"): np.ones((8, 2), "f")},
+        model=tmp_path,
+        jurors=[adapter],
+    )
 
 
 @pytest.mark.parametrize("length", [0, 5, 100, len(WEIGHTS) - 1])

@@ -13,13 +13,10 @@ import weakref
 
 import psutil
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from support import SMOL
 
 import forerun
 from forerun.llm import service_of
-from forerun.promptfiles import prompt_of, read_records
 
 ENDLESS = f"--model={SMOL}", '--logit-bias={"2": -100}', "--max-tokens=5000"
 LONG_PROMPT = "word " * 3000
@@ -132,30 +129,3 @@ def test_endless_input_is_refused_within_a_gigabyte(arguments, words):
     ):
         assert words in process.communicate(timeout=60)[1]
     assert process.returncode == 2
-
-
-_FRAGMENTS = [
-    *'[]{}",:\n\r\0\\ 1',
-    "\ufeff",
-    '"prompt"',
-    '"turns"',
-    '"messages"',
-    "\\ud800",
-    "9" * 5000,
-]
-
-
-@settings(max_examples=300)
-@given(
-    st.lists(st.sampled_from(_FRAGMENTS), max_size=14).map("".join),
-    st.sampled_from(["utf-8", "utf-16", "utf-16-be", "utf-32"]),
-    st.binary(max_size=2),
-)
-def test_any_file_of_prompts_is_read_or_refused(tmp_path, text, encoding, tail):
-    (tmp_path / "file").write_bytes(text.encode(encoding) + tail)
-    try:
-        records = [record for _, record in read_records(tmp_path / "file")]
-        outcomes = [prompt_of(r) for r in records if not isinstance(r, forerun.ForerunError)]
-    except forerun.ForerunError as error:
-        outcomes = [str(error)]
-    assert all(isinstance(outcome, str | list) for outcome in outcomes)

@@ -3,6 +3,8 @@
 import json
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from forerun import ForerunError, textfiles
 from forerun.promptfiles import prompt_of, read_records
@@ -66,3 +68,30 @@ def test_refusals_name_the_cause(tmp_path, read, monkeypatch):
             read(tmp_path / "file")
     with pytest.raises(ForerunError, match="cannot read"):
         read(tmp_path)
+
+
+_FRAGMENTS = [
+    *'[]{}",:\n\r\0\\ 1',
+    "\ufeff",
+    '"prompt"',
+    '"turns"',
+    '"messages"',
+    "\\ud800",
+    "9" * 5000,
+]
+
+
+@settings(max_examples=300)
+@given(
+    st.lists(st.sampled_from(_FRAGMENTS), max_size=14).map("".join),
+    st.sampled_from(["utf-8", "utf-16", "utf-16-be", "utf-32"]),
+    st.binary(max_size=2),
+)
+def test_any_file_of_prompts_is_read_or_refused(tmp_path, text, encoding, tail):
+    (tmp_path / "file").write_bytes(text.encode(encoding) + tail)
+    try:
+        records = [record for _, record in read_records(tmp_path / "file")]
+        outcomes = [prompt_of(r) for r in records if not isinstance(r, ForerunError)]
+    except ForerunError as error:
+        outcomes = [str(error)]
+    assert all(isinstance(outcome, str | list) for outcome in outcomes)
