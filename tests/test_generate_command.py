@@ -78,6 +78,7 @@ def test_drafts_are_marked_in_plain_text(run):
         (["hi", "--temperature=-1"], "temperature must"),
         (["hi", "--temperature=nan"], "temperature must"),
         (["hi", "--top-p=0"], "top_p must"),
+        (["hi", "--logprobs=2"], "add --json"),
         (["hi", "--max-tokens=0"], "max_tokens must"),
         (["hi", "--max-tokens=many"], "--max-tokens"),
         (["hi", "--accept=all"], "exact, rejection"),

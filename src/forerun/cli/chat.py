@@ -28,6 +28,8 @@ def chat(
     """Hold a conversation."""
     if raw and system is not None:
         raise ForerunError("--system needs a chat prompt, so not --raw")
+    if "logprobs" in request:
+        raise ForerunError("a chat cannot show --logprobs: use `forerun generate --json`")
     llm = options.load_and_announce(loading)
     if not llm.has_tokenizer:
         raise ForerunError("this model has no tokenizer: use `forerun generate --prompt-ids`")

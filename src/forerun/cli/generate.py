@@ -35,6 +35,8 @@ def generate(
     given = read_prompt(prompt, prompt_ids, system, raw)
     if show_drafts and (as_json or trace):
         raise ForerunError("--show-drafts marks text: for the guesses as JSON, give --trace alone")
+    if "logprobs" in request and not (as_json or trace):
+        raise ForerunError("--logprobs are printed as JSON: add --json")
     llm = options.load_and_announce(loading)
     if as_json or trace:
         with closing(llm.stream(given, raw=raw, trace=trace, **request)) as events:
