@@ -15,6 +15,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from pathlib import Path
 
+import numpy as np
 import random_model
 import workload
 from workload import DRAFT, ROOT, TARGET
@@ -52,21 +53,10 @@ def compare(loaded, cases, draft="auto", **options):
 
 
 def never_slower(what, loaded, cases, draft="auto", **options):
-    """A few per cent drown in the machine's drift, so the two engines take turns pass by pass."""
     services = [service_of(loaded.with_draft(choice)) for choice in ("none", draft)]
-    seconds = defaultdict(lambda: [0.0, 0.0])
+    seconds = defaultdict(lambda: np.zeros(2))
     for case in cases:
-        jobs = []
-        for service in services:
-            request = service.request(case.prompt, DEFAULTS | options)
-            jobs.append(service.job(request, lambda event: None))
-            service.engine.submit(jobs[-1])
-        while running := [index for index in (0, 1) if not jobs[index].finish_reason]:
-            behind = min(running, key=lambda i: (jobs[i].stats.tokens, -jobs[i].unread))
-            started = time.perf_counter()
-            services[behind].engine.step()
-            seconds[case.task][behind] += time.perf_counter() - started
-        assert jobs[0].context.tokens == jobs[1].context.tokens
+        seconds[case.task] += workload.take_turns(services, [case.prompt], DEFAULTS | options)
     worst = min(plain / drafted for plain, drafted in seconds.values())
     show(f"{what}: the worst task's whole requests", worst, at_least=0.95)
 

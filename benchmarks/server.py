@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import partial
 
+import numpy as np
 import psutil
 import workload
 from workload import DRAFT, ROOT, TARGET
@@ -70,24 +71,15 @@ def speed(arguments):
 
 
 def turns(arguments):
-    """Eight at once, with drafts and without. A few per cent drown in the machine's drift, so here
-    the two engines take turns pass by pass, with no HTTP."""
-    loaded, seconds = load_target(TARGET), [0.0, 0.0]
+    """Eight at once, with drafts and without, and with no HTTP."""
+    loaded, seconds = load_target(TARGET), np.zeros(2)
     engines = [loaded.with_draft(draft) for draft in ("none", "auto")]
+    services = [service_of(llm) for llm in engines]
     for prompts in workload.eights(arguments):
-        services, jobs = [service_of(llm) for llm in engines], [[], []]
-        for llm, service, own in zip(engines, services, jobs, strict=True):
+        for llm, service in zip(engines, services, strict=True):
             llm.generate_many(prompts, max_tokens=2)
             service.worker.wait()
-            for prompt in prompts:
-                request = service.request(prompt, {"temperature": 0, "max_tokens": TOKENS})
-                own.append(service.job(request, lambda event: None))
-                service.engine.submit(own[-1])
-        while running := [index for index in (0, 1) if services[index].engine.jobs]:
-            behind = min(running, key=lambda i: sum(job.stats.tokens for job in jobs[i]))
-            started = time.perf_counter()
-            services[behind].engine.step()
-            seconds[behind] += time.perf_counter() - started
+        seconds += workload.take_turns(services, prompts, {"temperature": 0, "max_tokens": TOKENS})
     print(f"| Eight at once, against draft none | {seconds[0] / seconds[1]:.2f} |")
 
 

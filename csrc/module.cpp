@@ -137,6 +137,7 @@ void bind_program(nb::module_& m) {
                        std::shared_ptr<Cache> cache) {
         return std::make_shared<Program>(kernels_named(kernels), pool, cache);
       }))
+      .def_prop_ro("attention_seconds", &Program::attention_seconds)
       .def("add_register", &Program::add_register)
       .def("add_rotation", &Program::add_rotation)
       .def("input", &Program::input)

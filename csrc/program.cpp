@@ -163,6 +163,7 @@ void Program::attend(View out, View query, View key, View value, int layer, int 
               layer >= 0 && layer < cache_->layers() && window >= 0,
           "attention's operands do not fit the cache");
   operations_.push_back([=, this](Run& run) {
+    const auto started = std::chrono::steady_clock::now();
     // Keys and values are written first and read back rounded, so prefill equals decoding.
     pool_->run(cache_->heads(), [&](int head, int) {
       for (const Pass::Sequence& sequence : run.pass.sequences) {
@@ -174,6 +175,7 @@ void Program::attend(View out, View query, View key, View value, int layer, int 
       }
     });
     run_attention(run.pass, out, query, layer, window, scale);
+    attention_time_ += std::chrono::steady_clock::now() - started;
   });
 }
 

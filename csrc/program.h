@@ -3,6 +3,7 @@
 // make a kernel leave its memory.
 #pragma once
 
+#include <chrono>
 #include <functional>
 #include <memory>
 #include <mutex>
@@ -62,6 +63,8 @@ class Program {
   std::vector<Table> run(const std::vector<Segment>& segments,
                          const std::vector<InputTable>& inputs);
 
+  double attention_seconds() const { return attention_time_.count(); }  // over all runs
+
  private:
   struct Register {
     int width;
@@ -102,6 +105,7 @@ class Program {
   std::vector<Operation> operations_;
   size_t input_count_ = 0;
   Buffer prepared_, attention_scratch_;
+  std::chrono::duration<double> attention_time_{};
 };
 
 }  // namespace forerun

@@ -79,7 +79,9 @@ void multiply(const Product& job) {
   const int most = job.rows <= kTileRows ? kTileRows : kSharedTileRows;
   const int count = (job.rows + most - 1) / most;
   for (int index = 0, row = 0; index < count; ++index) {
-    const int rows = (job.rows - row) / (count - index);
+    int rows = (job.rows - row) / (count - index);
+    // 2 and 5 beat 3 and 4 by 8% on AVX2, where three rows fill the registers.
+    if (kTileRows == 6 && job.rows == 7 && index == 0) rows = 2;
     with_constant<kTileRows>(
         rows, [&](auto r) { multiply_tile<Format, decltype(r)::value>(job, {row, index, count}); });
     row += rows;

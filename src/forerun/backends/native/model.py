@@ -44,6 +44,10 @@ class NativeGraph(Model):
         self.busy_rows = max(Model.busy_rows, 4 * threads)
         self.backend = f"native {machine.kernels}, {threads} thread{'s' * (threads > 1)}"
 
+    @property
+    def attention_seconds(self) -> float:
+        return sum(program.attention_seconds for _, program in self._programs.values())
+
     def new_sequence(self) -> PagedSequence:
         return PagedSequence(self.pages, [], [])
 
