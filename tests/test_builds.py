@@ -3,6 +3,7 @@
 import json
 import os
 import platform
+import shlex
 import shutil
 import subprocess
 import sys
@@ -100,7 +101,6 @@ def test_an_install_runs_outside_the_checkout_without_torch(tmp_path, source):
     )
     assert "Paris" in json.loads(reply)["text"]
     assert list((tmp_path / "env").rglob("forerun/server/page/page.js"))
-    assert (
-        ".[server]"
-        in subprocess.run([tools / "forerun", "serve"], capture_output=True, text=True).stderr
-    )
+    refusal = subprocess.run([tools / "forerun", "serve"], capture_output=True, text=True).stderr
+    output_of(*shlex.split(refusal.partition(": run ")[2]), cwd=tmp_path)
+    output_of(tools / "python", "-c", "import forerun.server.app")

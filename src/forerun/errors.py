@@ -1,6 +1,8 @@
 """How problems reach the user: one exception type, and notices that stop nothing."""
 
 import logging
+import shlex
+import sys
 from importlib.util import find_spec
 
 log = logging.getLogger("forerun")
@@ -25,7 +27,9 @@ def first_line(error: BaseException) -> str:
 
 
 def missing_extra(purpose: str, extra: str) -> ForerunError:
-    return MachineError(f'{purpose} needs an extra: in a checkout, run pip install ".[{extra}]"')
+    # This Python's own pip keeps the installed Forerun, wherever it came from, and adds the rest.
+    command = shlex.join([sys.executable, "-m", "pip", "install", f"forerun[{extra}]"])
+    return MachineError(f"{purpose} needs an extra: run {command}")
 
 
 def require_extra(purpose: str, extra: str, *modules: str) -> None:

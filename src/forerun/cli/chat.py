@@ -13,6 +13,7 @@ from forerun.llm import LLM
 from forerun.prompts import Prompt
 from forerun.textfiles import stream_lines
 
+_HELP = "Ctrl-C stops a reply, /clear starts afresh, and quit or Ctrl-D leaves."
 _FAREWELLS = ("quit", "exit", "q", "/quit", "/exit")
 _BASE_MODEL_TOKENS = 100  # a base model seldom stops by itself
 
@@ -46,6 +47,8 @@ def chat(
         if command == "/clear":
             conversation.clear()
             note("the conversation is cleared")
+        elif command == "/help":
+            note(_HELP)
         elif command:
             try:
                 prompt = line if raw else conversation.prompt_for(line)
@@ -76,7 +79,7 @@ def _typed_lines() -> Iterator[str]:
     from prompt_toolkit.output import create_output
 
     session: PromptSession[str] = PromptSession(output=create_output(sys.stderr))
-    note("Ctrl-C stops a reply, /clear starts afresh, and quit or Ctrl-D leaves.")
+    note(_HELP)
     while True:
         try:
             yield session.prompt([("bold", "\n> ")])
