@@ -4,14 +4,17 @@ import shutil
 import signal
 import subprocess
 import sys
-from itertools import islice
+from itertools import cycle, islice
+from unittest.mock import ANY
 
 import numpy as np
 import pytest
+import safetensors.torch
 import torch
 from support import SMOL, tiny_model
 
 import forerun
+from forerun.backends.model import Rows
 from forerun.checkpoints.head_graphs import TargetShape
 from forerun.engine.draft import Draft
 from forerun.loading import load_target
@@ -19,6 +22,7 @@ from forerun.training import run as training
 from forerun.training.corpus import Corpus, collate, write_shard
 from forerun.training.export import write_head
 from forerun.training.folder import Folder, write_whole
+from forerun.training.muon import Muon
 from forerun.training.replies import Replies
 from forerun.training.trainer import Trainer
 
@@ -118,6 +122,19 @@ def test_prompts_from_a_file_are_split_for_holding_out(target, tmp_path, caplog)
     assert all(text.tokens[0] == text.tokens[1] for text in corpus.training)
     assert "left out 1 prompts" in caplog.text
 
+    # Format 1, which users have on disk: a change needs a new number and a migration.
+    work = tmp_path / "head/training"
+    described = {"format": 1, "kind": "medusa", "model": str(target), "data": ANY}
+    assert json.loads((work / "run.json").read_text()) == described
+    shard = safetensors.torch.load_file(work / "replies-00000.safetensors")
+    assert set(shard) == {"tokens", "lengths", "states", "seconds"}
+    saved = torch.load(work / "checkpoint.pt", weights_only=True)
+    assert set(saved) == {"student", "optimizers", "steps", "seconds", "best", "best_score"}
+    assert [set(optimizer["state"][0]) for optimizer in saved["optimizers"]] == [
+        {"step", "exp_avg", "exp_avg_sq"},
+        {"average"},
+    ]
+
 
 def test_a_chat_model_writes_its_own_prompts():
     loaded = load_target(SMOL, "int8")
@@ -129,6 +146,34 @@ def test_a_chat_model_writes_its_own_prompts():
         r"<\|im_start\|>user\n[^<]{10,}<\|im_end\|>\n<\|im_start\|>assistant\n$", prompt
     )
     assert example.states.shape == (len(example.tokens) - 1, 576)
+
+
+def test_replies_that_are_cut_short_are_kept_with_their_states():
+    loaded = load_target(SMOL, "int8")
+    replies = Replies(loaded, (-1,), 0)
+    encode = loaded.with_draft("none").encode
+    stream = replies.write(cycle([encode("Write a long story."), encode("Say yes.")]))
+    next(filter(None, stream))
+    examples = replies.cut_short()
+    stream.close()
+    assert len(examples) >= 3
+    for example in examples:
+        rows = Rows.chain(loaded.model.new_sequence(), example.tokens[:-1], 0)
+        assert np.array_equal(example.states, loaded.model.forward([rows], (-1,))[0].states[-1])
+
+
+@pytest.mark.parametrize("shape", [(24, 40), (40, 24)])
+def test_muon_in_f32_steps_as_torchs_does_in_bf16(shape):
+    torch.manual_seed(0)
+    ours, theirs = (torch.nn.Parameter(torch.zeros(shape)) for _ in range(2))
+    options = {"momentum": 0.9, "ns_steps": 4, "adjust_lr_fn": "match_rms_adamw"}
+    optimizers = Muon([ours], torch.float32), torch.optim.Muon([theirs], **options)
+    for _ in range(5):
+        ours.grad = theirs.grad = torch.randn(shape)
+        for optimizer in optimizers:
+            optimizer.param_groups[0]["lr"] = 0.5
+            optimizer.step()
+    assert (ours - theirs).norm() < 0.03 * theirs.norm()
 
 
 def test_a_folder_that_is_not_this_runs_is_left_alone(refused, target, tmp_path):

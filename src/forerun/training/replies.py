@@ -96,9 +96,22 @@ class Replies:
                 at_once = min(at_once + 4, self._most_at_once)
                 yield self._follow_up(*self._jobs.pop(key))
         finally:
-            for job, _ in self._jobs.values():
-                self._service.worker.cancel(job)
-            self._service.worker.wait()
+            self._stop()
+
+    def cut_short(self) -> list[Example]:
+        """Ends the writing with what the running replies have. In a short run that is most."""
+        self._stop()
+        examples = [
+            Example(job.context.tokens, job.context.prompt_length, np.vstack(states))
+            for job, opening in self._jobs.values()
+            if opening is None and (states := self._recorder.states.pop(job.context, None))
+        ]
+        return [e for e in examples if e.prompt_length < len(e.states) == len(e.tokens) - 1]
+
+    def _stop(self) -> None:
+        for job, _ in self._jobs.values():
+            self._service.worker.cancel(job)
+        self._service.worker.wait()
 
     def _invent(self) -> None:
         llm, opening = self._llm, self._random.choice(_OPENINGS)

@@ -89,7 +89,7 @@ class _Run:
             ids = self._encoded(prompts, corpus.count) if prompts else None
             replies = Replies(self._target, self._taps, self._seed + len(folder.shards()))
             with closing(replies.write(ids)) as examples:
-                self._store(examples, corpus, allowed)
+                self._store(replies, examples, corpus, allowed)
             corpus = Corpus(folder.shards())
         if not (corpus.training and corpus.held_out):
             raise ForerunError(
@@ -113,7 +113,9 @@ class _Run:
         random.Random(self._seed).shuffle(fitting)
         return itertools.islice(itertools.cycle(fitting), used, None)
 
-    def _store(self, examples: Iterator[Example | None], earlier: Corpus, allowed: float) -> None:
+    def _store(
+        self, replies: Replies, examples: Iterator[Example | None], earlier: Corpus, allowed: float
+    ) -> None:
         spent, tokens, over = earlier.seconds, earlier.reply_tokens, False
         while not over and self._folder.has_room():
             started, shard, size = time.monotonic(), [], 0
@@ -126,6 +128,7 @@ class _Run:
                     over = spent + seconds >= allowed
                     if over or size > _SHARD_BYTES or (shard and seconds > _SAVE_EVERY_S):
                         break
+                shard += replies.cut_short() if over else []
             finally:  # on Ctrl-C too
                 if shard:
                     write_shard(self._folder.next_shard(), shard, time.monotonic() - started)

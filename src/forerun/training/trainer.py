@@ -14,13 +14,13 @@ from forerun.checkpoints.config import Config
 from forerun.checkpoints.graph import Attend
 from forerun.checkpoints.head_graphs import TargetShape, design_of
 from forerun.training.corpus import Batch, Corpus, Text, batches, collate
+from forerun.training.muon import Muon
 from forerun.training.students import DEPTH, STUDENTS
 
 Tensor = torch.Tensor
 
 BATCH_ROWS = 1536
 _LEARNING_RATE = 3e-3
-_WEIGHT_DECAY = 0.1
 _WARMUP_STEPS = 10
 _DEPTH_WEIGHT = 0.7
 _TEACHER_TEMPERATURE = 0.7
@@ -105,16 +105,14 @@ class Trainer:
     def state(self) -> dict[str, Any]:
         return {
             "student": self.student.state_dict(),
-            "optimizers": {type(o).__name__: o.state_dict() for o in self._optimizers},
+            "optimizers": [optimizer.state_dict() for optimizer in self._optimizers],
             **{name: getattr(self, name) for name in ("steps", "seconds", "best", "best_score")},
         }
 
     def restore(self, state: dict[str, Any]) -> None:
         self.student.load_state_dict(state.pop("student"))
-        saved = state.pop("optimizers")
-        if list(saved) == [type(o).__name__ for o in self._optimizers]:  # or it is another machine
-            for optimizer in self._optimizers:
-                optimizer.load_state_dict(saved[type(optimizer).__name__])
+        for optimizer, saved in zip(self._optimizers, state.pop("optimizers"), strict=True):
+            optimizer.load_state_dict(saved)
         vars(self).update(state)
 
     def _teacher(self, batch: Batch, scored: Tensor | slice) -> Tensor:
@@ -169,11 +167,8 @@ def _has_bf16(device: str) -> bool:
 
 
 def _optimizers(parameters: list[Any], device: str) -> list[torch.optim.Optimizer]:
-    """Muon learns far more from little data than Adam, but it works in bf16."""
-    matrices = [p for p in parameters if p.ndim == 2 and _has_bf16(device)]
-    others = [p for p in parameters if not (p.ndim == 2 and _has_bf16(device))]
-    adam = torch.optim.AdamW(others, betas=(0.9, 0.95), weight_decay=0)
-    if not matrices:
-        return [adam]
-    options = {"momentum": 0.9, "ns_steps": 4, "adjust_lr_fn": "match_rms_adamw"}
-    return [adam, torch.optim.Muon(matrices, weight_decay=_WEIGHT_DECAY, **options)]  # type: ignore[arg-type]
+    matrices, others = ([p for p in parameters if (p.ndim == 2) == kind] for kind in (True, False))
+    return [
+        torch.optim.AdamW(others, betas=(0.9, 0.95), weight_decay=0),
+        Muon(matrices, torch.bfloat16 if _has_bf16(device) else torch.float32),
+    ]
