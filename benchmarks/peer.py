@@ -27,8 +27,10 @@ def transformers_peer(target, draft):
     import torch
     from transformers import AutoModelForCausalLM
 
+    # Without bf16 instructions, torch multiplies several rows far faster in f32.
+    dtype = torch.bfloat16 if torch.ops.mkldnn._is_mkldnn_bf16_supported() else torch.float32
     model, assistant = (
-        AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16) for name in (target, draft)
+        AutoModelForCausalLM.from_pretrained(name, dtype=dtype) for name in (target, draft)
     )
     defaults = assistant.generation_config.to_dict()
 

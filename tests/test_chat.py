@@ -16,7 +16,8 @@ GREEDY = "--model", SMOL, "--temperature=0", "--max-tokens=30"
 
 
 def test_a_conversation_is_remembered_until_it_is_cleared(run):
-    lines = "My name is Zebulon.\r\n\r\nWhat is my name?\r\n/clear\r\n/help\r\nWhat is my name?\r\nq\r\nHi"
+    question = "What is my name?\r\n"
+    lines = f"My name is Zebulon.\r\n\r\n{question}/clear\r\n/help\r\n{question}q\r\nHi"
     status, out, err = run("chat", *GREEDY, stdin=lines.encode("utf-16"))
     _, fresh, _ = run("generate", "What is my name?", *GREEDY)
     assert status == 0

@@ -183,6 +183,14 @@ def test_through_a_pipeline(gpt2):
     assert plugin.stats[0].accepted
 
 
+def test_a_streamer_gets_the_reply_and_its_end(gpt2):
+    model, tokenizer = gpt2
+    streamer = transformers.TextIteratorStreamer(tokenizer, timeout=1)
+    plugin = forerun.hf.assisted("lookup")
+    found = model.generate(IDS, max_new_tokens=9, custom_generate=plugin, streamer=streamer)
+    assert "".join(streamer) == tokenizer.decode(found[0])
+
+
 def test_the_folder_takes_an_assistant_a_streamer_and_stop_strings(gpt2):
     model, tokenizer = gpt2
     inputs = tokenizer("Monday, Tuesday, Wednesday,", return_tensors="pt")

@@ -285,6 +285,12 @@ def test_a_bad_body(served, content, status):
     assert (response.status_code, [*response.json()]) == (status, ["error"])
 
 
+def test_a_wrong_base_url_is_told_the_route(served):
+    response = served.http.post("/chat/completions", json={})
+    assert response.status_code == 404
+    assert "/v1/chat/completions" in response.json()["error"]["message"]
+
+
 def test_the_key_guards_all_but_health_and_the_page(tiny):
     with serving(eager(tiny), api_key="sesame") as served:
         for path in ("/health", "/", "/page.js", "/page.css"):

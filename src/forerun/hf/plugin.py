@@ -1,9 +1,11 @@
 """The plug-in's two forms: a callable, and the `generate` of a custom_generate folder."""
 
 import math
+import sys
 import threading
 import weakref
 from functools import partial
+from types import FrameType
 from typing import Any
 
 import torch
@@ -42,6 +44,8 @@ class Assisted:
         streamer: Any = None,
         **model_kwargs: Any,
     ) -> Any:
+        if streamer is None:
+            streamer = _streamer_of(sys._getframe(1))
         try:
             mask = check_call(model, input_ids, logits_processor, generation_config, model_kwargs)
             with self._lock:
@@ -76,6 +80,13 @@ class Assisted:
             llm = target.with_draft(self._draft, **self._options)
             self._engines[model] = setup, service_of(llm).engine
         return self._engines[model][1]
+
+
+def _streamer_of(caller: FrameType) -> Any:
+    """transformers gives a streamer the prompt and then keeps it from a callable, so that whoever
+    reads it would wait for ever."""
+    is_generate = caller.f_globals["__name__"] == GenerationMixin.__module__
+    return caller.f_locals.get("streamer") if is_generate else None
 
 
 def assisted(

@@ -35,6 +35,8 @@ class ApiError(Exception):
                 return cls(400, str(error), error._option)
             case RequestValidationError():
                 return cls._invalid(error.errors()[0])
+            case HTTPException(status_code=404):
+                return cls(404, "no such route: try /v1/chat/completions or /v1/completions")
             case HTTPException():
                 return cls(error.status_code, str(error.detail))
         log.error(f"a request failed with {type(error).__name__}")
