@@ -25,7 +25,7 @@ PACKAGES = {
     "openvino": ["openvino-genai", "optimum-intel", "nncf"],
     "transformers": ["transformers"],
 }
-SETTINGS = {"openvino": ["plain", 3, 4, 5, 7], "transformers": ["plain", "adaptive", 4]}
+SETTINGS = {"openvino": ["plain", 2, 3, 4, 5, 7], "transformers": ["plain", "adaptive", 4]}
 NAMES = {"openvino": "OpenVINO GenAI", "transformers": "transformers"}
 
 
