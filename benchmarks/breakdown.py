@@ -7,6 +7,7 @@ from collections import Counter
 import workload
 from workload import TARGET, TOKENS
 
+from forerun.drafters.model import ModelDrafter
 from forerun.llm import service_of
 from forerun.loading import load_target
 
@@ -39,7 +40,9 @@ def main():
     cases = workload.standard_cases(parser.parse_args())
     service = service_of(load_target(TARGET).with_draft("auto"))
     engine, timers, totals = service.engine, Timers(), Counter()
-    models = {"target": engine.target.model, "draft": engine.planner.accounts[0].drafter.model}
+    drafters = (account.drafter for account in engine.planner.accounts)
+    draft = next(drafter.model for drafter in drafters if isinstance(drafter, ModelDrafter))
+    models = {"target": engine.target.model, "draft": draft}
     for name, model in models.items():
         timers.wrap(model, "forward", f"The {name}: products and norms")
     timers.wrap(engine.planner, "plan", "Python: the planner, lookup, and guesses from logits")

@@ -47,6 +47,8 @@ class Hindsight:
         self._pairs.append((self._unpaired, logits))
 
     def corrected(self, draft: Draft, node: int, logits: Floats) -> Floats:
+        if draft.context.isolated:  # other requests cause evictions, which wipe this out
+            return logits
         logits = self._own[tuple(draft.path(node))] = logits[: draft.vocab_size]
         if self._pairs:
             error = np.zeros_like(logits)

@@ -43,11 +43,7 @@ class ModelDrafter(Drafter):
             if len(output.logits) > len(nodes):
                 hindsight.pair_last(output.logits[0])
             for node, logits in zip(nodes, output.logits[-len(nodes) :], strict=True):
-                # An eviction, which other requests cause, wipes out what hindsight goes by.
-                plain = draft.context.isolated
-                draft.add_logits(
-                    node, logits if plain else hindsight.corrected(draft, node, logits)
-                )
+                draft.add_logits(node, hindsight.corrected(draft, node, logits))
 
     def observe(self, context: Context, outcome: Outcome) -> None:
         if context in self._states and not context.isolated:

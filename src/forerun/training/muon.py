@@ -1,6 +1,6 @@
 """Muon (Jordan et al., 2024), which learns far more from little data than Adam.
 
-torch has one, but only in bf16, which takes minutes a step on a processor without that type.
+torch has one, but only in bf16, which is very slow on a processor without that type.
 """
 
 from typing import Any
