@@ -172,7 +172,7 @@ class Planner:
                     asking = True
         for account, profit in profits.items():
             if ready[account]:
-                account.profit.add(profit / len(ready[account]))
+                account.profit.add(profit, len(ready[account]))
         self._usual_floor.add(min(floor, 1.0))
         return chosen
 
@@ -208,7 +208,8 @@ class Planner:
     def _worth_reading(self, account: Account, job: Job, rate: float, sequences: int = 1) -> bool:
         """`rate` is this job's own."""
         passes = min(job.remaining / self._standings[job].speedup.value / 2, _HORIZON)
-        reading = account.backlog(job.context) * account.read_seconds.value
+        # To stay ready it must read on, even through passes in which it is not asked.
+        reading = (account.backlog(job.context) + passes) * account.read_seconds.value
         return account.profit.value * passes > rate * sequences * reading
 
     def _catch_up(self, account: Account, job: Job, limit: int) -> float:
