@@ -208,8 +208,9 @@ class Planner:
     def _worth_reading(self, account: Account, job: Job, rate: float, sequences: int = 1) -> bool:
         """`rate` is this job's own."""
         passes = min(job.remaining / self._standings[job].speedup.value / 2, _HORIZON)
-        # To stay ready it must read on, even through passes in which it is not asked.
-        reading = (account.backlog(job.context) + passes) * account.read_seconds.value
+        # In a batch it is seldom asked about each request, and must read on to stay ready.
+        upkeep = passes if sequences > 1 else 0
+        reading = (account.backlog(job.context) + upkeep) * account.read_seconds.value
         return account.profit.value * passes > rate * sequences * reading
 
     def _catch_up(self, account: Account, job: Job, limit: int) -> float:
