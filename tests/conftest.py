@@ -1,8 +1,11 @@
+from functools import partial
+
 import pytest
 from hypothesis import HealthCheck, settings
-from support import GPT2, SMOL, save_tiny
+from support import GPT2, SMOL, FreeRows, save_tiny
 
 from forerun.cli import main
+from forerun.engine.planner import Planner
 from forerun.loading import load_target
 
 settings.register_profile(
@@ -34,6 +37,13 @@ def gpt2():
 @pytest.fixture(scope="session")
 def smol():
     return load_target(SMOL)
+
+
+@pytest.fixture
+def always_drafting(monkeypatch):
+    """Left to itself the planner times the machine, and on a busy one may rightly draft nothing."""
+    planner = partial(Planner, costs=FreeRows(8), clock=lambda: 0.0)
+    monkeypatch.setattr("forerun.loading.Planner", planner)
 
 
 @pytest.fixture

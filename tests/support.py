@@ -3,6 +3,7 @@
 import math
 import os
 import random
+import time
 from collections import Counter
 from pathlib import Path
 
@@ -85,6 +86,13 @@ def shared_data(name):
     if not path.exists():
         (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(f"{path} is absent")
     return path
+
+
+def eventually(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.002)
 
 
 def logits_of(model, tokens):

@@ -7,14 +7,16 @@ import resource
 import subprocess
 import sys
 import time
+from collections import Counter
 
 import pytest
-from support import ROOT, SMOL, eager, engine_of, random_ids
+from support import ROOT, SMOL, eager, engine_of, eventually, random_ids
 
 import forerun
 from forerun.batch.lines import spooled
 from forerun.batch.output import opened
 from forerun.batch.task import Task
+from forerun.engine.conveyor import Conveyor
 from forerun.promptfiles import read_records
 
 RECORDS = [
@@ -66,15 +68,21 @@ def test_any_concurrency_gives_the_librarys_tokens(run, command, expected, tiny,
 
 
 def test_a_finished_prompt_is_replaced_in_the_next_pass(tiny, monkeypatch):
-    llm, running = eager(tiny), []
+    llm, running, seen = eager(tiny), [], Counter()
     engine = engine_of(llm)
-    step = engine.step
+    step, start = engine.step, Conveyor._start
+
+    def counted_start(conveyor, freed):
+        start(conveyor, freed)
+        seen["ended" if freed else "made"] += 1
 
     def slow_step():
+        """Outlasts the making of requests, as a real model's does."""
         running.append(len(engine.jobs))
-        time.sleep(0.02)  # as a real model's would be, beside the making of a request
+        eventually(lambda: seen["made"] == min(24, seen["ended"] + 8))
         step()
 
+    monkeypatch.setattr(Conveyor, "_start", counted_start)
     monkeypatch.setattr(engine, "step", slow_step)
     llm.generate_many([{"prompt": [i], "max_tokens": 2 + i % 3} for i in range(24)], concurrency=4)
     assert set(running[2:-4]) == {4}

@@ -117,6 +117,7 @@ def test_the_text_is_that_of_plain_decoding(heads, target, name, caplog):
 
 
 @pytest.mark.parametrize("name", ["mlp-untied", "eagle3"])
+@pytest.mark.usefixtures("always_drafting")
 def test_a_head_as_transformers_assistant(heads, name):
     model, ids = AutoModelForCausalLM.from_pretrained(heads / "target"), torch.tensor([[5, 6, 7]])
     folder = {"custom_generate": str(ROOT / "examples/hub_folder"), "trust_remote_code": True}

@@ -71,6 +71,7 @@ def test_greedy_output_on_many_architectures(family):
 
 
 @pytest.mark.parametrize(("name", "draft"), [(SMOL, "auto"), (GPT2, DISTILGPT2)])
+@pytest.mark.usefixtures("always_drafting")
 def test_greedy_output_on_real_models(name, draft):
     model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     inputs = AutoTokenizer.from_pretrained(name)("One, two, three. One, two,", return_tensors="pt")
@@ -191,6 +192,7 @@ def test_a_streamer_gets_the_reply_and_its_end(gpt2):
     assert "".join(streamer) == tokenizer.decode(found[0])
 
 
+@pytest.mark.usefixtures("always_drafting")
 def test_the_folder_takes_an_assistant_a_streamer_and_stop_strings(gpt2):
     model, tokenizer = gpt2
     inputs = tokenizer("Monday, Tuesday, Wednesday,", return_tensors="pt")

@@ -5,7 +5,6 @@ import json
 import os
 import signal
 import socket
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
@@ -14,7 +13,7 @@ import pytest
 from openai.types import Completion
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from serving import said, serving, serving_command
-from support import SMOL, eager, engine_of, random_ids, save_tiny
+from support import SMOL, eager, engine_of, eventually, random_ids, save_tiny
 
 import forerun
 from forerun.drafters.lookup import LookupDrafter
@@ -50,13 +49,6 @@ def post_on(connection, served, body):
     connection.connect(("127.0.0.1", served.http.base_url.port))
     head = f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: {len(body)}\r\n\r\n"
     connection.sendall((head + body).encode())
-
-
-def eventually(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
 
 
 def test_a_chat_reply_is_the_librarys(served, plain):
