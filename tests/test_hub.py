@@ -23,6 +23,7 @@ def hub(tiny_folder):
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
+            server.paths.append(self.path)
             status, headers, body = 200, {"X-Repo-Commit": COMMIT}, b"{}"
             if "/api/" in self.path and ("/our/tiny" in self.path or "/our/gated" in self.path):
                 listing = [
@@ -52,6 +53,7 @@ def hub(tiny_folder):
             pass
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.paths = []
         threading.Thread(target=server.serve_forever, args=[0.01]).start()
         yield server
         server.shutdown()
@@ -65,9 +67,9 @@ def generate(hub, tmp_path):
         "HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}",
     }
 
-    def run_generate(model):
+    def run_generate(model, *more):
         options = ["--prompt-ids=1,2", "--max-tokens=4", "--seed=0", f"--model={model}"]
-        command = [sys.executable, "-m", "forerun", "generate", *options]
+        command = [sys.executable, "-m", "forerun", "generate", *options, *more]
         return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=60)
 
     return run_generate
@@ -81,11 +83,22 @@ def only_line(done):
 
 def test_a_downloaded_model_works_offline_and_another_says_why_not(hub, generate, tiny_folder):
     expected = generate(tiny_folder).stdout
-    assert generate("our/tiny").stdout == expected != ""
+    first = generate("our/tiny")
+    assert first.stdout == expected != ""
+    assert "downloading our/tiny" in first.stderr
     hub.shutdown()
     hub.server_close()
     assert generate("our/tiny").stdout == expected
     assert "cannot be reached" in only_line(generate("our/other"))
+
+
+def test_only_a_missing_tokenizer_sends_a_cached_model_to_the_hub(hub, generate, tiny_folder):
+    assert generate("our/tiny").returncode == 0
+    hub.paths.clear()
+    done = generate(tiny_folder, "--draft=our/tiny")
+    assert (done.returncode, "downloading" in done.stderr, hub.paths) == (0, False, [])
+    generate("our/tiny")
+    assert hub.paths
 
 
 def test_an_unknown_model(generate):

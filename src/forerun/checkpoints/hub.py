@@ -1,9 +1,10 @@
 """Finds a checkpoint's files: in a folder, in the Hugging Face cache, or on the hub."""
 
+import contextlib
 from dataclasses import dataclass
 from pathlib import Path
 
-from forerun.errors import ForerunError, first_line
+from forerun.errors import ForerunError, first_line, log
 from forerun.textfiles import read_json_object
 
 ADAPTER_CONFIG = "adapter_config.json"
@@ -43,15 +44,20 @@ class Checkpoint:
     on_hub: bool
 
     @property
-    def has_tokenizer(self) -> bool:
-        return any((self.folder / name).is_file() for name in _TOKENIZERS)
-
-    @property
     def has_weights(self) -> bool:
         return any(not self._missing(stem) for stems in _WEIGHTS.values() for stem in stems)
 
+    def find_tokenizer(self) -> bool:
+        """Another program may have cached the weights alone."""
+        if self.on_hub and not self._has_tokenizer():
+            with contextlib.suppress(ForerunError):
+                _download(self.name, list(_SMALL_FILES), revision=self.folder.name, quiet=True)
+        return self._has_tokenizer()
+
     def weight_files(self, kind: str = "model") -> list[Path]:
         stems = sorted(_WEIGHTS[kind], key=lambda stem: bool(self._missing(stem)))
+        if self.on_hub and self._missing(stems[0]):
+            log.warning(f"downloading {self.name}")
         for stem in stems:
             if self.on_hub and self._missing(stem):
                 _download(self.name, self._missing(stem), revision=self.folder.name)
@@ -61,6 +67,9 @@ class Checkpoint:
             f"{self.name} has no {self._missing(stems[0])[0]}: "
             "Forerun needs whole safetensors weights"
         )
+
+    def _has_tokenizer(self) -> bool:
+        return any((self.folder / name).is_file() for name in _TOKENIZERS)
 
     def _missing(self, stem: str) -> list[str]:
         return [name for name in self._file_names(stem) if not (self.folder / name).is_file()]
@@ -93,14 +102,9 @@ def locate(name: str) -> Checkpoint:
     if name.startswith(("/", ".", "~")) or name.count("/") > 1:
         raise ForerunError(f"there is no folder {name}")
     cached = _cached(name)
-    if cached and cached.has_tokenizer and cached.has_weights:
+    if cached and cached.has_weights:
         return cached
-    try:
-        return Checkpoint(name, _download(name, list(_SMALL_FILES), quiet=True), on_hub=True)
-    except ForerunError:
-        if cached and cached.has_weights:
-            return cached
-        raise
+    return Checkpoint(name, _download(name, list(_SMALL_FILES), quiet=True), on_hub=True)
 
 
 def _cached(name: str) -> Checkpoint | None:

@@ -59,7 +59,7 @@ class Tokenizer:
 
     @classmethod
     def read(cls, checkpoint: Checkpoint) -> "Tokenizer | None":
-        if not checkpoint.has_tokenizer:
+        if not checkpoint.find_tokenizer():
             return None
         folder = checkpoint.folder
         settings: dict[str, Any] = {}
