@@ -129,3 +129,9 @@ def test_a_closed_pipe_or_a_full_disk_gives_no_traceback():
         done = subprocess.run(command, stdout=full, stderr=subprocess.PIPE, text=True)
     assert done.returncode == 2
     assert done.stderr.splitlines()[1:] == ["error: cannot use the output: No space left on device"]
+
+
+@pytest.mark.parametrize("command", [(), ("generate",)])
+def test_help_shows_no_value_beside_a_flag(run, command):
+    status, out, _ = run(*command, "--help")
+    assert (status, "Show this message" in out, "bool" in out) == (0, True, False)
