@@ -50,8 +50,23 @@ def reply_from(folder, weights=WEIGHTS, config=CONFIG, kind="stored"):
     )
 
 
-def test_any_damage(tmp_path):
+def fuzz(works, examples, *strategies):
+    """Every example must work or get an error of one line, and some must do each."""
     outcomes = Counter()
+
+    @settings(max_examples=examples)
+    @given(st.tuples(*strategies))
+    def check(example):
+        try:
+            outcomes[works(*example)] += 1
+        except forerun.ForerunError as error:
+            outcomes["lines", str(error).count("\n") + 1] += 1
+
+    check()
+    assert set(outcomes) == {True, ("lines", 1)}
+
+
+def test_any_damage(tmp_path):
     place = st.integers(0, len(WEIGHTS) - 1)
     keys = [
         *CONFIG,
@@ -62,28 +77,21 @@ def test_any_damage(tmp_path):
         "dtype",
     ]
 
-    @settings(max_examples=400)
-    @given(
-        st.lists(
-            st.tuples(
-                place, st.sampled_from([b"\xff" * 4, b"\0\0\x80\x7f\0\0\x80\x7f", b"9", b"\0"])
-            ),
-            max_size=3,
-        ),
-        st.dictionaries(st.sampled_from(keys), ODD_VALUES, max_size=1),
-        st.sampled_from(["stored", "bf16", "int8", "int4"]),
-    )
-    def check(damage, changes, kind):
+    replacements = [b"\xff" * 4, b"\0\0\x80\x7f\0\0\x80\x7f", b"9", b"\0"]
+
+    def replies(damage, changes, kind):
         weights = bytearray(WEIGHTS)
         for at, replacement in damage:
             weights[at : at + len(replacement)] = replacement
-        try:
-            outcomes[len(reply_from(tmp_path, weights, CONFIG | changes, kind).token_ids) > 0] += 1
-        except forerun.ForerunError as error:
-            outcomes["lines", str(error).count("\n") + 1] += 1
+        return len(reply_from(tmp_path, weights, CONFIG | changes, kind).token_ids) > 0
 
-    check()
-    assert set(outcomes) == {True, ("lines", 1)}
+    fuzz(
+        replies,
+        400,
+        st.lists(st.tuples(place, st.sampled_from(replacements)), max_size=3),
+        st.dictionaries(st.sampled_from(keys), ODD_VALUES, max_size=1),
+        st.sampled_from(["stored", "bf16", "int8", "int4"]),
+    )
 
 
 TENSOR_FAULTS = [
@@ -101,30 +109,25 @@ TENSOR_FAULTS = [
 
 def damage_and_run(files, config, tensors, **options):
     """Spoils a setting or a tensor at a time. A text that is written must be the target's own."""
-    outcomes = Counter()
 
-    @settings(max_examples=120)
-    @given(
+    def keeps_the_text(changes, name, fault):
+        spoilt = tensors | {name: fault(tensors[name])}
+        files[0].write_text(json.dumps(config | changes))
+        safetensors.numpy.save_file({k: v for k, v in spoilt.items() if v is not None}, files[1])
+        llm = forerun.load(draft_tokens=3, **options)
+        drafted, plain = (
+            llm.generate([1, 2, 1], max_tokens=6, seed=0, max_draft_tokens=most).token_ids
+            for most in (3, 0)
+        )
+        return drafted == plain
+
+    fuzz(
+        keeps_the_text,
+        120,
         st.dictionaries(st.sampled_from(sorted(config)), ODD_VALUES, max_size=1),
         st.sampled_from(sorted(tensors)),
         st.just(TENSOR_FAULTS[0]) | st.sampled_from(TENSOR_FAULTS),
     )
-    def check(changes, name, fault):
-        spoilt = tensors | {name: fault(tensors[name])}
-        files[0].write_text(json.dumps(config | changes))
-        safetensors.numpy.save_file({k: v for k, v in spoilt.items() if v is not None}, files[1])
-        try:
-            llm = forerun.load(draft_tokens=3, **options)
-            texts = [
-                llm.generate([1, 2, 1], max_tokens=6, seed=0, max_draft_tokens=most).token_ids
-                for most in (3, 0)
-            ]
-            outcomes[texts[0] == texts[1]] += 1
-        except forerun.ForerunError as error:
-            outcomes["lines", str(error).count("\n") + 1] += 1
-
-    check()
-    assert set(outcomes) == {True, ("lines", 1)}
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,6 @@ import math
 import sys
 import threading
 import weakref
-from functools import partial
 from types import FrameType
 from typing import Any
 
@@ -126,7 +125,6 @@ def generate(model: Any, **arguments: Any) -> Any:
             key,
             assisted(held, tokenizer=tokenizer, draft_tokenizer=draft_tokenizer),
         )
-    method = partial(_last_used[model][1], streamer=arguments.get("streamer"))
 
     # transformers drops the tokenizer on the way to a callable, so stop strings become a criterion.
     config = arguments.get("generation_config") or model.generation_config
@@ -139,4 +137,4 @@ def generate(model: Any, **arguments: Any) -> Any:
         ]
         arguments |= {"stop_strings": None, "stopping_criteria": StoppingCriteriaList(criteria)}
     mixin: Any = GenerationMixin
-    return mixin.generate(model, custom_generate=method, **arguments)
+    return mixin.generate(model, custom_generate=_last_used[model][1], **arguments)
