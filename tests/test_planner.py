@@ -91,3 +91,10 @@ def test_confidences_are_corrected_by_experience():
     for truth in random.choice([5, 6, 7], 600, p=[0.2, 0.6, 0.2]).tolist():
         calibration.learn(votes, new_moods(), truth)
     assert calibration.chances(votes, new_moods()) == pytest.approx({5: 0.2, 6: 0.6}, abs=0.08)
+
+
+def test_a_new_drafter_that_boasts_is_found_out_in_a_few_passes():
+    calibration, moods, votes = Calibration(), new_moods(), {0: {5: 0.9}}
+    for _ in range(5):
+        calibration.learn(votes, moods, 7)
+    assert calibration.chances(votes, moods)[5] < 0.2

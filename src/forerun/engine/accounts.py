@@ -29,7 +29,7 @@ class Account:
         self.call_seconds = Ratio(0.0, 1e-9, memory=12)
         self.read_seconds = Ratio(0.0, 1e-9, memory=6)  # per token of backlog
         # The share of the most that a call could have added to the pass that it did add.
-        self.yield_ = Ratio(0.8, 3.0, memory=24)
+        self.yield_ = Ratio(0.8, 1.0, memory=12)
         self.profit = Ratio(1.0, 2.0, memory=64)  # tokens per request and pass, after its costs
         self.credit = 0.0  # seconds that may be spent on finding out whether it pays again
         self.rested = 0.0  # seconds of plain decoding since its last call

@@ -39,8 +39,9 @@ def new_moods() -> Moods:
 
 class Calibration:
     def __init__(self) -> None:
+        # Little evidence to start with, so that the first reply finds a useless drafter out.
         self._weights: defaultdict[tuple[int, frozenset[int]], tuple[Weight, Weight]] = defaultdict(
-            lambda: (Weight(1.0, 12.0, 150.0), Weight(0.0, 3.0, 40.0))
+            lambda: (Weight(1.0, 4.0, 150.0), Weight(0.0, 1.0, 40.0))
         )
 
     def chances(self, votes: Votes, moods: Moods) -> dict[int, float]:
