@@ -6,6 +6,7 @@ from support import Oracle, eager, engine_of
 
 from forerun.engine.calibration import Calibration, new_moods
 from forerun.engine.costs import MeasuredCosts
+from forerun.engine.drafter import Drafter
 from forerun.engine.job import Job
 from forerun.engine.planner import Planner
 from forerun.loading import load_target
@@ -73,6 +74,35 @@ def test_a_drafter_that_is_right_but_too_slow_is_left_alone(tiny_folder):
 def test_sequences_share_the_rows_of_a_pass(tiny_folder):
     assert World(tiny_folder, 16, call_cost=0.05).run(right=0.8, sequences=4)[0] > 2
     assert World(tiny_folder, 8, call_cost=0.05).run(right=0.8, sequences=16)[0] > 0.95
+
+
+class Reader(Drafter):
+    """Must read 100 tokens before it can guess. Its reading is all that takes time."""
+
+    def __init__(self):
+        self.caught_up = set()
+
+    def backlog(self, context):
+        return 1 if context in self.caught_up else 100
+
+    def catch_up(self, context, tokens):
+        self.caught_up.add(context)
+
+    def propose(self, drafts):
+        pass
+
+
+@pytest.mark.parametrize(("free_rows", "read"), [(64, 8), (4, 1)])
+def test_a_batch_is_read_only_if_it_has_rows_to_spare(tiny, free_rows, read):
+    """The first is always read, which shows what reading costs."""
+    engine = engine_of(llm := eager(tiny, reader := Reader(), rows=free_rows))
+    engine.planner.clock = lambda: 0.6 * len(reader.caught_up)
+    for prompt in range(8):
+        request = llm._request([prompt], {"max_tokens": 100}, False, False, False)
+        engine.submit(Job(request, lambda event: None, 512))
+    for _ in range(3):
+        engine.step()
+    assert len(reader.caught_up) == read
 
 
 def test_costs_are_learnt_through_noise_and_follow_a_change_of_speed():

@@ -42,7 +42,7 @@ class Engine:
         began = planner.clock()
         decoding, prefilling = self._schedule()
         for job, count in prefilling:
-            planner.prepare(job, count)
+            planner.prepare(job, count, sequences=min(len(self.jobs), MAX_RUNNING))
         prefill_rows = sum(count for _, count in prefilling)
         plans = dict(zip(decoding, planner.plan(decoding, prefill_rows), strict=True))
         batch = {job: _tree_rows(job, plan) for job, plan in plans.items()}

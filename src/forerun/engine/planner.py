@@ -31,6 +31,7 @@ _CHEAP_PROBE = 2  # likewise; a dearer one would be felt, so it waits until the 
 _SMALL_BACKLOG = 8  # a drafter reads this much along with its first guess
 _CATCH_UP_TOKENS = 256  # per pass, so that text keeps flowing
 _HORIZON = 64  # the passes over which reading a backlog has to pay for itself
+_MOST_PROFIT = 2  # tokens per request and pass, were rows free
 
 
 @dataclass
@@ -78,12 +79,12 @@ class Planner:
         self._plain_measured |= bool(jobs)
         return [Plan(trees[job], chosen[job]) for job in jobs]
 
-    def prepare(self, job: Job, rows: int) -> None:
+    def prepare(self, job: Job, rows: int, sequences: int) -> None:
         """Lets the drafters read a prompt along with the target, if they are likely to be used."""
         if _depth_limit(job) and self._chain != 0:
-            rate = self._rate([job], 1)
+            rate = self._rate([job], sequences)
             for account in self.accounts:
-                if self._chain or self._worth_reading(account, job, rate):
+                if self._chain or self._worth_reading(account, job, rate, sequences):
                     self._catch_up(account, job, rows)
 
     def reusable(self, job: Job) -> int:
@@ -196,7 +197,7 @@ class Planner:
             backlog = account.backlog(job.context)
             if backlog > _SMALL_BACKLOG:
                 probe = backlog * account.read_seconds.value + account.call_seconds.value
-                if self._worth_reading(account, job, rate / len(drafts), len(drafts)):
+                if self._worth_reading(account, job, rate, len(drafts)):
                     self._catch_up(account, job, _CATCH_UP_TOKENS)
                 elif probe <= min(to_spend, account.credit) and self._usual_floor.value < 0.8:
                     account.credit -= self._catch_up(account, job, backlog)
@@ -205,13 +206,16 @@ class Planner:
                 ready.append(draft)
         return ready
 
-    def _worth_reading(self, account: Account, job: Job, rate: float, sequences: int = 1) -> bool:
-        """`rate` is this job's own."""
+    def _worth_reading(self, account: Account, job: Job, rate: float, sequences: int) -> bool:
         passes = min(job.remaining / self._standings[job].speedup.value / 2, _HORIZON)
         # In a batch it is seldom asked about each request, and must read on to stay ready.
         upkeep = passes if sequences > 1 else 0
         reading = (account.backlog(job.context) + upkeep) * account.read_seconds.value
-        return account.profit.value * passes > rate * sequences * reading
+        # Whatever it has earned before, dear rows leave it little.
+        now, *further = self.costs.curve()[sequences : sequences + 5]
+        price = rate * min((then - now) / extra for extra, then in enumerate(further, 1))
+        profit = min(account.profit.value, _MOST_PROFIT * max(1 - price, 0) ** 2)
+        return profit * passes > rate * reading
 
     def _catch_up(self, account: Account, job: Job, limit: int) -> float:
         tokens = min(limit, account.backlog(job.context) - 1)
