@@ -88,7 +88,7 @@ Matrix::Matrix(const Kernels& kernels, Format format, int outputs, int inputs)
       panel_bytes_(blocks_ * kernels_.block_bytes),
       data_(Buffer::lasting(round_up(outputs, kGroup) / kPanel * panel_bytes_)) {}
 
-void Matrix::fill(int first, const Source& source) {
+bool Matrix::fill(int first, const Source& source) {
   require(first >= 0 && first % kPanel == 0 && source.outputs >= 0 &&
               source.outputs <= outputs_ - first && source.inputs == inputs_,
           "the weights do not fit the matrix");
@@ -101,9 +101,10 @@ void Matrix::fill(int first, const Source& source) {
   for (int output = 0; output < source.outputs; output += kPanel) {
     for (int index = 0; index < blocks_; ++index) {
       gather_block(source, output, index * kBlock, values);
-      kernels_.pack(values, block((first + output) / kPanel, index));
+      if (!kernels_.pack(values, block((first + output) / kPanel, index))) return false;
     }
   }
+  return true;
 }
 
 void Matrix::read(int output, float* values) const {

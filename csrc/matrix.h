@@ -34,7 +34,8 @@ class Matrix {
   size_t bytes() const { return data_.size(); }
 
   // Packs the outputs from `first`, a multiple of kPanel, on. Threads may fill separate panels.
-  void fill(int first, const Source& source);
+  // False if the format cannot hold the values, which only happens to coded_bf16.
+  [[nodiscard]] bool fill(int first, const Source& source);
 
   // One output's weights: an embedding lookup.
   void read(int output, float* values) const;

@@ -59,7 +59,7 @@ std::vector<float> to_vector(const Values& values) {
 }
 
 // numpy has no bf16, so those values arrive as uint16.
-void fill(Matrix& matrix, int first, nb::ndarray<nb::ro, nb::ndim<2>, nb::device::cpu> values) {
+bool fill(Matrix& matrix, int first, nb::ndarray<nb::ro, nb::ndim<2>, nb::device::cpu> values) {
   const nb::dlpack::dtype type = values.dtype(), f16{uint8_t(nb::dlpack::dtype_code::Float), 16, 1};
   const bool is_f32 = type == nb::dtype<float>();
   require(is_f32 || type == f16 || type == nb::dtype<uint16_t>(), "unknown type of weights");
@@ -68,7 +68,7 @@ void fill(Matrix& matrix, int first, nb::ndarray<nb::ro, nb::ndim<2>, nb::device
       dimension(values.shape(0)), dimension(values.shape(1)),
       values.stride(0),           values.stride(1)};
   nb::gil_scoped_release unlocked;
-  matrix.fill(first, source);
+  return matrix.fill(first, source);
 }
 
 auto run(Program& program, std::vector<SegmentTuple> tuples, std::vector<In<float, 2>> arrays) {
@@ -95,6 +95,7 @@ void bind_storage(nb::module_& m) {
       .value("f32", Format::f32)
       .value("f16", Format::f16)
       .value("bf16", Format::bf16)
+      .value("coded_bf16", Format::coded_bf16)
       .value("int8", Format::int8)
       .value("int4", Format::int4);
 

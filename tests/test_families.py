@@ -76,6 +76,18 @@ def test_smaller_weights_stay_close(tiny_folder, tiny, weights, error):
     assert model.weight_bytes < 0.6 * tiny.model.weight_bytes
 
 
+def test_a_matrix_too_varied_to_code_is_kept_whole(tmp_path):
+    reference = tiny_model().to(torch.bfloat16)
+    reference.save_pretrained(tmp_path / "usual")
+    reference.lm_head.weight[40:56] *= 4.0 ** -torch.arange(16)[:, None]
+    reference.save_pretrained(tmp_path / "varied")
+    usual, varied = (load_target(tmp_path / name).model for name in ("usual", "varied"))
+    expected = logits_of(usual, IDS)
+    expected[:, 40:56] *= 4.0 ** -np.arange(16)
+    assert np.array_equal(logits_of(varied, IDS), expected)
+    assert (usual.weight_bytes < varied.weight_bytes) == ("avx512_bf16" in usual.backend)
+
+
 @pytest.mark.parametrize(("dtype", "name"), [(torch.float16, "f16"), (torch.bfloat16, "bf16")])
 def test_sharded_16_bit_checkpoints_keep_their_type(tmp_path, dtype, name):
     tiny_model().to(dtype).save_pretrained(tmp_path, max_shard_size="40KB")

@@ -18,7 +18,7 @@ POOL = ThreadPool(2)
 def multiply(kernels, kind, weights, rows):
     outputs, inputs = weights.shape
     matrix, cache = Matrix(kernels, kind, outputs, inputs), Cache(1, 1, 2, False)
-    matrix.fill(0, weights)
+    assert matrix.fill(0, weights)
     program = Program(kernels, POOL, cache)
     x, y = (View(program.add_register(n, False), 0, n) for n in (inputs, outputs))
     program.input(x)
@@ -56,6 +56,37 @@ def test_f16_weights_lose_nothing():
         assert np.array_equal(
             multiply(kernels, Format.f16, weights, np.eye(32, dtype="f")), weights.T
         )
+
+
+def with_high_bytes(kinds, strays, shape=(80, 96)):
+    """bf16 weights whose blocks have `kinds` common high bytes, and a weight for each stray one."""
+    random = np.random.default_rng(kinds)
+    high = random.choice(np.uint16([0x38 + i // 2 | i % 2 << 7 for i in range(kinds)]), shape)
+    for output, start in [(0, 0), (16, 64), (48, 32)]:
+        places = random.choice(16 * 32, len(strays), replace=False)
+        high[output + places // 32, start + places % 32] = strays
+    return high << 8 | random.integers(0, 256, shape, np.uint16)
+
+
+@pytest.mark.parametrize(
+    ("kinds", "strays"),
+    [(1, []), (11, []), (16, []), (16, [0x44]), (16, [0x44, 0xC4, 0x44, 0x30, 0]), (12, range(9))],
+)
+def test_coded_bf16_gives_the_bits_of_bf16(kinds, strays):
+    weights = with_high_bytes(kinds, list(strays))
+    rows = np.random.default_rng(0).normal(size=(25, 96)).astype(np.float32)
+    expected = multiply(SETS[0], Format.bf16, weights, rows)
+    assert np.isfinite(expected).all()
+    for count in range(1, 26):
+        found = multiply(SETS[0], Format.coded_bf16, weights, rows[:count])
+        assert found.tobytes() == expected[:count].tobytes()
+
+
+@pytest.mark.skipif(SETS[0] != "avx512_bf16", reason="other kernels keep bf16 as it is")
+@pytest.mark.parametrize("strays", [[0x44] * 6, range(6), range(56)])
+def test_coded_bf16_refuses_what_it_cannot_hold(strays):
+    weights = with_high_bytes(16, list(strays))
+    assert not Matrix(SETS[0], Format.coded_bf16, *weights.shape).fill(0, weights)
 
 
 @given(

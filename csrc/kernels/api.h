@@ -17,8 +17,8 @@ constexpr int kGroup = kPanel * kGroupPanels;
 constexpr int kPageSlots = 64;   // positions in a page of the KV cache
 constexpr int kMaxQueries = 48;  // queries that share one read of a head's keys and values
 
-enum class Format { f32, f16, bf16, int8, int4 };
-constexpr int kFormatCount = 5;
+enum class Format { f32, f16, bf16, coded_bf16, int8, int4 };
+constexpr int kFormatCount = 6;
 
 enum class Activation { silu, gelu, gelu_tanh, relu };
 
@@ -38,8 +38,8 @@ struct Product {
 struct FormatKernels {
   size_t block_bytes;
   size_t input_bytes;
-  // values: [kBlock inputs][kPanel outputs]
-  void (*pack)(const float* values, uint8_t* block);
+  // values: [kBlock inputs][kPanel outputs]. False if the format cannot hold them.
+  bool (*pack)(const float* values, uint8_t* block);
   // One output's kBlock weights.
   void (*unpack)(const uint8_t* block, int lane, float* values);
   // Turns one row into input blocks, `stride` bytes apart.

@@ -27,6 +27,11 @@ struct Blocks {
   }
 };
 
+// Weights that must be decoded want tall, narrow tiles: the rows share that work, and it needs
+// registers for each panel.
+template <class Format>
+constexpr bool kDecodes = false;
+
 #define LAMBDA(...) [&](__VA_ARGS__) __attribute__((always_inline))
 
 // A full, wide tile has no registers left for all its weights, but has for its inputs.
@@ -91,7 +96,10 @@ struct FloatInputs {
 struct F32 : FloatInputs {
   static constexpr int kBytes = kBlock * kPanel * 4;
 
-  static void pack(const float* values, uint8_t* block) { __builtin_memcpy(block, values, kBytes); }
+  static bool pack(const float* values, uint8_t* block) {
+    __builtin_memcpy(block, values, kBytes);
+    return true;
+  }
 
   static void unpack(const uint8_t* block, int lane, float* values) {
     for (int k = 0; k < kBlock; ++k) values[k] = load<float>(block + (k * kPanel + lane) * 4);
@@ -112,8 +120,9 @@ struct F32 : FloatInputs {
 struct F16 : FloatInputs {
   static constexpr int kBytes = kBlock * kPanel * 2;
 
-  static void pack(const float* values, uint8_t* block) {
+  static bool pack(const float* values, uint8_t* block) {
     for (int i = 0; i < kBlock * kPanel; i += kLanes) store_f16(block + 2 * i, load(values + i));
+    return true;
   }
 
   static void unpack(const uint8_t* block, int lane, float* values) {
@@ -139,7 +148,7 @@ struct F16 : FloatInputs {
 struct Bf16Layout {
   static constexpr int kBytes = kBlock * kPanel * 2;
 
-  static void pack(const float* values, uint8_t* block) {
+  static bool pack(const float* values, uint8_t* block) {
     for (int k = 0; k < kBlock; k += 2) {
       for (int lane = 0; lane < kPanel; lane += kLanes) {
         const Bits even = (Bits)round_to_bf16(load(values + k * kPanel + lane));
@@ -147,6 +156,7 @@ struct Bf16Layout {
         store(block + k * 32 + lane * 4, even >> 16 | odd);
       }
     }
+    return true;
   }
 
   static void unpack(const uint8_t* block, int lane, float* values) {

@@ -28,7 +28,7 @@ struct RowTile {
 
 template <class Format, int R>
 __attribute__((noinline)) void multiply_tile(const Product& job, RowTile tile) {
-  constexpr int P = tile_panels(R), V = P * kPanelVectors;
+  constexpr int P = kDecodes<Format> && R > 4 ? 2 : tile_panels(R), V = P * kPanelVectors;
   constexpr int kLead = (kPrefetchBytes / P + Format::kBytes - 1) / Format::kBytes;  // blocks
   const size_t stride = job.out_stride;
   const int rows = job.rows;
@@ -76,7 +76,7 @@ INLINE void with_constant(int n, Body body) {
 
 template <class Format>
 void multiply(const Product& job) {
-  const int most = job.rows <= kTileRows ? kTileRows : kSharedTileRows;
+  const int most = job.rows <= kTileRows || kDecodes<Format> ? kTileRows : kSharedTileRows;
   const int count = (job.rows + most - 1) / most;
   for (int index = 0, row = 0; index < count; ++index) {
     int rows = (job.rows - row) / (count - index);

@@ -85,7 +85,7 @@ struct Int8 {
     input.scale = quantize_inputs(x, 32767, input.x);
   }
 
-  static void pack(const float* values, uint8_t* block) {
+  static bool pack(const float* values, uint8_t* block) {
     constexpr float kDivisors[] = {-128, -127, -126, -125};
     for (int lane = 0; lane < kPanel; lane += kLanes) {
       Ints levels[kBlock];
@@ -96,6 +96,7 @@ struct Int8 {
         store(block + k * kPanel + 2 * lane, __builtin_convertvector(pairs, Pairs));
       }
     }
+    return true;
   }
 
   static void unpack(const uint8_t* block, int lane, float* values) {
@@ -144,7 +145,7 @@ struct Int4 {
     input.start = start[0];
   }
 
-  static void pack(const float* values, uint8_t* block) {
+  static bool pack(const float* values, uint8_t* block) {
     constexpr float kDivisors[] = {-8, -8.3f, -8.6f, -7.7f, -7.4f, -7, 7, 7.4f};
     for (int lane = 0; lane < kPanel; lane += kLanes) {
       Ints levels[kBlock];
@@ -157,6 +158,7 @@ struct Int4 {
         store(block + line * 64 + lane * 4, word);
       }
     }
+    return true;
   }
 
   static void unpack(const uint8_t* block, int lane, float* values) {

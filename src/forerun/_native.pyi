@@ -18,8 +18,9 @@ class Format(enum.Enum):
     f32 = 0
     f16 = 1
     bf16 = 2
-    int8 = 3
-    int4 = 4
+    coded_bf16 = 3
+    int8 = 4
+    int4 = 5
 
 class Activation(enum.Enum):
     silu = 0
@@ -31,7 +32,7 @@ class Matrix:
     def __init__(self, kernels: str, format: Format, outputs: int, inputs: int, /) -> None: ...
     @property
     def bytes(self) -> int: ...
-    def fill(self, first: int, values: NDArray[Any], /) -> None: ...
+    def fill(self, first: int, values: NDArray[Any], /) -> bool: ...
 
 class Cache:
     def __init__(self, layers: int, heads: int, head_dim: int, half: bool, /) -> None: ...

@@ -35,7 +35,7 @@ class Network {
       std::vector<float> values(outputs * kWidth);
       for (float& value : values) value = (float(random() % 2001) - 1000) / 4000;
       auto packed = std::make_shared<Matrix>(kernels, format, outputs, kWidth);
-      packed->fill(0, {values.data(), Format::f32, outputs, kWidth, kWidth, 1});
+      expect(packed->fill(0, {values.data(), Format::f32, outputs, kWidth, kWidth, 1}), "fill");
       return packed;
     };
     const auto fresh = [&](int width) {
@@ -130,7 +130,7 @@ int main() {
   check_pool();
   // The Python tests tie the portable f32 kernels to transformers.
   const auto exact = check_identity(*instruction_sets().back().kernels, Format::f32);
-  constexpr double kErrors[kFormatCount] = {1e-5, 3e-3, 2e-2, 3e-2, 0.35};
+  constexpr double kErrors[kFormatCount] = {1e-5, 3e-3, 2e-2, 2e-2, 3e-2, 0.35};
   for (const InstructionSet& set : instruction_sets()) {
     for (int format = 0; format < kFormatCount; ++format) {
       const auto logits = check_identity(*set.kernels, Format(format));

@@ -1,8 +1,11 @@
 """Packs a checkpoint's matrices for the kernels, straight into their final place."""
 
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from forerun import _native
 from forerun.backends.native.machine import Machine, available_memory
@@ -48,20 +51,21 @@ def stored_format(matrices: list[Matrix], tensors: Tensors) -> str:
 def pack(
     matrices: list[Matrix], tensors: Tensors, weights: str, machine: Machine
 ) -> dict[Matrix, _native.Matrix]:
-    packed = {
-        matrix: _native.Matrix(
-            machine.kernels, _native.Format[_format(matrix, weights)], matrix.outputs, matrix.inputs
-        )
-        for matrix in matrices
-    }
+    def packed(matrix: Matrix, parts: list[Tensor]) -> _native.Matrix:
+        plain = _format(matrix, weights)
+        for name in ("coded_bf16", plain) if plain == "bf16" else (plain,):
+            kind = _native.Format[name]
+            result = _native.Matrix(machine.kernels, kind, matrix.outputs, matrix.inputs)
+            if all(result.fill(first, values) for first, values in _slices(matrix, parts)):
+                break
+        return result
+
     with ThreadPoolExecutor(machine.pool.size) as threads:
         try:
-            tasks = [threads.submit(_fill, packed[m], m, _parts(m, tensors)) for m in packed]
-            for task in tasks:
-                task.result()
+            tasks = {m: threads.submit(packed, m, _parts(m, tensors)) for m in matrices}
+            return {matrix: task.result() for matrix, task in tasks.items()}
         finally:
             threads.shutdown(cancel_futures=True)
-    return packed
 
 
 def _format(matrix: Matrix, weights: str, stored: str = "f32") -> str:
@@ -77,15 +81,16 @@ def _parts(matrix: Matrix, tensors: Tensors) -> list[Tensor]:
     return [tensors.get(f"{name}.weight", *(n, matrix.inputs)[::step]) for name, n in matrix.parts]
 
 
-def _fill(packed: _native.Matrix, matrix: Matrix, parts: list[Tensor]) -> None:
+def _slices(matrix: Matrix, parts: list[Tensor]) -> Iterator[tuple[int, NDArray[Any]]]:
+    """Runs of whole panels, each with the number of its first output."""
     if matrix.transposed or any(outputs % _native.PANEL for _, outputs in matrix.parts[:-1]):
         # A panel would span the whole tensor, or two of them. Only small models are like this.
         whole = [part.floats().T if matrix.transposed else part.floats() for part in parts]
-        packed.fill(0, whole[0] if len(whole) == 1 else np.concatenate(whole))
+        yield 0, whole[0] if len(whole) == 1 else np.concatenate(whole)
         return
     step = max(1, _SLICE_VALUES // matrix.inputs // _native.PANEL) * _native.PANEL
     first = 0
     for part in parts:
         for start in range(0, part.shape[0], step):
-            packed.fill(first + start, part.rows(start, start + step))
+            yield first + start, part.rows(start, start + step)
         first += part.shape[0]
