@@ -19,7 +19,7 @@ from forerun.engine.costs import MAX_ROWS, Costs, MeasuredCosts
 from forerun.engine.draft import Draft
 from forerun.engine.drafter import Drafter, Outcome
 from forerun.engine.job import Job
-from forerun.engine.selection import select, surplus
+from forerun.engine.selection import row_costs, select, surplus
 from forerun.engine.tree import Plan, Tree
 from forerun.sampling.options import MAX_DRAFT_TOKENS
 
@@ -212,8 +212,7 @@ class Planner:
         upkeep = passes if sequences > 1 else 0
         reading = (account.backlog(job.context) + upkeep) * account.read_seconds.value
         # Whatever it has earned before, dear rows leave it little.
-        now, *further = self.costs.curve()[sequences : sequences + 5]
-        price = rate * min((then - now) / extra for extra, then in enumerate(further, 1))
+        price = rate * min(row_costs(self.costs.curve()[sequences : sequences + 5]))
         profit = min(account.profit.value, _MOST_PROFIT * max(1 - price, 0) ** 2)
         return profit * passes > rate * reading
 

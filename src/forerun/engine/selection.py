@@ -1,5 +1,7 @@
 """Which of the drafted guesses get a row in the pass."""
 
+from collections.abc import Sequence
+
 from forerun.engine.draft import Draft
 from forerun.engine.job import Job
 
@@ -36,11 +38,15 @@ def select(
     for _, node, job in ranked[:count]:
         chosen[job].append(node)
 
-    further = prices[count + 1 : count + 9]
-    floors = [(price - prices[count]) / extra for extra, price in enumerate(further, 1)]
+    floors = row_costs(prices[count : count + 9])
     if count:
         floors.append(ranked[count - 1][0])
     return chosen, max(min(floors, default=1.0), _LEAST_VALUE)
+
+
+def row_costs(curve: Sequence[float]) -> list[float]:
+    """The mean cost of a further row, for each number of rows added to the curve's first size."""
+    return [(cost - curve[0]) / extra for extra, cost in enumerate(curve[1:], 1)]
 
 
 def _by_value(guess: tuple[float, int, Job]) -> tuple[float, int]:
