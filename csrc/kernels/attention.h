@@ -81,9 +81,7 @@ void mix_tile(const Mix<Stored>& mix, int query, int column) {
   const Stored* row = mix.matrix + column;
   const Stored* ahead = mix.ahead + column;
   for (int i = 0; i < mix.depth; ++i, row += width, ahead += width) {
-    UNROLL for (int k = 0; k < V * kLanes; k += 64 / sizeof(Stored)) {
-      __builtin_prefetch(ahead + k, 0, 2);
-    }
+    UNROLL for (int k = 0; k < V * kLanes; k += 64 / sizeof(Stored)) { prefetch_line(ahead + k); }
     add_products(
         sums, LAMBDA(int v) { return load_stored(row + v * kLanes); },
         LAMBDA(int q) { return factors + q * stride + i; });

@@ -12,15 +12,16 @@ struct CodedBf16 {
   static constexpr int kExceptions = 5;
   static constexpr int kLines = kBlock * kPanel / 64;  // of low bytes; each makes two of Bf16's
 
+  // In the order of reading: a jump to the end and back upsets the processor's own prefetcher.
   struct Block {
-    struct {
-      uint8_t codes[64];  // the low nibbles go with low[0], and the high ones with low[1]
-      uint8_t low[2][64];
-    } runs[kLines / 2];
     uint8_t table[kTable];
     uint16_t exception_offsets[kExceptions];  // in Bf16's block
     uint8_t exception_bytes[kExceptions];
     uint8_t exceptions;
+    struct {
+      uint8_t codes[64];  // the low nibbles go with low[0], and the high ones with low[1]
+      uint8_t low[2][64];
+    } runs[kLines / 2];
   };
   static constexpr int kBytes = sizeof(Block);
 

@@ -22,7 +22,7 @@ struct Blocks {
   // Called once per 64 bytes read from each panel; a burst of prefetches would stall.
   INLINE void prefetch(int line) const {
     UNROLL for (int p = 0; p < kPanels; ++p) {
-      __builtin_prefetch(ahead + p * panel_bytes + line * ahead_step);
+      prefetch_line(ahead + p * panel_bytes + line * ahead_step);
     }
   }
 };

@@ -28,7 +28,7 @@ int32_t read(const uint8_t* data, size_t bytes, int streams, size_t prefetch) {
   Ints seen{};
   for (size_t at = 0; at < run; at += 64) {
     for (const uint8_t* line = data + at; line < data + streams * run; line += run) {
-      if (prefetch) __builtin_prefetch(line + prefetch);
+      if (prefetch) prefetch_line(line + prefetch);
       UNROLL for (size_t i = 0; i < 64; i += sizeof seen) seen |= load<Ints>(line + i);
     }
   }

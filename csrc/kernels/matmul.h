@@ -28,7 +28,7 @@ struct RowTile {
 
 template <class Format, int R>
 __attribute__((noinline)) void multiply_tile(const Product& job, RowTile tile) {
-  constexpr int P = kDecodes<Format> && R > 4 ? 2 : tile_panels(R), V = P * kPanelVectors;
+  constexpr int P = kDecodes<Format> ? 2 : tile_panels(R), V = P * kPanelVectors;
   constexpr int kLead = (kPrefetchBytes / P + Format::kBytes - 1) / Format::kBytes;  // blocks
   const size_t stride = job.out_stride;
   const int rows = job.rows;
