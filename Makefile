@@ -9,8 +9,9 @@ BUILD := $(BIN)/pip install --quiet --no-build-isolation -Cbuild-dir=build/dev
 chat: .venv/.base
 	@$(BIN)/forerun chat $(ARGS)
 
+# One torch thread for each worker: more would spin while they wait for the other's core.
 test: lint
-	$(BIN)/pytest -q -n 2 --dist loadfile
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist loadfile
 
 test-full: test
 	$(BIN)/pip install --quiet 'ray[data]>=2.50'

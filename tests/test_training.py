@@ -4,7 +4,8 @@ import shutil
 import signal
 import subprocess
 import sys
-from itertools import cycle, islice
+from itertools import count, cycle, islice
+from types import SimpleNamespace
 from unittest.mock import ANY
 
 import numpy as np
@@ -31,28 +32,33 @@ SIZES = {"hidden_size": 32, "num_attention_heads": 2, "num_hidden_layers": 6, "v
 
 @pytest.fixture(scope="module")
 def target(tmp_path_factory):
-    model, folder = (
-        tiny_model(max_position_embeddings=40, **SIZES),
-        tmp_path_factory.mktemp("target"),
-    )
-    model.lm_head.weight *= (
-        8  # sure of itself, as a real model is, so that there is something to learn
-    )
+    model = tiny_model(max_position_embeddings=40, **SIZES)
+    # Like a real model it is sure of itself and seldom repeats a token, so there is much to learn.
+    model.lm_head.weight *= 8
+    model.model.embed_tokens.weight *= 20
+    folder = tmp_path_factory.mktemp("target")
     model.save_pretrained(folder)
     return folder
+
+
+@pytest.fixture
+def steady_clock(monkeypatch):
+    """Time passes with work done, so a budget buys as many steps on a slow machine."""
+    monkeypatch.setattr(training, "time", SimpleNamespace(monotonic=count(0, 0.01).__next__))
 
 
 def first_depth(lines):
     return [int(share) for share in re.findall(r"held-out acceptance (\d+)%", lines)]
 
 
+@pytest.mark.usefixtures("steady_clock")
 @pytest.mark.parametrize("kind", ["mlp", "medusa", "eagle3"])
 def test_training_raises_acceptance_and_the_head_drafts(run, target, tmp_path, kind):
     out = tmp_path / "head"
     status, printed, err = run("train", kind, "--model", target, "--out", out, "--minutes=0.25")
     shares = first_depth(err)
     assert status == 0
-    assert max(shares) > shares[0] + 5, err
+    assert max(shares) > shares[0] + 20, err
     assert f"--model {target} --draft {out}" in printed
     assert f"{float(printed.split()[0]):.2f}" in (out / "README.md").read_text()
     shutil.rmtree(out / "training")
@@ -109,6 +115,7 @@ def test_a_run_resumes(run, target, tmp_path, how):
     assert (tmp_path / "head/config.json").exists()
 
 
+@pytest.mark.usefixtures("steady_clock")
 def test_prompts_from_a_file_are_split_for_holding_out(target, tmp_path, caplog):
     prompts = [[n, n] for n in range(20)] + [[1] * 600]
     (tmp_path / "p.jsonl").write_text(
