@@ -1,5 +1,7 @@
 import signal
 from functools import partial
+from itertools import count
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -48,6 +50,13 @@ def always_drafting(monkeypatch):
     """Left to itself the planner times the machine, and on a busy one may rightly draft nothing."""
     planner = partial(Planner, costs=FreeRows(8), clock=lambda: 0.0)
     monkeypatch.setattr("forerun.loading.Planner", planner)
+
+
+@pytest.fixture
+def steady_clock(monkeypatch):
+    """Training's time passes with work done, so a budget buys as many steps on a slow machine."""
+    clock = SimpleNamespace(monotonic=count(0, 0.01).__next__)
+    monkeypatch.setattr("forerun.training.run.time", clock)
 
 
 @pytest.fixture

@@ -4,8 +4,7 @@ import shutil
 import signal
 import subprocess
 import sys
-from itertools import count, cycle, islice
-from types import SimpleNamespace
+from itertools import cycle, islice
 from unittest.mock import ANY
 
 import numpy as np
@@ -39,12 +38,6 @@ def target(tmp_path_factory):
     folder = tmp_path_factory.mktemp("target")
     model.save_pretrained(folder)
     return folder
-
-
-@pytest.fixture
-def steady_clock(monkeypatch):
-    """Time passes with work done, so a budget buys as many steps on a slow machine."""
-    monkeypatch.setattr(training, "time", SimpleNamespace(monotonic=count(0, 0.01).__next__))
 
 
 def first_depth(lines):
