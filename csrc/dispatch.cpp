@@ -51,4 +51,12 @@ const std::vector<InstructionSet>& instruction_sets() {
   return sets;
 }
 
+bool is_intel() {
+#if defined(__x86_64__)
+  return __builtin_cpu_is("intel");
+#else
+  return false;
+#endif
+}
+
 }  // namespace forerun

@@ -13,7 +13,9 @@ struct InstructionSet {
   const Kernels* kernels;
 };
 
-// Fastest first; never empty.
+// Those with the most instructions first; never empty.
 const std::vector<InstructionSet>& instruction_sets();
+
+bool is_intel();
 
 }  // namespace forerun

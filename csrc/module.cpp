@@ -71,7 +71,8 @@ bool fill(Matrix& matrix, int first, nb::ndarray<nb::ro, nb::ndim<2>, nb::device
   return matrix.fill(first, source);
 }
 
-auto run(Program& program, std::vector<SegmentTuple> tuples, std::vector<In<float, 2>> arrays) {
+auto run(Program& program, std::vector<SegmentTuple> tuples, std::vector<In<float, 2>> arrays,
+         std::optional<nb::list> clamped) {
   std::vector<Segment> segments;
   for (auto& [pages, kept, parents, tokens, wanted] : tuples) {
     segments.push_back({std::move(pages), kept, std::move(parents), std::move(tokens), wanted});
@@ -79,13 +80,17 @@ auto run(Program& program, std::vector<SegmentTuple> tuples, std::vector<In<floa
   std::vector<InputTable> inputs;
   for (const auto& a : arrays) inputs.push_back({aligned_data(a), a.shape(0), a.shape(1)});
   std::vector<Table> tables;
+  std::set<int> rows;
   {
     nb::gil_scoped_release unlocked;
-    tables = program.run(segments, inputs);
+    tables = program.run(segments, inputs, &rows);
   }
   std::vector<nb::ndarray<nb::numpy, float>> outputs;
   for (Table& table : tables) {
     outputs.push_back(to_numpy(std::move(table.data), {size_t(table.rows), size_t(table.width)}));
+  }
+  if (clamped) {
+    for (int row : rows) clamped->append(row);
   }
   return outputs;
 }
@@ -162,7 +167,7 @@ void bind_program(nb::module_& m) {
       .def("add", &Program::add)
       .def("copy", &Program::copy)
       .def("output", &Program::output)
-      .def("run", run);
+      .def("run", run, nb::arg(), nb::arg(), nb::arg("clamped") = nb::none());
 }
 
 void bind_sampling(nb::module_& m) {
@@ -215,6 +220,7 @@ NB_MODULE(_native, m) {
     for (const InstructionSet& set : instruction_sets()) names.push_back(set.name);
     return names;
   });
+  m.def("is_intel", is_intel);
   m.def("read_bandwidth", read_bandwidth, Unlocked());
   bind_storage(m);
   bind_program(m);

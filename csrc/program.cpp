@@ -169,8 +169,13 @@ void Program::attend(View out, View query, View key, View value, int layer, int 
       for (const Pass::Sequence& sequence : run.pass.sequences) {
         const HeadCache cache = cache_->head(sequence.pages.data(), layer, head);
         for (int row = sequence.first_row; row < sequence.first_row + sequence.rows; ++row) {
-          kernels_.store_slot(cache, run.pass.rows[row].slot, rows(key)[row] + head * dim,
-                              rows(value)[row] + head * dim);
+          const bool fits =
+              kernels_.store_slot(cache, run.pass.rows[row].slot, rows(key)[row] + head * dim,
+                                  rows(value)[row] + head * dim);
+          if (!fits && run.clamped) {
+            const std::lock_guard guard(run.clamping);
+            run.clamped->insert(row);
+          }
         }
       }
     });
@@ -281,7 +286,7 @@ void Program::output(View x) {
 }
 
 std::vector<Table> Program::run(const std::vector<Segment>& segments,
-                                const std::vector<InputTable>& inputs) {
+                                const std::vector<InputTable>& inputs, std::set<int>* clamped) {
   const auto guard = cache_->lock();
   require(inputs.size() == input_count_, "the number of inputs is wrong");
   const FloatMode mode;
@@ -301,7 +306,7 @@ std::vector<Table> Program::run(const std::vector<Segment>& segments,
       }
     }
   }
-  Run run{pass, inputs, {}};
+  Run run{pass, inputs, {}, clamped, {}};
   for (const Operation& operation : operations_) operation(run);
   return std::move(run.outputs);
 }

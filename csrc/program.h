@@ -7,6 +7,7 @@
 #include <functional>
 #include <memory>
 #include <mutex>
+#include <set>
 #include <vector>
 
 #include "cache.h"
@@ -60,8 +61,9 @@ class Program {
   void copy(View out, View x);
   void output(View x);
 
+  // `clamped` gets the rows whose keys or values were too large for the cache.
   std::vector<Table> run(const std::vector<Segment>& segments,
-                         const std::vector<InputTable>& inputs);
+                         const std::vector<InputTable>& inputs, std::set<int>* clamped = nullptr);
 
   double attention_seconds() const { return attention_time_.count(); }  // over all runs
 
@@ -83,6 +85,8 @@ class Program {
     const Pass& pass;
     const std::vector<InputTable>& inputs;
     std::vector<Table> outputs;
+    std::set<int>* clamped;
+    std::mutex clamping;
   };
 
   using Operation = std::function<void(Run&)>;

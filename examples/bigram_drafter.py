@@ -12,17 +12,19 @@ import forerun
 class Bigrams(forerun.Drafter):
     """Guesses the tokens that have most often followed a node's own."""
 
+    scoped = True  # what it learns from one client of a server never drafts for another
+
     def __init__(self):
         self.after = defaultdict(Counter)
 
     def propose(self, drafts):
         for draft in drafts:
             for node in draft.frontier:  # the planner calls again for the children worth it
-                counts = self.after[draft.token(node)]
+                counts = self.after[draft.context.scope, draft.token(node)]
                 for token, count in counts.most_common(3):
                     draft.add(node, token, confidence=count / (counts.total() + 1))
 
     def observe(self, context, outcome):
         kept = context.tokens[-len(outcome.path) - 1 :]
         for token, following in pairwise(kept):
-            self.after[token][following] += 1
+            self.after[context.scope, token][following] += 1

@@ -1,5 +1,6 @@
 """Tiny checkpoints, scripted drafters and a planner that can be forced."""
 
+import json
 import math
 import os
 import random
@@ -59,6 +60,45 @@ def tiny_model(family="llama", seed=0, **settings):
 
 def save_tiny(folder, family="llama", seed=0, **settings):
     tiny_model(family, seed, **settings).save_pretrained(folder)
+    return folder
+
+
+CHATML = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "<|im_start|>assistant\n"
+)
+_PIECES = ["▁", *"helowrd", "▁▁", "▁h", "▁he", "ll", "▁hell", "▁hello", "▁w", "or", "▁wor", "ld"]
+_MERGES = ["▁ h", "▁h e", "l l", "▁he ll", "▁hell o", "▁ w", "o r", "▁w or", "l d", "▁ ▁"]
+
+
+def sentencepiece_tokenizer():
+    """As Llama 2's tokenizer.json is built, with byte fallback and 281 tokens."""
+    from tokenizers import Tokenizer, decoders, models, normalizers, processors
+
+    pieces = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), *_PIECES]
+    vocabulary = {piece: index for index, piece in enumerate(pieces)}
+    merges = [tuple(merge.split()) for merge in _MERGES]
+    built = Tokenizer(models.BPE(vocabulary, merges, unk_token="<unk>", byte_fallback=True))
+    built.normalizer = normalizers.Sequence(
+        [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
+    )
+    steps = decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()
+    built.decoder = decoders.Sequence([*steps, decoders.Strip(" ", 1)])
+    built.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
+    built.add_special_tokens(["<unk>", "<s>", "</s>", "<|im_start|>", "<|im_end|>"])
+    return built
+
+
+def with_tokenizer(folder, template=CHATML, generation=None, seed=0, **settings):
+    """A tiny model with that tokenizer. `settings` go into tokenizer_config.json."""
+    built = sentencepiece_tokenizer()
+    save_tiny(folder, seed=seed, vocab_size=built.get_vocab_size())
+    built.save(str(folder / "tokenizer.json"))
+    named = {"tokenizer_class": "TokenizersBackend", "bos_token": "<s>", "eos_token": "</s>"}
+    (folder / "tokenizer_config.json").write_text(json.dumps(named | settings))
+    (folder / "generation_config.json").write_text(json.dumps(generation or {}))
+    if template:
+        (folder / "chat_template.jinja").write_text(template)
     return folder
 
 

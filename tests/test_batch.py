@@ -3,6 +3,7 @@
 import fcntl
 import json
 import random
+import re
 import resource
 import subprocess
 import sys
@@ -136,12 +137,12 @@ def test_what_it_refuses_to_resume_stays_as_it_is(refused, command, expected, tm
         ([b"\0\0\0"], [], "not the output of a batch"),
         ([lines[0], lines[2]], [], "changed at its line 2"),
         ([lines[0], b"My notes"], [], "changed at its line 2"),
-        ([lines[0].replace(b'"1-', b'"2-')], [], "newer"),
+        ([lines[0].replace(b'"2-', b'"3-')], [], "newer"),
     ]:
         out.write_bytes(b"".join(content))
         assert words in refused(*command, out, *extra)
         assert out.read_bytes() == b"".join(content)
-    assert "not the output of a batch" in refused(*command, command[1])
+    assert "are one file" in refused(*command, command[1])
     out.write_bytes(lines[0])
     with out.open() as held:
         fcntl.flock(held, fcntl.LOCK_EX)
@@ -161,11 +162,10 @@ def test_bad_lines_get_errors_and_the_rest_go_on(run, tiny_folder):
     options = "--model", tiny_folder, "--max-tokens=2"
     status, out, err = run("batch", "-", *options, stdin="\n".join(lines).encode())
     results = [json.loads(line) for line in out.splitlines()]
-    assert [(r["line"], "error" in r) for r in results] == [
-        (n, n not in (1, 7)) for n in (1, 3, 4, 5, 6, 7)
-    ]
+    assert [(r["line"], "error" in r) for r in results] == [(n, n != 7) for n in (1, 3, 4, 5, 6, 7)]
     assert (results[2]["id"], "top_p" in results[2]["error"]) == (7, True)
-    assert (status, "4 failed" in err, "did you mean temperature" in err) == (1, True, True)
+    assert "did you mean temperature" in results[0]["error"]
+    assert (status, "5 failed" in err) == (1, True)
 
 
 def test_a_mistake_in_the_shared_options_spoils_no_line(refused, command, tmp_path):
@@ -218,11 +218,12 @@ _ON_RAY = """
 import os, signal, subprocess, sys, time, psutil
 subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
 out, *arguments = sys.argv[1:]
-driver = psutil.Popen([sys.executable, "-m", "forerun", *arguments, out])
+traced = ["strace", "-f", "--seccomp-bpf", "-o", out + ".calls", "-e", "trace=connect,sendto"]
+driver = psutil.Popen([*traced, sys.executable, "-m", "forerun", *arguments, out])
 while driver.poll() is None and not (os.path.exists(out) and os.path.getsize(out)):
     time.sleep(0.01)
 if driver.poll() is None:
-    worker = next(p for p in driver.children(recursive=True) if "_Worker" in p.cmdline()[0])
+    worker = next(p for p in driver.children(recursive=True) if "_Worker" in str(p.cmdline()[:1]))
     worker.send_signal(signal.SIGKILL)
     print("killed at", open(out).read().count("\\n"))
 sys.exit(driver.wait())
@@ -230,7 +231,7 @@ sys.exit(driver.wait())
 
 
 def on_ray(out, *arguments):
-    """In a network namespace, since a starting Ray always asks for cloud metadata."""
+    """In a network namespace with no route out, in case Ray tries to reach anything."""
     isolated = ["unshare", "--net", "--map-root-user", sys.executable, "-c", _ON_RAY]
     return subprocess.run(
         [*isolated, out, *arguments, "--ray=local", "-o"], capture_output=True, text=True
@@ -246,6 +247,11 @@ def test_ray_with_a_worker_killed_midway(run, tiny_folder, tmp_path):
     assert done.returncode == 0, done.stderr
     assert 0 < int(done.stdout.split("killed at")[1].split()[0]) < 200
     assert ids_in(tmp_path / "there") == ids_in(tmp_path / "here")
+    calls = (tmp_path / "there.calls").read_text()
+    reached = {*re.findall(r'(?:inet_addr\(|AF_INET6, )"(?:::ffff:)?([^"]+)"', calls)}
+    assert "127.0.0.1" in reached
+    assert reached <= {"127.0.0.1", "::1"}
+    assert "htons(53)" not in calls
 
 
 @pytest.mark.slow

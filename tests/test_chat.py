@@ -105,3 +105,10 @@ def test_in_a_terminal():
     chat.expect(pexpect.EOF)
     chat.close()
     assert chat.exitstatus == 0
+
+
+def test_each_turn_has_a_seed_of_its_own(run):
+    lines = b"Why?\nWho?\nWhere?\n/clear\nWhy?\n"
+    _, _, err = run("chat", "--model", GPT2, "--seed=1", "--max-tokens=2", stdin=lines)
+    seeds = re.findall(r"seed (\d+)", err)
+    assert (seeds[0], len({*seeds[:3]}), seeds[3]) == ("1", 3, "1")

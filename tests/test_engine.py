@@ -66,12 +66,14 @@ def test_guesses_are_streamed_before_what_was_kept(tiny_folder):
     assert events[1].token_ids == events[-1].reply.token_ids[1:4]
 
 
-def test_old_requests_leave_a_bounded_cache(tiny_folder):
+def test_old_requests_leave_a_bounded_cache(tiny_folder, monkeypatch):
+    monkeypatch.setattr(prefixes, "IDLE_BYTES", 1 << 20)
     target = load_target(tiny_folder)
     llm = target.with_draft([tiny_folder, "lookup", "recycle"])
     for seed in range(60):
         llm.generate(random_ids(70, seed), max_tokens=8)
-    assert len(target.model.pages.holders) == 2 * prefixes.IDLE_SEQUENCES
+    held = len(target.model.pages.holders) * target.model.pages.cache.page_bytes
+    assert 0.8 * prefixes.IDLE_BYTES < held <= prefixes.IDLE_BYTES
     engine_of(llm).target.sequences.clear()
     assert not target.model.pages.holders
 
@@ -88,7 +90,7 @@ def test_lookups_history_is_bounded(tiny, monkeypatch):
     llm = eager(tiny, drafter := LookupDrafter())
     for seed in range(20):
         llm.generate([1], seed=seed, max_tokens=30)
-    assert 100 < sum(len(index.text) for index in drafter._history) <= 200
+    assert 100 < sum(len(index.text) for index in drafter._histories[""]) <= 200
 
 
 def test_a_model_is_freed_with_its_last_reference(tiny_folder):

@@ -135,3 +135,10 @@ def test_a_closed_pipe_or_a_full_disk_gives_no_traceback():
 def test_help_shows_no_value_beside_a_flag(run, command):
     status, out, _ = run(*command, "--help")
     assert (status, "Show this message" in out, "bool" in out) == (0, True, False)
+
+
+def test_piped_text_is_put_before_the_prompt(run):
+    options = "--model", SMOL, "--temperature=0", "--max-tokens=12", "--logprobs=0", "--json"
+    piped = run("generate", "Which word?", *options, stdin=b"The word is PELICAN.\n")
+    joined = run("generate", "The word is PELICAN.\n\nWhich word?", *options)
+    assert json.loads(piped[1])["logprobs"] == json.loads(joined[1])["logprobs"]

@@ -8,9 +8,11 @@ import pytest
 from support import SMOL, Coverage, eager
 
 import forerun
+from forerun.cli.options import REQUEST
 from forerun.drafters.lookup import LookupDrafter
 from forerun.drafters.model import ModelDrafter
 from forerun.loading import load_target
+from forerun.sampling.formats import format_of
 
 SCHEMA = {
     "type": "object",
@@ -68,3 +70,52 @@ def test_mistakes(refused, tiny_folder):
     assert "json_schema" in refused("generate", "Hi", '--response-format={"type": "xml"}')
     options = "--prompt-ids=1", "--response-format=json_object"
     assert "no tokenizer" in refused("generate", "--model", tiny_folder, *options)
+
+
+@pytest.mark.parametrize(
+    "wrapped",
+    [
+        SCHEMA,
+        {"name": "animal", "schema": SCHEMA},
+        {"response_format": FORMAT},
+        {"type": "function", "function": {"name": "animal", "parameters": SCHEMA}},
+        {"type": "function", "name": "animal", "parameters": SCHEMA},
+        {"name": "animal", "input_schema": SCHEMA},
+        {"type": "json_object", "schema": SCHEMA},
+        {"type": "json_schema", "schema": SCHEMA},
+    ],
+    ids=range(8),
+)
+def test_a_schema_is_found_in_its_wrapper(tmp_path, wrapped):
+    (tmp_path / "s.json").write_text(json.dumps(wrapped))
+    for given in (str(tmp_path / "s.json"), json.dumps(wrapped)):
+        assert format_of(REQUEST["response_format"].parse(given)).schema == SCHEMA
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        {},
+        {"animal": "cat"},
+        {"title": "A"},
+        {"name": "a", "schema": {"b": 1}},
+        {"type": "text", "schema": SCHEMA},
+    ],
+)
+def test_an_object_with_no_schema_is_refused(refused, tmp_path, given):
+    (tmp_path / "s.json").write_text(json.dumps(given))
+    assert "no JSON schema" in refused("generate", "Hi", "--response-format", tmp_path / "s.json")
+
+
+def test_a_chat_is_shown_its_schema_and_raw_text_is_not(smol):
+    llm, options = eager(smol), {"response_format": FORMAT}
+    shown = llm.encode("Hi", **options)
+    assert json.dumps(SCHEMA) in llm.decode(shown)
+    assert llm.generate("Hi", max_tokens=1, **options).stats.prompt_tokens == len(shown)
+    assert llm.encode("Hi", raw=True, **options) == llm.encode("Hi", raw=True)
+
+
+def test_json_that_is_cut_off_fails_the_command(run):
+    options = f"--model={SMOL}", "--max-tokens=3", "--response-format", json.dumps(SCHEMA)
+    status, out, err = run("generate", "Hi", *options)
+    assert (status, out[0], "JSON was cut off" in err) == (1, "{", True)

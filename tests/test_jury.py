@@ -5,6 +5,7 @@ import json
 import re
 import shutil
 from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 import peft
@@ -125,7 +126,7 @@ def test_samples_fit_the_combined_distribution(tmp_path, rule):
 
 def test_a_jury_of_one_is_plain_decoding(tiny):
     model, names = seat(tiny.source, [], tiny.placement, "stored")
-    jury = eager(type(tiny)(model, "", None, None, {}, None, members=names, rule=Rule()))
+    jury = eager(replace(tiny, model=model, members=names, rule=Rule("product")))
     for seed in range(5):
         options = {"seed": seed, "max_tokens": 40, "repetition_penalty": 1.3, "logit_bias": {3: 2}}
         assert (
@@ -136,7 +137,11 @@ def test_a_jury_of_one_is_plain_decoding(tiny):
 
 @pytest.mark.parametrize(
     "rule",
-    [{}, {"jury_rule": "min", "abstain_below": 0.72}, {"jury_rule": "veto", "veto_below": 0.04}],
+    [
+        {"jury_rule": "product"},
+        {"jury_rule": "min", "abstain_below": 0.72},
+        {"jury_rule": "veto", "veto_below": 0.04},
+    ],
 )
 def test_the_reply_is_bit_identical_with_any_drafter(base, adapters, rule):
     jury, seen, ends = load_target(adapters[0], jurors=adapters[1:], **rule), Coverage(), set()
@@ -164,7 +169,7 @@ def test_the_reply_is_bit_identical_with_any_drafter(base, adapters, rule):
         ends.add((plain.finish_reason, plain.stats.tokens > 1))
     seen.check()
     assert all(seen[id(llm)] for llm in engines)
-    assert ("abstain" if rule else "length", True) in ends
+    assert ("length" if rule["jury_rule"] == "product" else "abstain", True) in ends
 
 
 def test_a_head_drafts_for_a_jury(tmp_path):
@@ -203,7 +208,7 @@ def test_refusals(refused, base, adapters, tiny_folder, tmp_path):
     assert "different vocabularies" in refusal("--juror", save_tiny(tmp_path / "v", vocab_size=9))
     assert f"was made for {base}" in refusal("--juror", adapters[0], model=tiny_folder)
     assert "lossy" in refusal("--juror", adapters[0], "--accept=typical")
-    assert "does not apply" in refusal("--juror", adapters[0], "--veto-below=0.1")
+    assert "does not apply" in refusal("--juror", adapters[0], "--abstain-below=0.1")
     assert "beta must" in refusal("--juror", adapters[0], "--beta=0")
     assert "member of the jury" in refusal("--juror", adapters[0], "--draft=juror:other")
     assert "use_dora" in refusal("--juror", save_adapter(tmp_path / "dora", base, use_dora=True))

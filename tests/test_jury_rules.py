@@ -15,6 +15,7 @@ from forerun.backends.panel import Panel
 from forerun.callables import Caller
 from forerun.drafters.lookup import LookupDrafter
 from forerun.loading import Loaded
+from forerun.sampling.generation_config import GenerationConfig
 from forerun.targets.jury import Jury, Rule
 from forerun.targets.target import Abstention
 
@@ -37,7 +38,14 @@ def constant(logits):
 def seated(members, rule):
     names = [f"member {index}" for index in range(len(members))]
     return Loaded(
-        Panel(list(map(constant, members))), "", None, None, {}, None, members=names, rule=rule
+        Panel(list(map(constant, members))),
+        "",
+        None,
+        None,
+        GenerationConfig(),
+        None,
+        members=names,
+        rule=rule,
     )
 
 
@@ -122,3 +130,14 @@ def test_the_penalty_applies_to_each_member_and_not_to_vetoes():
     llm = eager(seated([[-5, 0], [-5, 0]], Rule("veto")))
     options = {"max_tokens": 1, "repetition_penalty": 4, "logit_bias": {0: 99}}
     assert llm.generate([0], **options).token_ids == [0]
+
+
+def test_by_default_one_honest_member_is_enough(caplog):
+    members = [np.log([1 - 6e-7, 6e-7]), [-40, 0]]
+    poisoned = {rule: eager(seated(members, Rule.of(rule))) for rule in (None, "product")}
+    counts = {
+        rule: sum(llm.generate([0], seed=seed, max_tokens=1).token_ids == [1] for seed in range(50))
+        for rule, llm in poisoned.items()
+    }
+    assert counts == {None: 0, "product": 50}
+    assert caplog.text.count("lets one poisoned member") == 1

@@ -2,6 +2,7 @@
 so it also runs under the sanitizers."""
 
 import contextlib
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ from hypothesis import strategies as st
 
 from forerun import _native
 from forerun._native import Activation, Cache, Format, Matrix, Program, ThreadPool, View
+from forerun.backends.native.machine import default_kernels
 
 SETS = _native.instruction_sets()
 POOL = ThreadPool(2)
@@ -190,3 +192,12 @@ def test_no_program_can_crash():
 def test_bad_arguments_raise(call):
     with pytest.raises(REFUSALS):
         call()
+
+
+def test_intels_processors_do_without_the_bf16_dot_product():
+    sets = ["avx512_bf16", "avx512_vnni", "avx512", "avx2", "portable"]
+    assert default_kernels(sets, intel=True) == "avx512_vnni"
+    assert default_kernels(sets, intel=False) == "avx512_bf16"
+    assert default_kernels(sets[3:], intel=True) == "avx2"
+    if (described := Path("/proc/cpuinfo")).exists():
+        assert _native.is_intel() == ("GenuineIntel" in described.read_text())

@@ -27,7 +27,7 @@ def test_a_chat_from_the_keyboard(browser, smol, width):
     page, fetched, errors = browser.new_page(viewport={"width": width, "height": 640}), [], []
     page.on("request", lambda request: fetched.append(request.url))
     page.on("pageerror", lambda error: errors.append(error))
-    with serving(smol.with_draft("lookup", draft_tokens=4), api_key="sesame") as served:
+    with serving(smol.with_draft("lookup", draft_tokens=4), api_keys=["sesame"]) as served:
         page.goto(served.url)
         expect(page.get_by_label("API key")).to_be_focused()
         page.fill("#limit", "60")

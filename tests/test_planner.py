@@ -1,5 +1,7 @@
 """The planner's choices, on a simulated clock."""
 
+from itertools import count
+
 import numpy as np
 import pytest
 from support import Oracle, eager, engine_of
@@ -92,9 +94,9 @@ class Reader(Drafter):
         pass
 
 
-@pytest.mark.parametrize(("free_rows", "read"), [(64, 8), (4, 1)])
+@pytest.mark.parametrize(("free_rows", "read"), [(64, 8), (4, 2)])
 def test_a_batch_is_read_only_if_it_has_rows_to_spare(tiny, free_rows, read):
-    """The first is always read, which shows what reading costs."""
+    """Two are always read, which shows what reading costs: the first call may be a slow one."""
     engine = engine_of(llm := eager(tiny, reader := Reader(), rows=free_rows))
     engine.planner.clock = lambda: 0.6 * len(reader.caught_up)
     for prompt in range(8):
@@ -128,3 +130,18 @@ def test_a_new_drafter_that_boasts_is_found_out_in_a_few_passes():
     for _ in range(5):
         calibration.learn(votes, moods, 7)
     assert calibration.chances(votes, moods)[5] < 0.2
+
+
+@pytest.mark.parametrize("slow_call", [0, 1, 20])
+def test_one_slow_call_does_not_condemn_a_drafter(tiny_folder, slow_call):
+    world = World(tiny_folder, free_rows=8, call_cost=0.1)
+    drafter, calls = world.engine.planner.accounts[0].drafter, count()
+    usual = drafter.propose
+
+    def propose(drafts):
+        world.now += 50 * (next(calls) == slow_call)
+        usual(drafts)
+
+    drafter.propose = propose
+    (reply,) = world.run(right=1)[1]
+    assert reply.stats.tokens / reply.stats.passes > 5

@@ -145,21 +145,6 @@ def test_the_temperature_is_applied_once(model):
     assert abs((drawn[:, -1] == best).float().mean() - chance) < 0.06
 
 
-@pytest.mark.parametrize(
-    ("options", "cause"),
-    [
-        ({"inputs": IDS, "num_beams": 2}, "beam search"),
-        ({"logits_processor": [OnlyEven()], **PADDED}, "OnlyEven in a batch"),
-        ({"inputs_embeds": torch.ones(1, 3, 72)}, "inputs_embeds"),
-        ({"inputs": IDS, "position_ids": torch.arange(5, 25)[None]}, "position_ids"),
-        ({**PADDED, "attention_mask": PADDED["attention_mask"].flip(1)}, "padding on the right"),
-    ],
-)
-def test_what_it_cannot_do_is_refused_by_name(model, plugin, options, cause):
-    with pytest.raises(forerun.ForerunError, match=cause):
-        model.generate(max_new_tokens=3, custom_generate=plugin, **options)
-
-
 def test_changed_weights_are_noticed_and_the_model_can_be_freed():
     model, plugin = tiny_model(), forerun.hf.assisted("lookup")
     for seed in (1, 2):

@@ -54,7 +54,8 @@ def test_the_figures_match_transformers(reference, backend):
     answered = [branch for branch in result.branches if branch.answer]
     assert answered
     for branch in answered:
-        last = max(n for n, t in enumerate(branch.token_ids) if llm.decode([t]).strip().isdigit())
+        pieces = [llm.decode([token]).strip() for token in branch.token_ids]
+        last = pieces.index(branch.answer)  # it goes on to another question, with other numbers
         expected = reference_margins(reference, prompt, branch.token_ids)[last]
         assert branch.confidence == pytest.approx(expected, abs=1e-4)
 
@@ -170,3 +171,106 @@ def test_the_prompts_pages_are_held_once(gpt2):
     llm = gpt2.with_draft("none")
     llm.reason(" word" * 330, max_tokens=6, progress=lambda *_: held.append(len(pages) - before))
     assert 6 <= max(held) <= 6 + 8  # each branch copies only the page that it writes to
+
+
+def answer_to(question, text, cut=False, kind="auto", continues=False):
+    found = Finder(kind, None, question, continues).find_all([text, r"\boxed{0}"], [cut, False])[0]
+    return found and found.value
+
+
+@pytest.mark.parametrize(
+    ("value", "spellings"),
+    [
+        ("0.75", [r"\frac{3}{4}", r"$\dfrac34$", "¾", "3/4", "0.75", ".75", "0,75", "75e-2"]),
+        ("1.5", ["1 1/2", "1½", r"1\frac{1}{2}", "1 and 1/2", "3/2"]),
+        ("-0.5", [r"-\frac{1}{2}", r"\frac{-1}{2}", "\u22120.5", "-1/2"]),
+        ("12", ["12 m^2", "12 m²", "12 cm^{3}", "12 m s^-1", "12 kg of CO2", "12%", "12th"]),
+        ("0.0015", ["1.5e-3", "1.5E-03", r"1.5 \times 10^{-3}", "1.5 x 10^-3", "1.5\u00d710⁻³"]),
+        ("3:45", ["3:45", "03:45", "3:45 pm"]),
+        ("1200.5", ["€1.200,50", "$1,200.50", "1 200,50 €", "1'200.50", r"\$1{,}200.5"]),
+        ("4250", ["4{,}250", "4,250", r"4\,250", r"4,\!250", "4\u202f250", "4.25 thousand"]),
+        ("1200000", ["1.200.000", "1 200 000", "12,00,000", "1.2 million"]),
+        ("1024", ["2^10", "2^{10}"]),
+        (
+            "26",
+            [r"\boxed{\text{26}}", r"\boxed{26 \text{ cm}^2}", r"\boxed{x = 26}", r"\boxed{\$26}"],
+        ),
+        ("2√3", [r"2\sqrt{3}", r"\boxed{2\sqrt{3}}", "2√3"]),
+        ("2x", [r"\boxed{2x}"]),
+        ("2024-05-01", ["2024-05-01"]),
+    ],
+)
+def test_whole_quantities_pool(value, spellings):
+    found = {text: answer_to(QUESTION, f"From 7 we get {text}.") for text in spellings}
+    assert found == dict.fromkeys(spellings, value)
+
+
+@pytest.mark.parametrize(
+    ("question", "text", "value"),
+    [
+        (OPTIONS, "The answer is (B). Option (A) is wrong.", "B"),
+        (OPTIONS, "Answer: **B**\nAs for (A), it is a tree.", "B"),
+        (OPTIONS, "(B) is correct, unlike (A).", "B"),
+        (OPTIONS, "B) Pear. The other, (A), is a tree.", "B"),
+        (OPTIONS, "I would take (B), and (A) is incorrect.", "B"),
+        (OPTIONS, r"So \boxed{\text{(B)}}", "B"),
+        (OPTIONS, "The answer is A. No, wait: the answer is B.", "B"),
+        (QUESTION, "The answer is 5. It took 2 steps.", "5"),
+        (QUESTION, "**Final answer:** $5 for the 2 of them", "5"),
+        (QUESTION, "The answer is 3 + 2 = 5 apples in 1 bag.", "5"),
+        (QUESTION, "Here is how to find the answer:\n1. Add 3 and 2 to get 5", "5"),
+        (QUESTION, "The answer is the sum of 3 and 2, which is 5.", "5"),
+        ("Who was the first man on the Moon?", "Armstrong, in 1969.", "armstrong, in 1969"),
+        ("Which team won the 1998 World Cup?", "France, by 3-0", "france, by 3-0"),
+        ("What is the capital of France?", "Paris, since 987", "paris, since 987"),
+        ("In what year did people land on the Moon?", "That was in 1969.", "1969"),
+        ("How many legs has a spider?", "It has 8.", "8"),
+        ("Ana tiene 3 gatos y 2 perros. ¿Cuántos animales tiene?", "Tiene 5.", "5"),
+    ],
+)
+def test_the_answer_that_is_meant(question, text, value):
+    assert answer_to(question, text) == value
+
+
+@pytest.mark.parametrize(
+    ("text", "value"),
+    [
+        ("20 less 8", None),
+        ("The answer is 1", None),
+        ("The answer is 20 - ", None),
+        ("<think>The answer is 8, or", None),
+        ("The answer is 12, since 20", "12"),
+        (r"So \boxed{12}", "12"),
+    ],
+)
+def test_a_reply_that_was_cut_has_only_an_answer_that_it_stated(text, value):
+    assert answer_to(QUESTION, text, cut=True) == value
+
+
+@pytest.mark.parametrize(
+    ("question", "text"),
+    [
+        ("Q: What is 2 + 2?\nA:", " 4\n\nQ: What is 3 + 4?\nA: 7"),
+        ("Q: What is 2 + 2?\nA:", " 4. Q: And 3 + 4? A: The answer is 7."),
+        ("What is 2 + 2?", " 4\nWhat is 3 + 4? 7"),
+        ("What is 2 + 2?", "\nIt is 4.\n\nAnn has 3 cats and gets 4. How many of the 2 kinds? 7"),
+        ("Frage: 2 + 2\nAntwort:", " 4\nFrage: 3 + 4\nAntwort: 7"),
+        ("What is 2 + 2?", "\nWhat is 2 + 2?\nWe take 2, and get 4"),
+    ],
+)
+def test_a_base_models_next_question_is_not_read(question, text):
+    assert answer_to(question, text, continues=True) == "4"
+
+
+def test_branches_that_are_cut_off_cast_no_vote():
+    llm = scripted([("a 20 - 8 is, as", 0.4, 1), ("b take 8 off it", 0.35, 1), ("c 12", 0.25, 0.8)])
+    result = llm.reason("Q", max_tokens=10)
+    assert (result.answer, result.text) == ("12", "c 12")
+    assert [branch.finish_reason for branch in result.branches] == ["length", "length", "stop"]
+    assert llm.reason("Q", max_tokens=2).answer is None
+
+
+def test_a_files_name_is_no_question(refused, tmp_path):
+    (tmp_path / "problems.jsonl").write_text("{}")
+    assert "forerun reason - <" in refused("reason", tmp_path / "problems.jsonl")
+    assert "forerun batch" in refused("generate", tmp_path / "problems.jsonl")

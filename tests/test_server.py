@@ -3,8 +3,10 @@
 import asyncio
 import json
 import os
+import pkgutil
 import signal
 import socket
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
@@ -20,6 +22,7 @@ from forerun.drafters.lookup import LookupDrafter
 from forerun.drafters.prediction import PredictionDrafter
 from forerun.drafters.recycle import RecycleDrafter
 from forerun.server import listening
+from forerun.server.bodies import ChatBody
 
 QUESTION = "Name three rivers."
 FUNCTION = """def total_price(items):
@@ -67,7 +70,7 @@ def test_a_chat_reply_is_the_librarys(served, plain):
     assert reply.usage.total_tokens == expected.stats.prompt_tokens + 12
 
     usage = {"stream_options": {"include_usage": True}}
-    *chunks, last = served.chat(QUESTION, stream=True, **usage, **options)
+    *chunks, last = served.chat(QUESTION, stream=True, user="u", **usage, **options)
     for chunk in chunks:
         ChatCompletionChunk.model_validate(chunk.to_dict())
     assert text_of(chunks) == expected.text
@@ -284,7 +287,7 @@ def test_a_wrong_base_url_is_told_the_route(served):
 
 
 def test_the_key_guards_all_but_health_and_the_page(tiny):
-    with serving(eager(tiny), api_key="sesame") as served:
+    with serving(eager(tiny), api_keys=["sesame"]) as served:
         for path in ("/health", "/", "/page.js", "/page.css"):
             assert served.http.get(path).status_code == 200
         for path in ("/metrics", "/v1/models", "/openapi.json", "/nothing"):
@@ -342,3 +345,51 @@ def test_sigterm_finishes_what_is_running_and_logs_no_prompt():
 
 def test_a_taken_port_is_refused_before_any_loading(served, refused):
     assert "--port" in refused("serve", "--model=/nowhere", "--port", served.http.base_url.port)
+
+
+MANY = 300_000
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"stop": [1] * MANY},
+        {"stop_token_ids": [""] * MANY},
+        {"messages": [{"role": "user", "content": [1] * MANY}]},
+        {"messages": [{"role": "assistant", "tool_calls": [1] * MANY}]},
+        {"messages": [1] * MANY},
+        {"tools": [1] * MANY},
+        {"modalities": [1] * MANY},
+        {"logit_bias": dict.fromkeys(range(MANY), "")},
+        dict.fromkeys(range(MANY), 1),
+    ],
+    ids=range(9),
+)
+def test_a_body_of_many_faults_is_checked_up_to_its_first(served, fields):
+    body = json.dumps({"messages": said("Hi")} | fields)
+    with pytest.raises(pydantic.ValidationError) as found:
+        ChatBody.model_validate(json.loads(body))
+    assert found.value.error_count() <= 2  # one for each form of `stop`
+    assert served.http.post("/v1/chat/completions", content=body).status_code == 400
+
+
+@pytest.mark.parametrize(
+    "step", ["server.exchange.choices_in", "server.orders.for_template", "server.choices._name"]
+)
+def test_one_requests_parsing_template_or_answer_holds_up_no_other(served, monkeypatch, step):
+    begun, go_on = threading.Event(), threading.Event()
+    usual = pkgutil.resolve_name(f"forerun.{step}")
+
+    def held(*arguments):
+        if not begun.is_set():
+            begun.set()
+            go_on.wait(30)
+        return usual(*arguments)
+
+    monkeypatch.setattr(f"forerun.{step}", held)
+    with ThreadPoolExecutor(1) as threads:
+        slow = threads.submit(served.chat, "Hi", max_tokens=1, logprobs=True)
+        assert begun.wait(30)
+        assert [*served.complete("Hi", max_tokens=2, stream=True)]
+        assert not slow.done()
+        go_on.set()

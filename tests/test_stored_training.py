@@ -5,6 +5,7 @@ import re
 import shutil
 
 import pytest
+import safetensors.torch
 import torch
 from support import ROOT
 
@@ -51,3 +52,55 @@ def test_a_run_trains_on(run, tmp_path, monkeypatch, kind, state):
     assert int(re.findall(r"training: step (\d+)", err)[-1]) > reached > 0
     assert ("writing replies" in err) == (state == "finished")  # only more minutes buy more
     assert reply_with(out).stats.drafted
+
+
+def contents_of(folder):
+    return {path: path.read_bytes() for path in folder.glob("head*/**/*") if path.is_file()}
+
+
+@pytest.mark.usefixtures("steady_clock")
+@pytest.mark.parametrize("edited", [False, True])
+def test_the_prompts_move_out_and_an_edited_card_is_kept(run, tmp_path, edited):
+    target = shutil.copytree(TARGET, tmp_path / "tiny")  # the card has this name
+    out = restored("mlp-finished", tmp_path / "head", target)
+    card = (out / "README.md").read_text() + "\nMy own notes.\n" * edited
+    (out / "README.md").write_text(card)
+    replies = (out / "training/replies-00000.safetensors").read_bytes()
+    for minutes in (0.3, 0.4):
+        assert run("train", "mlp", "--model", target, "--out", out, "--minutes", minutes)[0] == 0
+        assert ((out / "README.md").read_text() == card) == edited
+        card = (out / "README.md").read_text()
+    assert {path.name for path in out.iterdir()} == {
+        "README.md",
+        "config.json",
+        "model.safetensors",
+    }
+    assert (tmp_path / "head.training/replies-00000.safetensors").read_bytes() == replies
+
+
+@pytest.mark.usefixtures("steady_clock")
+@pytest.mark.parametrize("stored_format", [1, 2])
+def test_other_weights_under_the_same_name_are_refused(run, refused, tmp_path, stored_format):
+    target = shutil.copytree(TARGET, tmp_path / "target")
+    out = restored("medusa-finished", tmp_path / "head", target)
+    command = "train", "medusa", "--model", target, "--out", out
+    if stored_format == 2:
+        assert run(*command, "--minutes=0.2")[0] == 0
+    weights = safetensors.torch.load_file(target / "model.safetensors")
+    weights["model.embed_tokens.weight"] = weights["model.embed_tokens.weight"].roll(1, 0)
+    safetensors.torch.save_file(weights, target / "new")
+    (target / "new").replace(target / "model.safetensors")
+    before = contents_of(tmp_path)
+    assert "other weights" in refused(*command, "--minutes=0.4")
+    assert contents_of(tmp_path) == before
+
+
+@pytest.mark.usefixtures("steady_clock")
+def test_format_2_trains_on(run, tmp_path):
+    """It has format 1's replies and checkpoint, in a folder beside the head's."""
+    work = shutil.copytree(STORED / "mlp-interrupted/training", tmp_path / "head.training")
+    described = (ROOT / "tests/stored/training-2/run.json").read_text()
+    (work / "run.json").write_text(described.replace("/models/tiny", str(TARGET)))
+    command = "train", "mlp", "--model", TARGET, "--out", tmp_path / "head", "--minutes=0.2"
+    status, _, err = run(*command)
+    assert (status, "resuming at step 8" in err) == (0, True)

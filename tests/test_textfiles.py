@@ -1,6 +1,10 @@
 """Files as people really save them read like clean ones."""
 
+import csv
+import gzip
 import json
+import lzma
+from unittest.mock import ANY
 
 import pytest
 from hypothesis import given, settings
@@ -95,3 +99,71 @@ def test_any_file_of_prompts_is_read_or_refused(tmp_path, text, encoding, tail):
     except ForerunError as error:
         outcomes = [str(error)]
     assert all(isinstance(outcome, str | list) for outcome in outcomes)
+
+
+TABLE = [["id", "prompt"], ["a", "Say, please; hi"], ["", ""], ["b", 'Two\n\n"lines"']]
+
+
+@pytest.mark.parametrize("name", ["p.csv", "p.TSV", "p.txt", "standard input"])
+@pytest.mark.parametrize("delimiter", ",;\t")
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize(
+    ("title", "heading"), [("", "prompt"), ("My prompts, May\r\n\r\n", "Prompt ")]
+)
+def test_a_table(tmp_path, name, delimiter, encoding, title, heading):
+    with (tmp_path / name).open("w", encoding=encoding, newline="") as file:
+        file.write(title)
+        csv.writer(file, delimiter=delimiter).writerows([["id", heading], *TABLE[1:]])
+    records = [record for _, record in read_records(tmp_path / name)]
+    assert records == [{"id": key, "prompt": prompt} for key, prompt in TABLE[1::2]]
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "records"),
+    [
+        ("a.csv", "prompt\nOne, two\n", [{"prompt": "One, two"}]),
+        (
+            "a.csv",
+            "prompt,Max tokens,seed,n2\n7,5,,01\n",
+            [{"prompt": "7", "max_tokens": 5, "n2": "01"}],
+        ),
+        ("a.csv", "id,prompt\n1,One, two\n2,b", [None, {"id": "2", "prompt": "b"}]),
+        ("a.txt", "Write a title, prompt, and summary\nof it", [ANY, {"prompt": "of it"}]),
+        ("a.txt", "red,green\nblue,pink", [{"prompt": "red,green"}, {"prompt": "blue,pink"}]),
+        ("a", "Hello, world\nYes, please", [{"prompt": "Hello, world"}, ANY]),
+        ("a", "- one\n- two", [{"prompt": "- one"}, ANY]),
+        ("a", "one\ntw\0o", [{"prompt": "one"}, {"prompt": "tw\0o"}]),
+    ],
+)
+def test_what_is_a_table_and_what_is_not(tmp_path, name, text, records):
+    (tmp_path / name).write_text(text)
+    found = [None if isinstance(r, ForerunError) else r for _, r in read_records(tmp_path / name)]
+    assert found == records
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "cause"),
+    [
+        ("a.csv", b"id,question\n1,Why?", "'id', 'question'"),
+        ("a", b"id;question\n1;Why?", "'id', 'question'"),
+        ("a.txt", b"id\tquestion\n1\tWhy?", "'id', 'question'"),
+        ("a.csv", b"prompt,Prompt\na,b", "two columns"),
+        ("a.csv", b'id,prompt\n1,"open\n2,b', "line 2"),
+        ("a.txt", b'My prompts\n{"prompt": "a"}\n{"prompt": "b"}', "JSON in line 2"),
+        ("a", b'Title\n[\n {\n  "prompt": "a"\n }\n]', "JSON in line 4"),
+        ("a.yml", b"- one\n- two", "YAML"),
+        ("a", b"- prompt: one\n- prompt: two", "YAML"),
+        ("a", b"---\nprompts:\n  - one", "YAML"),
+        ("a", b"prompts:\n  - one", "YAML"),
+        ("a.jsonl.gz", gzip.compress(b'{"prompt": "a"}', mtime=0), "gzip"),
+        ("a", lzma.compress(b"one"), "xz"),
+        ("a.xlsx", b"PK\x03\x04\x14\0", "Office"),
+        ("a.txt", b"Name a\0 fruit.\nName a river.\n", "NUL"),
+        ("a.txt", b"A\0 fruit, please\nA river, please\n", "NUL"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_another_kind_of_file_is_refused_by_its_kind(tmp_path, name, data, cause):
+    (tmp_path / name).write_bytes(data)
+    with pytest.raises(ForerunError, match=cause):
+        list(read_records(tmp_path / name))

@@ -183,11 +183,60 @@ def test_a_schema_that_cannot_be_enforced_is_refused_only_for_a_required_call():
             served.chat("Hi", tools=tools, tool_choice="required")
 
 
-def test_a_stop_string_leaves_no_broken_call_called_whole():
-    with scripted("qwen", TWO_CALLS) as served:
-        for choice, reason in (("auto", "stop"), ("required", "tool_calls")):
-            reply = served.chat("Hi", tools=TOOLS, tool_choice=choice, stop="Pa")
-            assert reply.choices[0].finish_reason == reason
+@pytest.mark.parametrize("stop", ["\n", "Pa", "}"])
+@pytest.mark.parametrize("choice", ["auto", "required"])
+def test_a_stop_string_cuts_no_call_and_no_thought(stop, choice):
+    with scripted("qwen", f"<think>\nIn Paris}}\nhm\n</think>\n\n{TWO_CALLS}") as served:
+        found = summary(both_ways(served, "Hi", tools=TOOLS, tool_choice=choice, stop=stop))
+    assert found == (
+        "In Paris}\nhm",
+        None,
+        [("weather", {"city": 'Pa}r"is'}), ("clock", {})],
+        "tool_calls",
+    )
+
+
+@pytest.mark.parametrize("tools", [{"tools": TOOLS}, {}])
+def test_a_stop_string_still_ends_the_content(tools):
+    with scripted("qwen", f"<think>a. b</think>One two. Three four.{TWO_CALLS}") as served:
+        assert summary(both_ways(served, "Hi", stop=". T", **tools)) == (
+            "a. b",
+            "One two",
+            [],
+            "stop",
+        )
+        assert served.chat("Hi", stop=". T", **tools).usage.completion_tokens < 12
+
+
+def tool(parameters, **more):
+    return [{"type": "function", "function": {"name": "read", "parameters": parameters, **more}}]
+
+
+def call_of(arguments):
+    return f'<tool_call>\n{{"name": "read", "arguments": {arguments}}}\n</tool_call>'
+
+
+def test_a_call_takes_its_keys_in_any_order_unless_it_is_strict():
+    numbers = {"properties": {"offset": {"type": "integer"}, "limit": {"type": "integer"}}}
+    with scripted("qwen", call_of('{"limit": 5, "offset": 2}')) as served:
+        for choice in ("auto", "required"):
+            reply = served.chat("Hi", tools=tool(numbers), tool_choice=choice).choices[0]
+            assert summary(reply)[2] == [("read", {"limit": 5, "offset": 2})]
+        with pytest.raises(openai.BadRequestError, match="forbidden"):
+            served.chat("Hi", tools=tool(numbers, strict=True), tool_choice="required")
+
+
+def test_a_keyword_that_cannot_be_enforced_costs_no_other():
+    path = {"type": "string", "pattern": "^(?!/).*"}
+    schema = {
+        "properties": {"path": path, "line": {"type": "integer"}},
+        "required": ["path", "line"],
+    }
+    with scripted("qwen", call_of('{"path": "a", "line": 1}')) as served:
+        assert summary(served.chat("Hi", tools=tool(schema)).choices[0])[2]
+    unfinished = scripted("qwen", call_of('{"path": "a"}'))
+    with unfinished as served, pytest.raises(openai.BadRequestError, match="forbidden"):
+        served.chat("Hi", tools=tool(schema))
 
 
 @given(st.data())

@@ -8,6 +8,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import forerun
 from forerun.backends import placement
+from forerun.backends.torch.model import TorchModel
 
 
 def test_an_architecture_that_native_lacks_goes_to_torch(run, tmp_path):
@@ -27,10 +28,9 @@ def test_a_loaded_model_and_tokenizer():
     assert llm.generate("Name a fruit.", seed=3, max_tokens=16).text == expected.text
 
 
-def test_one_forward_serves_all_sequences():
-    model, calls = tiny_model(), []
-    llm = forerun.load(model, draft="none")
-    model.register_forward_hook(lambda *arguments: calls.append(1))
+def test_one_forward_serves_all_sequences(monkeypatch):
+    llm, calls, run = forerun.load(tiny_model(), draft="none"), [], TorchModel._run
+    monkeypatch.setattr(TorchModel, "_run", lambda *a, **k: calls.append(1) or run(*a, **k))
     with ThreadPoolExecutor(6) as threads:
         list(threads.map(lambda n: llm.generate(random_ids(5, n), max_tokens=50), range(6)))
     assert 50 <= len(calls) < 150

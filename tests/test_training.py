@@ -15,7 +15,9 @@ from support import SMOL, tiny_model
 
 import forerun
 from forerun.backends.model import Rows
+from forerun.checkpoints import fingerprints
 from forerun.checkpoints.head_graphs import TargetShape
+from forerun.checkpoints.source import Source
 from forerun.engine.draft import Draft
 from forerun.loading import load_target
 from forerun.training import run as training
@@ -54,7 +56,9 @@ def test_training_raises_acceptance_and_the_head_drafts(run, target, tmp_path, k
     assert max(shares) > shares[0] + 20, err
     assert f"--model {target} --draft {out}" in printed
     assert f"{float(printed.split()[0]):.2f}" in (out / "README.md").read_text()
-    shutil.rmtree(out / "training")
+    assert {path.suffix for path in out.iterdir()} == {".json", ".md", ".safetensors"}
+    assert len([*out.iterdir()]) == 3  # and so none of the prompts
+    shutil.rmtree(tmp_path / "head.training")
     for backend in ("native", "torch"):
         llm = forerun.load(target, draft=out, draft_weights="f32", draft_tokens=3, backend=backend)
         reply = llm.generate([1, 2, 3], temperature=0)
@@ -122,9 +126,9 @@ def test_prompts_from_a_file_are_split_for_holding_out(target, tmp_path, caplog)
     assert all(text.tokens[0] == text.tokens[1] for text in corpus.training)
     assert "left out 1 prompts" in caplog.text
 
-    # Format 1, which users have on disk: a change needs a new number and a migration.
-    work = tmp_path / "head/training"
-    described = {"format": 1, "kind": "medusa", "model": str(target), "data": ANY}
+    # Format 2, which users have on disk: a change needs a new number and a migration.
+    work = tmp_path / "head.training"
+    described = {"format": 2, "kind": "medusa", "model": str(target), "data": ANY, "weights": ANY}
     assert json.loads((work / "run.json").read_text()) == described
     shard = safetensors.torch.load_file(work / "replies-00000.safetensors")
     assert set(shard) == {"tokens", "lengths", "states", "seconds"}
@@ -178,12 +182,14 @@ def test_muon_in_f32_steps_as_torchs_does_in_bf16(shape):
 
 def test_a_folder_that_is_not_this_runs_is_left_alone(refused, target, tmp_path):
     options = "--model", target, "--out", tmp_path / "out", "--minutes=0.01"
-    with Folder(tmp_path / "out").claimed(
-        {"kind": "mlp", "model": str(target), "data": "self-written"}
-    ):
+    weights = fingerprints.of_weights(Source.of(target, "model"))
+    described = {"kind": "mlp", "model": str(target), "data": "self-written", "weights": weights}
+    with Folder(tmp_path / "out").claimed(described, {}, None):
         assert "another process" in refused("train", "mlp", *options)
     assert "another kind" in refused("train", "medusa", *options)
-    shutil.rmtree(tmp_path / "out/training")
+    (tmp_path / "out/config.json").write_text('{"model_type": "mine"}')
+    assert "another model than this run's head" in refused("train", "mlp", *options)
+    shutil.rmtree(tmp_path / "out.training")
     (tmp_path / "out/config.json").write_text("mine")
     assert "not empty" in refused("train", "mlp", *options)
     assert (tmp_path / "out/config.json").read_text() == "mine"

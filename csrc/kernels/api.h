@@ -81,7 +81,8 @@ struct AttentionTask {
 
 struct Kernels {
   FormatKernels formats[kFormatCount];
-  void (*store_slot)(const HeadCache&, int slot, const float* key, const float* value);
+  // False if a value was too large for the cache's type.
+  bool (*store_slot)(const HeadCache&, int slot, const float* key, const float* value);
   void (*attend)(const AttentionTask&);
   // weight and bias may be null. `center` makes it LayerNorm instead of RMSNorm.
   void (*norm)(const float* x, float* out, int width, const float* weight, const float* bias,

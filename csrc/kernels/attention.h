@@ -5,6 +5,8 @@
 // together; each then continues the same sums through its own branch.
 #pragma once
 
+constexpr float kLargestF16 = 65504;
+
 template <class Stored>
 INLINE Floats load_stored(const Stored* p) {
   if constexpr (sizeof(Stored) == 2) {
@@ -19,7 +21,7 @@ INLINE void store_row(Stored* out, const float* x, int width) {
   for (int i = 0; i < width; i += kLanes) {
     const Floats values = load_up_to(x + i, width - i);
     if constexpr (sizeof(Stored) == 2) {
-      store_f16(out + i, min(max(values, splat(-65504)), splat(65504)));
+      store_f16(out + i, min(max(values, splat(-kLargestF16)), splat(kLargestF16)));
     } else {
       store(out + i, values);
     }
@@ -49,8 +51,13 @@ void store_slot_as(const HeadCache& cache, int slot, const float* key, const flo
   store_row(value_of<Stored>(cache, slot), value, cache.head_dim);
 }
 
-void store_slot(const HeadCache& cache, int slot, const float* key, const float* value) {
+bool store_slot(const HeadCache& cache, int slot, const float* key, const float* value) {
   (cache.half ? store_slot_as<uint16_t> : store_slot_as<float>)(cache, slot, key, value);
+  int clamped = 0;
+  for (int d = 0; d < cache.head_dim; ++d) {
+    clamped |= (__builtin_fabsf(key[d]) > kLargestF16) | (__builtin_fabsf(value[d]) > kLargestF16);
+  }
+  return !(cache.half && clamped);
 }
 
 // out[q] (+)= sum over i < depth of factors[q][i] * matrix[i], in the order of i.

@@ -3,6 +3,7 @@
 import asyncio
 import concurrent.futures
 import inspect
+import os
 import threading
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
@@ -11,6 +12,7 @@ from typing import Any
 
 from forerun.checkpoints.tokenizer import Tokenizer
 from forerun.errors import ForerunError
+from forerun.forks import forks_allowed
 
 
 class Tokens(list[int]):
@@ -36,6 +38,10 @@ class Caller:
         self._awaits = False
 
     def call(self, function: Callable[[Tokens], Any], tokens: Tokens) -> Any:
+        with forks_allowed():
+            return self._call(function, tokens)
+
+    def _call(self, function: Callable[[Tokens], Any], tokens: Tokens) -> Any:
         result = function(tokens)
         if not inspect.isawaitable(result):
             return result
@@ -72,3 +78,6 @@ def _own_loop() -> asyncio.AbstractEventLoop:
     loop = asyncio.new_event_loop()
     threading.Thread(target=loop.run_forever, name="forerun-async", daemon=True).start()
     return loop
+
+
+os.register_at_fork(after_in_child=_own_loop.cache_clear)  # its thread stays behind

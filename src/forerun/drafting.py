@@ -11,7 +11,8 @@ from typing import Any
 from forerun.backends.model import Model
 from forerun.backends.placement import Placement
 from forerun.callables import Caller
-from forerun.checkpoints.heads import Head, read_head
+from forerun.checkpoints.head_graphs import TargetShape, check_config
+from forerun.checkpoints.heads import Head, head_kind, read_head
 from forerun.checkpoints.pairs import draft_for
 from forerun.checkpoints.source import Source, is_loaded_model
 from forerun.checkpoints.tokenizer import Tokenizer
@@ -77,6 +78,9 @@ class Drafting:
         if isinstance(choice, Head):
             return self._head(choice)
         source = Source.of(choice, "draft", self.draft_tokenizer)
+        if source.checkpoint and self.model.layers and (kind := head_kind(source.config)):
+            shape = TargetShape(self.model.vocab_size, self.model.width, self.model.layers)
+            check_config(kind, source.config, shape)
         head = source.checkpoint and read_head(source.checkpoint, source.config)
         return self._head(head) if head else self._model(source)
 
@@ -105,23 +109,23 @@ class Drafting:
 
     def _model(self, source: Source) -> Named:
         placement, weights = self.placement.for_draft(self.weights, source)
+        ours = self.tokenizer
+        theirs = source.tokenizer if ours and not self._same_tokenizer_file(source) else None
         model = placement.open(source, weights, "--draft-weights")
         name = f"{(source.adapter or source).name} ({model.weights})"
-        if self.tokenizer and not self._same_tokenizer_file(source):
-            theirs = source.tokenizer
-            if theirs and theirs.vocabulary() != self.tokenizer.vocabulary():
-                return {f"{name} through text": RetokenizingDrafter(model, theirs, self.tokenizer)}
+        if ours and theirs and theirs.vocabulary() != ours.vocabulary():
+            return {f"{name} through text": RetokenizingDrafter(model, theirs, ours)}
         return {name: ModelDrafter(model)}
 
     def _same_tokenizer_file(self, draft: Source) -> bool:
         """Far quicker than comparing vocabularies."""
         files = [
-            source.checkpoint.folder / "tokenizer.json"
+            file
             for source in (self.source, draft)
             if source and source.checkpoint and source.given_tokenizer is None
+            if (file := source.checkpoints[-1].file("tokenizer.json"))
         ]
-        both = len(files) == 2 and all(file.is_file() for file in files)
-        return both and filecmp.cmp(files[0], files[1], shallow=False)
+        return len(files) == 2 and filecmp.cmp(files[0], files[1], shallow=False)
 
 
 def _from_file(file: str, name: str) -> Any:

@@ -26,6 +26,13 @@ def first_line(error: BaseException) -> str:
     return lines[0][:300] if lines else type(error).__name__
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    """torch reports it as a RuntimeError, whose class and words depend on the device."""
+    words = ("out of memory", "can't allocate memory")
+    in_torch = isinstance(error, RuntimeError) and any(each in str(error) for each in words)
+    return isinstance(error, MemoryError) or in_torch or type(error).__name__ == "OutOfMemoryError"
+
+
 def missing_extra(purpose: str, extra: str) -> ForerunError:
     # This Python's own pip keeps the installed Forerun, wherever it came from, and adds the rest.
     command = shlex.join([sys.executable, "-m", "pip", "install", f"forerun[{extra}]"])

@@ -3,17 +3,21 @@
 from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Mapping, Sequence
 from contextlib import aclosing, closing
 from dataclasses import fields, replace
+from numbers import Integral
 from typing import Any
 
 from forerun.backends.model import FINAL
 from forerun.engine.events import Event, Reply
 from forerun.engine.job import Request
 from forerun.errors import ForerunError
+from forerun.messages import checked_messages
 from forerun.promptfiles import Record
 from forerun.prompts import Prompt
 from forerun.reasoning.branching import DEFAULT_TOKENS, MAX_OPENING, Branching, Method
 from forerun.reasoning.scoring import Reasoning
 from forerun.records import concurrency_for, request_of
+from forerun.sampling.formats import format_of
+from forerun.sampling.options import checked
 from forerun.service import Service
 
 
@@ -102,6 +106,7 @@ class LLM:
         max_tokens: int = DEFAULT_TOKENS,
         stop: str | Sequence[str] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        cache_salt: str | None = None,
         progress: Callable[[int, Event], None] = lambda branch, event: None,
         **method: Any,
     ) -> Reasoning:
@@ -112,6 +117,7 @@ class LLM:
             "max_tokens": max_tokens,
             "stop": stop,
             "chat_template_kwargs": chat_template_kwargs,
+            "cache_salt": cache_salt,
         }
         greedy = {"temperature": 0, "repetition_penalty": 1, "seed": 0}
         request = self._service.request(prompt, given | greedy, raw)
@@ -121,7 +127,8 @@ class LLM:
             raise ForerunError(
                 "the prompt leaves no room to reason in the model's context: shorten it"
             )
-        return Branching(self._service.run, request, Method(**method), progress).reason()
+        question = self._question(prompt) if self.has_tokenizer else ""
+        return Branching(self._service.run, request, question, Method(**method), progress).reason()
 
     def encode(
         self,
@@ -129,13 +136,27 @@ class LLM:
         *,
         raw: bool = False,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        response_format: Mapping[str, Any] | None = None,
     ) -> list[int]:
         """The token ids that the model would read."""
-        return self._service.encoder.encode(prompt, raw, chat_template_kwargs or {}).ids
+        answer = format_of(checked("response_format", response_format or {"type": "text"}, 0))
+        instructions = answer.instructions if answer else ()
+        return self._service.encoder.encode(
+            prompt, raw, chat_template_kwargs or {}, instructions
+        ).ids
 
     def decode(self, token_ids: Sequence[int]) -> str:
         """Special tokens included."""
         return self._service.encoder.decode(token_ids)
+
+    def _question(self, prompt: Any) -> str:
+        """The caller's last words, without the template's."""
+        if isinstance(prompt, str):
+            return prompt
+        if isinstance(prompt[0], Integral):
+            return self.decode(prompt)
+        said = [m["content"] for m in checked_messages(prompt) if m["role"] == "user"]
+        return str(said[-1]) if said else ""
 
     def _request(
         self, prompt: Prompt, options: Mapping[str, Any], raw: bool, trace: bool, drafts: bool

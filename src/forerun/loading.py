@@ -17,8 +17,9 @@ from forerun.drafters.prediction import PredictionDrafter
 from forerun.drafting import Drafting
 from forerun.engine.loop import Engine
 from forerun.engine.planner import Planner
-from forerun.errors import ForerunError
+from forerun.errors import ForerunError, log
 from forerun.llm import LLM
+from forerun.sampling.generation_config import GenerationConfig
 from forerun.sampling.options import MAX_DRAFT_TOKENS, real_number, whole_number
 from forerun.seating import seat
 from forerun.service import Service
@@ -35,6 +36,7 @@ def load(
     model: Any = DEFAULT_MODEL,
     tokenizer: Any = None,
     *,
+    revision: str | None = None,
     draft: Any = "auto",
     weights: str = "stored",
     draft_weights: str | None = None,
@@ -58,7 +60,7 @@ def load(
         "abstain_below": abstain_below,
     }
     target = load_target(
-        model, weights, threads, backend, device, tokenizer, jurors, cache_mb, **rule
+        model, weights, threads, backend, device, tokenizer, jurors, cache_mb, revision, **rule
     )
     return target.with_draft(draft, draft_weights, draft_tokens)
 
@@ -72,36 +74,61 @@ def load_target(
     tokenizer: Any = None,
     jurors: Sequence[Any] = (),
     cache_mb: float | None = None,
+    revision: str | None = None,
     **jury: Any,
 ) -> "Loaded":
     if cache_mb is not None:
         real_number("cache_mb", cache_mb, 0, math.inf, with_low=False)
     jurors = jurors if isinstance(jurors, list | tuple) else [jurors]
+    judged = bool(jurors) or any(value is not None for value in jury.values())
     rule = Rule.of(jury.pop("jury_rule", None), **jury)
-    judged = bool(jurors) or rule != Rule()
     _check_choice("weights", weights, WEIGHTS)
     _check_choice("backend", backend, BACKENDS)
     if callable(model) and not is_loaded_model(model):
-        if (weights, backend, device) != ("stored", "auto", None) or judged:
-            raise ForerunError("a function runs as it is: give no weights, backend, device or jury")
+        if (weights, backend, device, revision) != ("stored", "auto", None, None) or judged:
+            raise ForerunError(
+                "a function runs as it is: give no revision, weights, backend, device or jury"
+            )
         words, caller = None if tokenizer is None else Tokenizer.of(tokenizer), Caller()
         name = getattr(model, "__name__", type(model).__name__)
         placement = Placement(Machine.detect(threads), None)
         return Loaded(
-            FunctionModel(model, words, caller), name, None, words, {}, placement, cache_mb, caller
+            FunctionModel(model, words, caller),
+            name,
+            None,
+            words,
+            GenerationConfig(),
+            placement,
+            cache_mb,
+            caller,
         )
-    source = Source.of(model, "model", tokenizer)
+    source = Source.of(model, "model", tokenizer, revision)
     placement = Placement.choose(source, backend, device, weights, threads)
-    words, generation = source.tokenizer, source.generation_config()
-    name = (source.adapter or source).name
-    if not judged:
-        opened = placement.open(source, weights, "--weights")
-        return Loaded(opened, name, source, words, generation, placement, cache_mb)
-    opened, names = seat(source, jurors, placement, weights)
-    name = f"{' + '.join(names)}, under {rule.name}"
-    return Loaded(
-        opened, name, source, words, generation, placement, cache_mb, members=names, rule=rule
-    )
+    words, generation = source.tokenizer, GenerationConfig.read(source.generation_config())
+
+    def open_on(placement: Placement) -> Loaded:
+        if judged:
+            opened, names = seat(source, jurors, placement, weights)
+            name = f"{' + '.join(names)}, under {rule.name}"
+        else:
+            placement.check(source, weights, "--weights")
+            opened, names = placement.open(source, weights, "--weights"), []
+            name = (source.adapter or source).name
+        if not opened.takes_guesses:
+            log.warning(f"{name} runs on {opened.backend}")
+        return Loaded(
+            opened, name, source, words, generation, placement, cache_mb, members=names, rule=rule
+        )
+
+    try:
+        return open_on(placement)
+    except ForerunError as error:
+        if not placement.optional:
+            raise
+        problem = str(error).partition(": choose")[0]
+    loaded = open_on(Placement.choose(source, backend, "cpu", weights, threads))
+    log.warning(f"running on the CPU, since the GPU failed: {problem}")
+    return loaded
 
 
 @dataclass(frozen=True)
@@ -112,7 +139,7 @@ class Loaded:
     name: str
     source: Source | None
     tokenizer: Tokenizer | None
-    generation_config: dict[str, Any]
+    generation_config: GenerationConfig
     placement: Placement
     cache_mb: float | None = None
     caller: Caller = field(default_factory=Caller)

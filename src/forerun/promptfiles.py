@@ -1,24 +1,41 @@
-"""Files of prompts: JSON Lines, a JSON array, or plain text with a prompt per line."""
+"""Files of prompts: JSON Lines, a JSON array, a table, or plain text with a prompt per line."""
 
 import re
 import reprlib
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from itertools import chain
+from contextlib import suppress
+from dataclasses import fields
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, cast
 
 from forerun.errors import ForerunError
 from forerun.prompts import Prompt
+from forerun.sampling.options import Options
+from forerun.tables import HEAD_LINES, header_in, rows_in
 from forerun.textfiles import MAX_BYTES, deeper_than, is_broken, not_text, parse_json, read_lines
 
 Record = Mapping[str, Any]
 
 MAX_DEPTH = 128
+PROMPT_KEYS = ("prompt", "messages", "turns", "input")
+SYSTEM_KEYS = ("system", "system_prompt", "instructions")
 
 _LINES = (".jsonl", ".ndjson")
 _ARRAY = re.compile(r'\s*\[\s*($|[{"\[\]])')  # not "[INST] ..." or "[1] ..."
 _SURELY_ONE_VALUE = re.compile(r"\s*([\[{]\s*$|\[\s*\{)")
 _OBJECT = re.compile(r'\s*\{\s*($|"|\})')
+_YAML = re.compile(
+    r"%YAML|---\s*\n\s*(- |\w+:)|- +prompt:|\w+:\s*\n\s*- "
+    r"|(- +)?(prompts?|messages|id):( .*)?\n\s*(- |\w+:)"
+)
+_RECORD = re.compile(r'^\s*(\[\s*)?(\{.*?)?"(prompt|messages|turns)"\s*:\s*["\[]')
+_UNREAD = {".yaml": "YAML", ".yml": "YAML", ".toml": "TOML", ".xml": "XML", ".html": "HTML"}
+# A table's cells are text. These columns' stay so, and other options' are read as JSON.
+_OPTIONS = {option.name: option.default for option in fields(Options)}
+_TEXT_COLUMNS = {"id", "prompt", "input", "task", "category", "stop", *SYSTEM_KEYS}
+_TEXT_COLUMNS |= {name for name, default in _OPTIONS.items() if isinstance(default, str)}
+_JSON_COLUMNS = {"raw", "max_new_tokens", "max_completion_tokens", *_OPTIONS} - _TEXT_COLUMNS
 
 Lines = Iterator[tuple[int, str]]
 
@@ -29,7 +46,22 @@ def read_records(path: Path) -> Iterator[tuple[int, Record | ForerunError]]:
 
 def records_in(text: Iterable[str], name: str) -> Iterator[tuple[int, Record | ForerunError]]:
     """Each line's number (or an array item's), and its record or what is wrong with it."""
-    lines = ((n, line) for n, line in enumerate(text, 1) if line.strip())
+    text = iter(text)
+    head = list(islice(text, HEAD_LINES))
+    text, suffix = chain(head, text), Path(name).suffix.lower()
+    opening = next((line for line in head if line.strip()), "")
+    if suffix in _UNREAD or (suffix != ".txt" and _YAML.match("\n".join(head)[:4000].lstrip())):
+        raise ForerunError(f"{name} is {_UNREAD.get(suffix, 'YAML')}: save it as JSON Lines or CSV")
+    if "\0" in opening:
+        raise not_text(name, "its first line has a NUL")
+    is_json = suffix in (".json", *_LINES) or _OBJECT.match(opening) or _ARRAY.match(opening)
+    if not is_json and (header := header_in(head, name)):
+        yield from ((number, _row(row)) for number, row in rows_in(text, header, name))
+    else:
+        yield from _unnamed(((n, line) for n, line in enumerate(text, 1) if line.strip()), name)
+
+
+def _unnamed(lines: Lines, name: str) -> Iterator[tuple[int, Record | ForerunError]]:
     first = next(lines, None)
     if first is None:
         return
@@ -48,14 +80,39 @@ def records_in(text: Iterable[str], name: str) -> Iterator[tuple[int, Record | F
     is_json = suffix in (".json", *_LINES) or bool(_OBJECT.match(first[1]))
     if suffix == ".txt" and isinstance(_line(first[1], is_json=True), ForerunError):
         is_json = False
-    yield from ((number, _line(line, is_json)) for number, line in chain(held, lines))
+    for number, line in chain(held, lines):
+        if not is_json and _RECORD.search(line):
+            raise ForerunError(
+                f"{name} is text in line {first[0]} and JSON in line {number}: remove what stands "
+                "above the JSON, or write every line as JSON"
+            )
+        yield number, _line(line, is_json)
 
 
-def prompt_of(record: Mapping[str, Any]) -> Prompt:
+def conversation_of(record: Record, raw: bool = False) -> Prompt:
+    """Its prompt, after its system message if it has one."""
+    prompt: Any = prompt_of(record)
+    systems = [record[key] for key in SYSTEM_KEYS if record.get(key) not in (None, "")]
+    if not systems:
+        return cast(Prompt, prompt)
+    if systems[1:] or not isinstance(systems[0], str):
+        raise ForerunError("system must be one string")
+    if isinstance(prompt, str) and not raw:
+        prompt = [{"role": "user", "content": prompt}] if prompt.strip() else []
+    if not all(isinstance(message, Mapping) for message in prompt):
+        raise ForerunError("system needs a chat prompt, so not raw text or token ids")
+    if any(message.get("role") == "system" for message in prompt):
+        raise ForerunError("there is a system message in messages too: give one")
+    return [{"role": "system", "content": systems[0]}, *prompt] if len(prompt) else []
+
+
+def prompt_of(record: Record) -> Prompt:
     """Of `turns`, which are a user's messages, that is the first."""
-    given = [key for key in ("prompt", "messages", "turns") if record.get(key) is not None]
+    given = [key for key in PROMPT_KEYS if record.get(key) is not None]
+    if given[1:] and isinstance(record.get("input"), str) and not record["input"]:
+        given.remove("input")
     if len(given) != 1:
-        raise ForerunError("give exactly one of prompt, messages and turns")
+        raise ForerunError("give exactly one of prompt, messages, turns and input")
     value = record[given[0]]
     if given == ["turns"]:
         if not (isinstance(value, list) and value and isinstance(value[0], str)):
@@ -64,6 +121,23 @@ def prompt_of(record: Mapping[str, Any]) -> Prompt:
     if isinstance(value, Mapping) or not isinstance(value, Collection):
         raise ForerunError(f"{given[0]} must be text or a list, not {reprlib.repr(value):.40}")
     return cast(Prompt, value)
+
+
+def _row(cells: dict[str, str] | ForerunError) -> Record | ForerunError:
+    if isinstance(cells, ForerunError):
+        return cells
+    if is_broken("".join(cells.values())):
+        return ForerunError("the row is not UTF-8 text: save the file as UTF-8")
+    record: dict[str, Any] = {"prompt": ""}
+    for column, cell in cells.items():
+        key = re.sub("[ -]", "_", column.lower())
+        if key not in _TEXT_COLUMNS | _JSON_COLUMNS:
+            record[column] = cell
+        elif cell.strip():
+            record[key] = cell
+            with suppress(ForerunError):  # the option's own check will say what is wrong
+                record[key] = parse_json(cell, column) if key in _JSON_COLUMNS else cell
+    return _record(record)
 
 
 def _line(line: str, is_json: bool) -> Record | ForerunError:

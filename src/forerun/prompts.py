@@ -2,15 +2,19 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from datetime import datetime
+from functools import partial
 from numbers import Integral
 from typing import Any
 
 import numpy as np
 
-from forerun.checkpoints.template import NEXT_SPEAKER, Message, render_plainly
+from forerun.checkpoints.template import NEXT_SPEAKER, Message
 from forerun.checkpoints.tokenizer import Tokenizer
 from forerun.errors import ForerunError
+from forerun.messages import MAX_DEPTH, Messages, checked_messages, fitted, instructed
 from forerun.sampling.options import whole_number
+from forerun.textfiles import deeper_than
 from forerun.thoughts import CLOSING, Thoughts
 
 Prompt = str | Sequence[Message] | Sequence[int]
@@ -35,8 +39,16 @@ class PromptEncoder:
     tokenizer: Tokenizer | None
     vocab_size: int
     context_length: int
+    now: datetime | None = None  # for a chat template that writes the date; by default, the clock's
 
-    def encode(self, prompt: Prompt, raw: bool, variables: Mapping[str, Any]) -> Encoded:
+    def encode(
+        self,
+        prompt: Prompt,
+        raw: bool,
+        variables: Mapping[str, Any],
+        instructions: Sequence[str] = (),
+    ) -> Encoded:
+        """`instructions` are added to a conversation's system message. Raw text stays as it is."""
         given: Any = prompt.tolist() if isinstance(prompt, np.ndarray) else prompt
         if isinstance(given, bytes) or not isinstance(given, Sequence):
             raise ForerunError("a prompt is a string, a list of messages or a list of token ids")
@@ -44,12 +56,11 @@ class PromptEncoder:
             raise ForerunError("the prompt is empty: give some text")
         if isinstance(given[0], Integral):
             encoded = Encoded(list(given))
-        elif not isinstance(given, str):
-            encoded = self._encode_messages(_checked(given), variables)
-        elif raw or not (self.tokenizer and self.tokenizer.template):
+        elif isinstance(given, str) and (raw or not (self.tokenizer and self.tokenizer.template)):
             encoded = Encoded(self.encode_text(given, "the prompt", add_special_tokens=True))
         else:
-            encoded = self._encode_messages([{"role": "user", "content": given}], variables)
+            given = [{"role": "user", "content": given}] if isinstance(given, str) else given
+            encoded = self._encode_chat(checked_messages(given), variables, instructions)
         if not encoded.ids:
             raise ForerunError("the prompt has no tokens: give some text")
         if len(encoded.ids) >= self.context_length:
@@ -58,11 +69,7 @@ class PromptEncoder:
         return Encoded(ids, encoded.continues, encoded.stops)
 
     def encode_text(self, text: str, what: str, add_special_tokens: bool = False) -> list[int]:
-        if self.tokenizer is None:
-            raise ForerunError(f"this model has no tokenizer, so {what} cannot be text: give ids")
-        if len(text) > MAX_CHARACTERS_PER_TOKEN * self.context_length:
-            raise self._too_long(what, f"{len(text)} characters")
-        return self.tokenizer.encode(text, add_special_tokens)
+        return self._tokenizer_for(text, what).encode(text, add_special_tokens)
 
     def decode(self, token_ids: Sequence[int]) -> str:
         if self.tokenizer is None:
@@ -74,24 +81,33 @@ class PromptEncoder:
         thinks = self.tokenizer is not None and self.tokenizer.marker_id(CLOSING) is not None
         return Thoughts.after(self.decode(prompt[-8:]) if thinks else "", thinks)
 
-    def _encode_messages(self, messages: list[Message], variables: Mapping[str, Any]) -> Encoded:
-        if self.tokenizer and self.tokenizer.template:
-            text = self.tokenizer.template.render(messages, variables)
-            return Encoded(self.encode_text(text, "the prompt"), continues=False)
-        ids = self.encode_text(render_plainly(messages), "the prompt", add_special_tokens=True)
-        return Encoded(ids, stops=NEXT_SPEAKER)
+    def _encode_chat(
+        self, chat: Messages, variables: Mapping[str, Any], instructions: Sequence[str]
+    ) -> Encoded:
+        tokenizer = self._tokenizer_for("", "the prompt")
+        if deeper_than(variables, MAX_DEPTH):
+            raise ForerunError(
+                f"chat_template_kwargs is nested deeper than {MAX_DEPTH}",
+                "chat_template_kwargs",
+            )
+        render = partial(tokenizer.render_chat, variables=variables, now=self.now)
+        text = render(fitted(instructed(chat, instructions), render, bool(instructions)))
+        ids = self._tokenizer_for(text, "the prompt").encode_chat(text)
+        return (
+            Encoded(ids, continues=False)
+            if tokenizer.template
+            else Encoded(ids, stops=NEXT_SPEAKER)
+        )
+
+    def _tokenizer_for(self, text: str, what: str) -> Tokenizer:
+        if self.tokenizer is None:
+            raise ForerunError(f"this model has no tokenizer, so {what} cannot be text: give ids")
+        if len(text) > MAX_CHARACTERS_PER_TOKEN * self.context_length:
+            raise self._too_long(what, f"{len(text)} characters")
+        return self.tokenizer
 
     def _too_long(self, what: str, size: str) -> PromptTooLongError:
         return PromptTooLongError(
             f"{what} has {size}, which leaves no room for a reply in the model's context of "
             f"{self.context_length} tokens: shorten it"
         )
-
-
-def _checked(messages: Sequence[Any]) -> list[Message]:
-    for number, message in enumerate(messages, 1):
-        if not isinstance(message, Mapping) or not all(
-            isinstance(message.get(key), str) for key in ("role", "content")
-        ):
-            raise ForerunError(f"message {number} needs a role and a content, both strings")
-    return list(messages)

@@ -43,6 +43,8 @@ def seat(
             )
         bench.adapters.append(adapter)
 
+    for bench in benches:
+        placement.check(bench.base, weights, "--weights")
     parts = [
         part
         for bench in benches

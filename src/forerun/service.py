@@ -2,7 +2,15 @@
 
 import asyncio
 import queue
-from collections.abc import AsyncIterator, Callable, Generator, Iterable, Iterator, Mapping
+from collections.abc import (
+    AsyncIterator,
+    Callable,
+    Generator,
+    Iterable,
+    Iterator,
+    Mapping,
+    Sequence,
+)
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -15,12 +23,16 @@ from forerun.engine.events import Event
 from forerun.engine.job import Job, Listener, Request
 from forerun.engine.loop import Engine
 from forerun.engine.worker import Worker
-from forerun.errors import ForerunError, log
+from forerun.errors import ForerunError, log, require_extra
 from forerun.prompts import Prompt, PromptEncoder
 from forerun.sampling.accept import CAVEATS
-from forerun.sampling.formats import schema_of
-from forerun.sampling.grammar import Grammars, Syntax, json_rule
-from forerun.sampling.options import model_defaults, resolve
+from forerun.sampling.formats import format_of
+from forerun.sampling.generation_config import Bans, GenerationConfig
+from forerun.sampling.grammar import Grammars, Syntax
+from forerun.sampling.json_rules import answer_rules
+from forerun.sampling.options import resolve
+
+_LONGEST_BURST = 64
 
 
 @dataclass(frozen=True)
@@ -29,11 +41,14 @@ class AsyncRun:
     queue: asyncio.Queue[tuple[int, Event | Exception]]
 
     async def bursts(self) -> AsyncIterator[list[tuple[int, Event]]]:
-        """All the events that have arrived, each with its request's index."""
+        """The events that have arrived, each with its request's index."""
         running = len(self.jobs)
         while running:
+            await asyncio.sleep(0)  # a reader who has fallen behind must not hold up the loop
             arrived = [await self.queue.get()]
-            arrived += [self.queue.get_nowait() for _ in range(self.queue.qsize())]
+            arrived += [
+                self.queue.get_nowait() for _ in range(min(self.queue.qsize(), _LONGEST_BURST))
+            ]
             events = [(index, event) for index, event in arrived if isinstance(event, Event)]
             running -= sum(event.reply is not None for _, event in events)
             yield events
@@ -47,17 +62,16 @@ class Service:
         self,
         engine: Engine,
         tokenizer: Tokenizer | None,
-        generation_config: Mapping[str, Any],
+        generation_config: GenerationConfig,
         caller: Caller | None = None,
     ) -> None:
         model = engine.target.model
         self.engine, self.worker, self.tokenizer = engine, Worker(engine), tokenizer
         self.encoder = PromptEncoder(tokenizer, model.vocab_size, model.context_length)
+        self.generation_config = generation_config
         self._caller = caller or Caller()
-        self._defaults = model_defaults(generation_config)
-        ends = generation_config.get("eos_token_id")
-        ends = [*(ends if isinstance(ends, list) else [ends]), tokenizer and tokenizer.eos_id]
-        self._end_tokens = frozenset(token for token in ends if type(token) is int and token >= 0)
+        own = [] if tokenizer is None or tokenizer.eos_id is None else [tokenizer.eos_id]
+        self._end_tokens = generation_config.end_tokens.union(own)
         self._grammars = tokenizer and Grammars(tokenizer, model.vocab_size, self._end_tokens)
         self._caveats = dict(CAVEATS)
 
@@ -67,17 +81,21 @@ class Service:
         given: Mapping[str, Any],
         raw: bool = False,
         syntax: Syntax | None = None,
+        instructions: Sequence[str] = (),
     ) -> Request:
         """Checks everything that can be checked before the loop. `syntax` takes the place of the
-        option `response_format`."""
-        encoder = self.encoder
-        options = resolve(given, self._defaults, encoder.vocab_size)
+        grammar of `response_format`, and `instructions` are for a chat's system message."""
+        encoder, config = self.encoder, self.generation_config
+        options = resolve(given, config.defaults, encoder.vocab_size)
         self.engine.target.check(options)
-        encoded = encoder.encode(prompt, raw, options.chat_template_kwargs)
+        answer = format_of(options.response_format)
+        instructions = [*instructions, *(answer.instructions if answer else ())]
+        encoded = encoder.encode(prompt, raw, options.chat_template_kwargs, instructions)
         if options.stop and self.tokenizer is None:
             raise ForerunError("this model has no tokenizer, so use stop_token_ids for stop")
-        if syntax is None and (schema := schema_of(options.response_format)) is not None:
-            syntax = Syntax(f"answer: {json_rule(schema)}", "response_format")
+        if syntax is None and answer:
+            require_extra("response_format", "server", "llguidance")
+            syntax = Syntax(answer_rules("answer", answer), "response_format")
         if caveat := self._caveats.pop(options.accept, None):
             log.warning(f"accept rule {options.accept}: {caveat}")
         expected, grammar = options.prediction, None
@@ -85,14 +103,18 @@ class Service:
             if not self._grammars:
                 raise ForerunError(f"this model has no tokenizer to follow {syntax.option} with")
             grammar = self._grammars.compile(syntax, encoder.thoughts_after(encoded.ids))
+        length = len(encoded.ids)
+        limit = options.max_tokens if given.get("max_tokens") else config.limit_after(length)
+        ban = partial(config.bans.apply, sorted(self._end_tokens), length, limit)
         return Request(
             prompt=encoded.ids,
-            options=replace(options, stop=options.stop + encoded.stops),
+            options=replace(options, stop=options.stop + encoded.stops, max_tokens=limit),
             end_tokens=self._end_tokens.union(options.stop_token_ids),
             tokenizer=self.tokenizer,
             continues_prompt=encoded.continues,
             prediction=encoder.encode_text(expected, "the prediction") if expected else [],
             grammar=grammar,
+            processors=() if config.bans == Bans() else (ban,),
         )
 
     def job(self, request: Request, listener: Listener) -> Job:

@@ -13,32 +13,38 @@ from forerun.errors import ForerunError, first_line
 MAX_BYTES = 64 << 20
 _CHUNK = 1 << 16
 
-# UTF-32's little-endian mark starts with UTF-16's, so it comes first.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+# How other kinds of file begin, and what to do about each.
+_OTHER_KINDS = {
+    b"\x1f\x8b": "is compressed with gzip: unpack it, or pipe it through gunzip",
+    b"BZh91AY": "is compressed with bzip2: unpack it",
+    b"\xfd7zXZ": "is compressed with xz: unpack it",
+    b"\x28\xb5\x2f\xfd": "is compressed with zstd: unpack it",
+    b"PK\x03\x04": "is a zip archive or an Office file: unpack it, or save it as CSV or text",
+    b"\xd0\xcf\x11\xe0": "is an Office file: save it as CSV or text",
+    b"PAR1\x15": "is a Parquet file: save it as JSON Lines",
+    b"%PDF-": "is a PDF file: save it as text",
+    b"{\\rtf": "is rich text: save it as plain text",
+}
 
 
-def encoding_of(start: bytes) -> str:
-    for mark, encoding in _MARKS:
-        if start.startswith(mark):
-            return encoding
-    if b"\0" in start[:64]:  # UTF-16 without a mark: ASCII characters have a zero half
-        even, odd = start[0:64:2].count(0), start[1:64:2].count(0)
-        return "utf-16-le" if odd >= even else "utf-16-be"
-    return "utf-8-sig"
+def encoding_of(start: bytes, name: str) -> str:
+    for magic, problem in _OTHER_KINDS.items():
+        if start.startswith(magic):
+            raise ForerunError(f"{name} {problem}")
+    encoding = json.detect_encoding(start)
+    # That takes one NUL for UTF-16 without a mark, which would have one in most characters.
+    if encoding.endswith(("-le", "-be")) and start[:64].count(0) < max(2, len(start[:64]) / 4):
+        return "utf-8"
+    return encoding
 
 
 def stream_lines(stream: BinaryIO, name: str) -> Iterator[str]:
     """Without their line ends, and each as soon as it has arrived. See `is_broken`."""
     read = getattr(stream, "read1", stream.read)
     data = read(_CHUNK)
-    while 0 < len(data) < 4 and b"\n" not in data and (more := read(_CHUNK)):
-        data += more  # enough for a byte order mark
-    decoder = codecs.getincrementaldecoder(encoding_of(data))("surrogateescape")
+    while 0 < len(data) < 8 and b"\n" not in data and (more := read(_CHUNK)):
+        data += more  # enough to tell the encoding
+    decoder = codecs.getincrementaldecoder(encoding_of(data, name))("surrogateescape")
     newlines = io.IncrementalNewlineDecoder(decoder, translate=True)
     pieces: list[str] = []
     number = size = 0
@@ -79,7 +85,7 @@ def read_stream(stream: BinaryIO, name: str) -> str:
     if len(data) > MAX_BYTES:
         raise ForerunError(f"{name} is larger than the limit of {MAX_BYTES >> 20} MiB")
     try:
-        text = data.decode(encoding_of(data))
+        text = data.decode(encoding_of(data, name))
     except UnicodeDecodeError as error:
         raise not_text(name, f"at byte {error.start}") from None
     return text.replace("\r\n", "\n").replace("\r", "\n")

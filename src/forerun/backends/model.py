@@ -1,7 +1,7 @@
 """The Model interface, which is all that the engine and the drafters know of a back end."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -24,7 +24,6 @@ class Sequence(ABC):
 
     def __init__(self, tokens: list[int]) -> None:
         self.tokens = tokens
-        self.origin: int | None = None  # what else, beside its tokens, the cache depends on
         self.pending: list[int] = []
         self.parents: list[int] = []
 
@@ -92,6 +91,8 @@ class Model(ABC):
     members = 1  # if there are several, their logits come side by side
     takes_guesses = True
     takes_trees = True  # or only chains
+    shares_prefixes = True
+    page_tokens = 1  # the cache grows by this many at a time
     prefill_rows = 128  # enough to hide the reading of the weights, few enough to interrupt
     busy_rows = 16  # enough to keep the processor busy
 
@@ -134,6 +135,10 @@ class Model(ABC):
                     f"but the target shows {self.layers} layers"
                 )
 
+    def version(self) -> Hashable:
+        """Changes when the model does. Only one that the caller still holds can."""
+        return None
+
     def member(self, index: int) -> "Model":
         """That member alone, on the same weights."""
         return self
@@ -143,7 +148,7 @@ class Model(ABC):
         self.width, self.layers, self.weights = other.width, other.layers, other.weights
         self.backend, self.bytes_per_token = other.backend, other.bytes_per_token
         self.takes_trees, self.prefill_rows = other.takes_trees, other.prefill_rows
-        self.busy_rows = other.busy_rows
+        self.busy_rows, self.page_tokens = other.busy_rows, other.page_tokens
 
     def tables(self) -> tuple[Tensor, Tensor]:
         """The embedding and output matrices, of a model that shows its hidden states."""

@@ -1,5 +1,6 @@
 """Several models behind one Model interface: each gets every pass, and they roll back together."""
 
+from collections.abc import Hashable
 from dataclasses import replace
 
 import numpy as np
@@ -36,10 +37,17 @@ class Panel(Model):
         self.context_length = min(part.context_length for part in parts)
         self.bytes_per_token = sum(part.bytes_per_token for part in parts)
         self.takes_trees = all(part.takes_trees for part in parts)
+        self.takes_guesses = all(part.takes_guesses for part in parts)
+        self.shares_prefixes = all(part.shares_prefixes for part in parts)
+        if not self.shares_prefixes:  # such a member must read a prompt in one piece
+            self.prefill_rows = max(part.prefill_rows for part in parts)
         self.backend = " and ".join(dict.fromkeys(part.backend for part in parts))
 
     def new_sequence(self) -> Sequence:
         return _Sequences([part.new_sequence() for part in self.parts])
+
+    def version(self) -> Hashable:
+        return tuple(part.version() for part in self.parts)
 
     def member(self, index: int) -> Model:
         part, within = [(part, n) for part in self.parts for n in range(part.members)][index]

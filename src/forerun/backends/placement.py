@@ -1,5 +1,7 @@
 """Which back end and device a model gets. torch is imported only if it is going to be used."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from importlib.metadata import version
 from importlib.util import find_spec
@@ -8,13 +10,15 @@ from pathlib import Path
 from forerun.backends.model import Model
 from forerun.backends.native.machine import Machine, available_memory
 from forerun.backends.native.model import NativeModel, native_graphs
+from forerun.backends.native.weights import require_memory
 from forerun.checkpoints.adapters import Adapter
 from forerun.checkpoints.config import UnsupportedModelError
+from forerun.checkpoints.decoder import decoder_graph
 from forerun.checkpoints.families import describe
 from forerun.checkpoints.graph import Graph
 from forerun.checkpoints.source import Source
 from forerun.checkpoints.tensors import Tensors
-from forerun.errors import ForerunError, missing_extra
+from forerun.errors import ForerunError, MachineError, is_out_of_memory, log, missing_extra
 
 BACKENDS = ("auto", "native", "torch")
 QUANTISED = ("int8", "int4")
@@ -26,6 +30,7 @@ _GPU_DRIVERS = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")
 class Placement:
     machine: Machine
     device: str | None  # torch's; None is the native back end
+    optional: bool = False  # `auto` chose this GPU, so the CPU will do if it fails
 
     @classmethod
     def choose(
@@ -42,13 +47,14 @@ class Placement:
             device = str(source.module.device)
         elif backend == "auto" and device in (None, "cpu"):
             if device is None and weights not in QUANTISED and _sees_a_gpu():
-                device = "cuda"
+                return cls(machine, "cuda", optional=True)
             elif (refusal := _native_refusal(source)) is None:
                 return cls(machine, None)
             elif weights in QUANTISED:
                 raise ForerunError(f"{refusal}, and {weights} needs that back end")
             elif not has_torch_extra():
                 raise ForerunError(f"{refusal}; {missing_extra('the torch back end', 'torch')}")
+            device = "cpu"
         if not has_torch_extra():
             raise missing_extra("the torch back end", "torch")
         import torch
@@ -79,6 +85,23 @@ class Placement:
             return torch.cuda.mem_get_info(self.device)[0]
         return available_memory()
 
+    def check(self, source: Source, weights: str, option: str) -> None:
+        """Refuses all that the config alone can show, so before any large download."""
+        if self.device is None:
+            require_memory(decoder_graph(describe(source.config)), source.config, weights, option)
+            if source.module is not None:
+                from forerun.backends.torch.hazards import hazard_in
+
+                if hazard := hazard_in(source.module):
+                    raise ForerunError(
+                        f"{source.name} has {hazard}, and the native back end would copy only its "
+                        "weights: leave backend out"
+                    )
+        elif source.module is None:
+            from forerun.backends.torch.loading import check_module, usable_device
+
+            check_module(source, weights, usable_device(self.device), option)
+
     def open(self, source: Source, weights: str, option: str) -> Model:
         """`option` is how the user chooses this model's weights."""
         return self.open_members(source, [source.adapter], weights, option)[0]
@@ -91,24 +114,38 @@ class Placement:
             return [NativeModel(base, adapters, weights, self.machine, option)]
         from forerun.backends.torch.adapted import AdaptedModel
         from forerun.backends.torch.loading import load_module
-        from forerun.backends.torch.model import wrap
+        from forerun.backends.torch.wrapping import wrap
 
-        module = (
-            base.module
-            if base.module is not None
-            else load_module(base, weights, self.device, option)
-        )
-        model = wrap(module, base.name)
-        return [
-            AdaptedModel(model, base.name, adapter) if adapter else model for adapter in adapters
-        ]
+        held = base.module is not None
+        with _fitting(base.name, self.device):
+            model = wrap(
+                base.module if held else load_module(base, weights, self.device, option), base.name
+            )
+            model.watched = held
+            if model.hazard:
+                model.backend += f", without drafts, since it has {model.hazard}"
+            return [AdaptedModel(model, base.name, each) if each else model for each in adapters]
 
     def open_graphs(self, graphs: list[Graph], tensors: Tensors, weights: str) -> list[Model]:
         if self.device is None:
             return native_graphs(graphs, tensors, weights, self.machine)
         from forerun.backends.torch.graphs import torch_graphs
 
-        return torch_graphs(graphs, tensors, weights, self.device)
+        with _fitting(tensors.owner, self.device):
+            return torch_graphs(graphs, tensors, weights, self.device)
+
+
+@contextmanager
+def _fitting(name: str, device: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
+        raise MachineError(
+            f"{name} ran out of memory on {device}: choose a smaller model, or --backend native "
+            "with --weights int8 or int4"
+        ) from None
 
 
 def has_torch_extra() -> bool:
@@ -125,8 +162,15 @@ def _native_refusal(source: Source) -> str | None:
 
 
 def _sees_a_gpu() -> bool:
-    if not (any(Path(driver).exists() for driver in _GPU_DRIVERS) and has_torch_extra()):
+    if not (any(Path(driver).exists() for driver in _GPU_DRIVERS) and find_spec("torch")):
         return False
     import torch
 
-    return torch.cuda.is_available()
+    if not torch.cuda.is_available():
+        if torch.version.cuda and Path(_GPU_DRIVERS[0]).exists():
+            log.warning("running on the CPU, since torch cannot use the GPU: check its driver")
+        return False
+    if not has_torch_extra():
+        old = f"the GPU, with transformers {version('transformers')} where 5.27 is the least,"
+        log.warning(f"running on the CPU, since {missing_extra(old, 'torch')}")
+    return has_torch_extra()

@@ -3,9 +3,13 @@
 import json
 import logging
 import os
-from collections.abc import Generator, Iterator
+import site
+import tempfile
+from collections.abc import Callable, Generator, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
 from forerun.batch.task import Result, Task
@@ -17,25 +21,32 @@ _BLOCK_LINES = 16, 128  # a block is what a worker takes at once, and what its d
 
 
 class _Worker:
-    def __init__(self, task: Task) -> None:
-        self._task = task
+    def __init__(self, task: Task, exact: bool) -> None:
+        self._task, self._exact = task, exact
         self._llm: LLM | None = None
+        self._model = ""  # its fingerprint
 
     def __call__(self, block: dict[str, Any]) -> dict[str, list[str]]:
         """The model is loaded here, where a failure can be sent back as a line."""
         try:
             self._llm = self._llm or load(**self._task.loading)
+            self._model = self._model or self._task.fingerprint(self._exact)
             results: list[Any] = list(self._task.run(self._llm, block["line"]))
         except ForerunError as error:
             results = [str(error)]
-        return {"result": [json.dumps(result) for result in results]}
+        return {"result": [json.dumps([self._model, result]) for result in results]}
 
 
 def run_on_ray(
-    address: str, task: Task, encoded: Iterator[str], count: int
+    address: str,
+    task: Task,
+    encoded: Iterator[str],
+    count: int,
+    exact: bool,
+    require_model: Callable[[str], None],
 ) -> Generator[Result, None, None]:
-    ray = _connected(address)
-    try:
+    """`require_model` gets the fingerprint of the model that gave each result."""
+    with _connected(address) as ray:
         import pyarrow
 
         resources, workers = _shares(ray.nodes(), task.loading)
@@ -45,41 +56,59 @@ def run_on_ray(
         lines = ray.data.from_arrow_refs([ray.put(pyarrow.table({"line": b})) for b in blocks])
         results = lines.map_batches(
             _Worker,
-            fn_constructor_args=(replace(task, loading=loading),),
+            fn_constructor_args=(replace(task, loading=loading), exact),
             batch_size=None,
             compute=ray.data.ActorPoolStrategy(min_size=1, max_size=workers),
             **resources,
         )
         for block in results.iter_batches(batch_size=None, prefetch_batches=0):
-            for result in map(json.loads, block["result"]):
+            for model, result in map(json.loads, block["result"]):
                 if isinstance(result, str):
                     raise ForerunError(f"on a worker: {result}")
+                require_model(model)
                 yield result
-    except ray.exceptions.RayError as error:
-        raise ForerunError(f"Ray failed: {str(error).strip().splitlines()[-1]:.300}") from None
-    finally:
-        ray.shutdown()
 
 
-def _connected(address: str) -> Any:
+@contextmanager
+def _connected(address: str) -> Iterator[Any]:
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     os.environ.setdefault("RAY_BACKEND_LOG_LEVEL", "fatal")  # Ray Data sets off its core's warnings
     if address == "local":
+        os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
         os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # Ray's switch for loopback only
     import ray.data
 
-    dashboard = False if address == "local" else None
-    try:
-        ray.init(
-            address, logging_level=logging.ERROR, log_to_driver=False, include_dashboard=dashboard
-        )
-    except (OSError, ValueError, RuntimeError) as error:
-        raise ForerunError(f"cannot reach Ray at {address:.100}: {first_line(error)}") from None
-    logging.getLogger("ray.data").setLevel(logging.ERROR)
-    context = ray.data.DataContext.get_current()
-    context.execution_options.preserve_order = True
-    context.enable_progress_bars = False
-    return ray
+    with ExitStack() as stack:
+        settings = stack.enter_context(_on_this_machine()) if address == "local" else {}
+        try:
+            ray.init(address, logging_level=logging.ERROR, log_to_driver=False, **settings)
+        except (OSError, ValueError, RuntimeError) as error:
+            raise ForerunError(f"cannot reach Ray at {address:.100}: {first_line(error)}") from None
+        logging.getLogger("ray.data").setLevel(logging.ERROR)
+        context = ray.data.DataContext.get_current()
+        context.execution_options.preserve_order = True
+        context.enable_progress_bars = False
+        try:
+            yield ray
+        except ray.exceptions.RayError as error:
+            raise ForerunError(f"Ray failed: {str(error).strip().splitlines()[-1]:.300}") from None
+        finally:
+            ray.shutdown()
+
+
+@contextmanager
+def _on_this_machine() -> Iterator[dict[str, Any]]:
+    """Yields settings for `ray.init`. Ray asks the clouds' metadata addresses where it runs, unless
+    its home holds a cluster's config. So it gets a home of its own, and the workers the real
+    one."""
+    real = {"HOME": str(Path.home())}
+    with tempfile.TemporaryDirectory(prefix="forerun-ray-") as home:
+        Path(home, "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
+        os.environ |= {"HOME": home, "PYTHONUSERBASE": site.getuserbase()}
+        try:
+            yield {"include_dashboard": False, "runtime_env": {"env_vars": real}}
+        finally:
+            os.environ |= real
 
 
 def _shares(nodes: list[Any], loading: dict[str, Any]) -> tuple[dict[str, int], int]:

@@ -1,21 +1,36 @@
 """A batch's input. It is copied to a temporary file first, which counts and identifies it, lets it
 come from a pipe, and keeps it from changing under the run."""
 
-import difflib
 import hashlib
 import json
 import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import IO, Any
 
-from forerun.errors import ForerunError, log
+from forerun.engine.events import Reply
+from forerun.errors import ForerunError
 from forerun.promptfiles import Record
-from forerun.records import OPTIONS
+from forerun.records import KEYS
 
-_KEYS = OPTIONS | {"id", "prompt", "messages", "turns", "raw"}
-_MOST_NOTICES = 10
+# A line's other keys are carried into its result, with a prefix if the result has such a key.
+_RESULT_KEYS = {
+    "batch",
+    "line",
+    "template_date",
+    "error",
+    "partial_text",
+    *(f.name for f in fields(Reply)),
+}
+_PREFIX = "input_"
+
+# Only these counted in the stamp of format 1.
+_FORMAT_1_KEYS = frozenset(
+    """id prompt messages turns raw max_tokens temperature top_k top_p min_p seed stop logit_bias
+    stop_token_ids repetition_penalty presence_penalty frequency_penalty logprobs accept prediction
+    accept_threshold max_draft_tokens response_format chat_template_kwargs""".split()  # noqa: SIM905
+)
 
 
 @dataclass(frozen=True)
@@ -30,14 +45,20 @@ class Line:
 
     def result(self, outcome: dict[str, Any]) -> dict[str, Any]:
         named = {"id": self.record["id"]} if "id" in self.record else {}
-        return {"line": self.number, **named, **outcome}
+        result = {"line": self.number, **named, **outcome}
+        for key in (key for key in self.record if key not in KEYS):
+            name = key
+            while name in _RESULT_KEYS or name in result or (name != key and name in self.record):
+                name = _PREFIX + name
+            result[name] = self.record[key]
+        return result
 
 
 @dataclass(frozen=True)
 class Input:
     file: IO[str]
     count: int
-    digest: str  # of what the lines mean, however they were saved
+    digests: dict[int, str]  # by format: of what the lines mean, however they were saved
     exact: bool  # no line asks for an accept rule under which the drafter changes the text
 
     def encoded(self) -> Iterator[str]:
@@ -48,15 +69,17 @@ class Input:
 
 @contextmanager
 def spooled(records: Iterable[tuple[int, Record | ForerunError]]) -> Iterator[Input]:
-    digest, count, noticed, exact = hashlib.sha256(), 0, set[str](), True
+    digests, count, exact = {1: hashlib.sha256(), 2: hashlib.sha256()}, 0, True
     file = tempfile.TemporaryFile("w+", encoding="ascii")  # noqa: SIM115
     try:
         try:
             for number, record in records:
                 bad = isinstance(record, ForerunError)
-                own = {} if isinstance(record, ForerunError) else _known(record, noticed)
+                own = {} if isinstance(record, ForerunError) else record
                 # An error's wording is left out, since it may differ in another release.
-                digest.update(json.dumps([number, sorted(own.items())]).encode())
+                for version, digest in digests.items():
+                    keys = sorted(own.keys() & _FORMAT_1_KEYS if version == 1 else own)
+                    digest.update(json.dumps([number, [(key, own[key]) for key in keys]]).encode())
                 print(json.dumps([number, own, str(record) if bad else None]), file=file)
                 count += 1
                 exact &= own.get("accept") in (None, "exact")
@@ -65,19 +88,7 @@ def spooled(records: Iterable[tuple[int, Record | ForerunError]]) -> Iterator[In
             raise ForerunError(
                 f"cannot copy the input to {tempfile.gettempdir()} ({error.strerror}): set TMPDIR"
             ) from None
-        yield Input(file, count, digest.hexdigest(), exact)
+        yield Input(file, count, {n: digest.hexdigest() for n, digest in digests.items()}, exact)
     finally:
         with suppress(OSError):  # it would try again to write what did not fit
             file.close()
-
-
-def _known(record: Record, noticed: set[str]) -> Record:
-    """Data sets have other columns, so those are no error. But one may be a misspelt option."""
-    notices = {key: f"the key {key!r:.60} is not used" for key in record.keys() - _KEYS}
-    if isinstance(turns := record.get("turns"), list) and len(turns) > 1:
-        notices["turns"] = "only the first of a line's turns is answered"
-    for key in sorted(notices.keys() - noticed)[: _MOST_NOTICES - len(noticed)]:
-        noticed.add(key)
-        close = difflib.get_close_matches(key[:60], _KEYS - {"turns"}, n=1, cutoff=0.75)
-        log.warning(notices[key] + (f": did you mean {close[0]}?" if close else ""))
-    return {key: value for key, value in record.items() if key in _KEYS}

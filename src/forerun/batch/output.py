@@ -1,5 +1,6 @@
 """A batch's output, which is also all its state. Each line starts with a stamp of the format, the
-input and the options, so the file says by itself whose it is and how far it got."""
+input, the options and the model's contents, so the file says by itself whose it is and how far it
+got. Format 1 has no model in its stamp, and a file may begin with such lines."""
 
 import fcntl
 import json
@@ -9,46 +10,67 @@ import sys
 import time
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from datetime import datetime
 from pathlib import Path
 from typing import BinaryIO
 
 from forerun.batch.lines import Input, Line
 from forerun.batch.task import Result, Task
-from forerun.errors import ForerunError
+from forerun.errors import ForerunError, log
 
-FORMAT = 1
-_STAMP = re.compile(rb'\{"batch": "(\d+)-(\w+)-(\w+)", ')
+FORMAT = 2
+_STAMP = re.compile(rb'\{"batch": "(\d+)-(\w+)-(\w+)(?:-(\w+))?", ')
+_STAMP_BYTES = 80
 _SYNC_S = 5  # a power cut costs about this much work
 _LONGEST_LINE = 1 << 30
 
 
 class Output:
     def __init__(self, file: BinaryIO, name: str, source: Input, task: Task) -> None:
-        self.totals: Counter[str] = Counter()  # of lines, errors and tokens
+        self.totals: Counter[str] = Counter()  # of lines, errors, cut replies and tokens
+        self.model: str | None = None  # the fingerprint in its stamps
+        self.date: datetime | None = None  # that its first run gave the chat template
         self._file, self._name = file, name
-        self._stamp = f"{FORMAT}-{source.digest[:12]}-{task.digest(source.exact)[:12]}"
+        options = task.digest(source.exact)[:12]
+        self._stamps = {n: f"{n}-{digest[:12]}-{options}" for n, digest in source.digests.items()}
         self._synced_at = time.monotonic()
         self._durable = False
+        self._whole: int | None = None  # the bytes to keep, until the rest has been cut off
 
     def resume(self, source: Input) -> None:
-        """Counts the whole lines, and drops one that was cut short. A refusal changes nothing."""
-        start, whole, expected = f'{{"batch": "{self._stamp}", '.encode(), 0, source.encoded()
+        """Counts the whole lines. A refusal changes nothing."""
+        whole, expected = 0, source.encoded()
         with open(os.dup(self._file.fileno()), "rb") as stored:
             stored.seek(0)
-            while first := stored.readline(len(start)):
-                # A power cut can leave zeros.
-                if not (start.startswith(first.rstrip(b"\0")) and (whole or first.strip(b"\0"))):
-                    raise self._refusal(first)
+            while first := stored.readline(_STAMP_BYTES):
+                self._check_start(first, is_first=not whole)
                 if not (text := first + stored.readline(_LONGEST_LINE)).endswith(b"\n"):
                     break
                 self._count(self._checked(text, next(expected, None)))
                 whole += len(text)
-        self._file.truncate(whole)
-        self._durable = True
+        self._whole, self._durable = whole, True
+
+    def require_model(self, fingerprint: str) -> None:
+        """Comes before any writing. It drops a last line that was cut short."""
+        if self.model not in (None, fingerprint[:12]):
+            raise self._refusal(
+                "was written by another model: its weights, adapter, tokenizer, chat template or "
+                "generation config have changed"
+            )
+        if self.model is None and self.totals["lines"]:
+            log.warning(
+                f"{self._name} is in format 1, which names its model but not the model's contents: "
+                "the new results get a stamp that does"
+            )
+        self.model = fingerprint[:12]
+        if self._whole is not None:
+            self._file.truncate(self._whole)
+            self._whole = None
 
     def write(self, result: Result) -> None:
-        data = memoryview(json.dumps({"batch": self._stamp, **result}).encode() + b"\n")
+        stamp = f"{self._stamps[FORMAT]}-{self.model}"
+        data = memoryview(json.dumps({"batch": stamp, **result}).encode() + b"\n")
         try:
             while data:
                 data = data[self._file.write(data) :]
@@ -67,29 +89,42 @@ class Output:
 
     def _count(self, result: Result) -> None:
         tokens = len(result.get("token_ids", ()))
-        self.totals.update(lines=1, errors=int("error" in result), tokens=tokens)
+        cut = result.get("finish_reason") == "length" or "partial_text" in result
+        self.totals.update(lines=1, errors=int("error" in result), cut=int(cut), tokens=tokens)
+
+    def _check_start(self, first: bytes, is_first: bool) -> None:
+        begun = first.rstrip(b"\0")  # a power cut can leave zeros
+        starts = [f'{{"batch": "{stamp}'.encode() for stamp in self._stamps.values()]
+        if (begun or not is_first) and any(begun[: len(s)] == s[: len(begun)] for s in starts):
+            return
+        found = _STAMP.match(first)
+        if not is_first:
+            raise self._changed()
+        if (version := re.match(rb'\{"batch": "(\d+)-', first)) and int(version[1]) > FORMAT:
+            raise self._refusal("was written by a newer Forerun")
+        if not (found and int(found[1]) in self._stamps):
+            raise self._refusal("exists, and is not the output of a batch")
+        if found[2].decode() != self._stamps[int(found[1])].split("-")[1]:
+            raise self._refusal("holds the results of another input, or the input has changed")
+        raise self._refusal("was written with other options")
 
     def _checked(self, text: bytes, expected: str | None) -> Result:
-        try:
+        with suppress(ValueError, KeyError, TypeError):
             result: Result = json.loads(text)
-            if expected and result["line"] == Line.decode(expected).number:
-                return result
-        except (ValueError, KeyError):
-            pass
-        raise self._refusal(b"")
+            found = _STAMP.match(text)
+            if expected and found and result["line"] == Line.decode(expected).number:
+                model = found[4] and found[4].decode()
+                if self.model in (None, model) and (model is None) == (found[1] == b"1"):
+                    self.model = model or None
+                    if self.date is None and "template_date" in result:
+                        self.date = datetime.fromisoformat(result["template_date"])
+                    return result
+        raise self._changed()
 
-    def _refusal(self, first: bytes) -> ForerunError:
-        found, (_, digest, _) = _STAMP.match(first), self._stamp.split("-")
-        if self.totals["lines"] or not first:
-            problem = f"has been changed at its line {self.totals['lines'] + 1}"
-        elif not found:
-            problem = "exists, and is not the output of a batch"
-        elif int(found[1]) != FORMAT:
-            problem = "was written by a newer Forerun"
-        elif found[2].decode() != digest:
-            problem = "holds the results of another input, or the input has changed"
-        else:
-            problem = "was written with other options"
+    def _changed(self) -> ForerunError:
+        return self._refusal(f"has been changed at its line {self.totals['lines'] + 1}")
+
+    def _refusal(self, problem: str) -> ForerunError:
         return ForerunError(f"{self._name} {problem}: remove it, or name another output")
 
 

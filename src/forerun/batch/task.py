@@ -5,23 +5,29 @@ import json
 import os
 from collections.abc import Generator, Iterable
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from datetime import datetime
 from itertools import tee
 from pathlib import Path
 from typing import Any
 
 from forerun.batch.lines import Line
+from forerun.checkpoints import fingerprints
+from forerun.checkpoints.adapters import Adapter
+from forerun.checkpoints.heads import head_kind
+from forerun.checkpoints.source import Source, read_member
 from forerun.drafting import DRAFT_WORDS
+from forerun.engine.events import Reply
 from forerun.engine.job import Request
 from forerun.errors import ForerunError, MachineError
 from forerun.llm import LLM, service_of
 from forerun.loading import DEFAULT_MODEL
-from forerun.records import concurrency_for, request_of
+from forerun.records import concurrency_for, request_of, unfinished_json
 
 Result = dict[str, Any]
 
 _DEFAULTS = {"model": DEFAULT_MODEL, "weights": "stored", "backend": "auto", "accept": "exact"}
-_SPEED_ONLY = ("threads", "cache_mb")
+_SPEED_ONLY = ("threads", "cache_mb", "cache_salt")
 _DRAFTING = ("draft", "draft_weights", "draft_tokens")
 
 
@@ -31,15 +37,37 @@ class Task:
     options: dict[str, Any]
     raw: bool
     concurrency: int | None
+    date: datetime = field(default_factory=lambda: datetime.now().replace(microsecond=0))
 
     def digest(self, lines_are_exact: bool) -> str:
         """Of all that can change a text. Stored batches resume by it, so it must not change."""
-        exact = lines_are_exact and self.options.get("accept", "exact") == "exact"
-        ignored = (*_SPEED_ONLY, *(_DRAFTING if exact else ()))
+        ignored = (*_SPEED_ONLY, *(_DRAFTING if self._is_exact(lines_are_exact) else ()))
         given = _DEFAULTS | self.loading_from_anywhere() | self.options | {"raw": self.raw}
         # Only the names are sorted: the order inside a schema is the order of the reply.
         kept = [(name, given[name]) for name in sorted(given) if name not in ignored]
         return hashlib.sha256(json.dumps(kept).encode()).hexdigest()
+
+    def fingerprint(self, lines_are_exact: bool) -> str:
+        """Of the contents of every model that can change a text."""
+        loading = self.loading
+        model = Source.of(
+            loading.get("model", DEFAULT_MODEL), "model", None, loading.get("revision")
+        )
+        parts = [fingerprints.of_model(model)]
+        for juror in (read_member(name, "each juror") for name in loading.get("jurors", ())):
+            source = replace(model, adapter=juror) if isinstance(juror, Adapter) else juror
+            parts.append(fingerprints.of_weights(source))
+        for draft in () if self._is_exact(lines_are_exact) else loading.get("draft", ()):
+            if ".py:" in draft:
+                parts.append(fingerprints.of_file(Path(draft.rpartition(":")[0]).expanduser()))
+            elif draft.partition(":")[0] not in DRAFT_WORDS:
+                source = Source.of(draft, "draft")
+                kind = "head" if head_kind(source.config) else "model"
+                parts.append(fingerprints.of_weights(source, kind))
+        return fingerprints.of_value(parts)
+
+    def _is_exact(self, lines_are_exact: bool) -> bool:
+        return lines_are_exact and self.options.get("accept", "exact") == "exact"
 
     def loading_from_anywhere(self) -> dict[str, Any]:
         """With each folder's absolute path."""
@@ -48,6 +76,9 @@ class Task:
 
     def run(self, llm: LLM, encoded: Iterable[str]) -> Generator[Result, None, None]:
         service = service_of(llm)
+        service.encoder = replace(service.encoder, now=self.date)
+        template = service.tokenizer and service.tokenizer.template
+        dated = {"template_date": self.date.isoformat()} if template and template.is_dated else {}
         service.request([0], self.options)  # a mistake here is not each line's
         lines, lines_ahead = tee(map(Line.decode, encoded))
 
@@ -64,9 +95,15 @@ class Task:
         concurrency = concurrency_for(service, self.concurrency)
         with closing(service.run_in_order(map(request, lines_ahead), concurrency)) as results:
             for result, line in zip(results, lines, strict=True):
-                yield line.result(
-                    {"error": str(result)} if isinstance(result, ForerunError) else result.to_dict()
-                )
+                yield line.result(self._outcome(line, result) | dated)
+
+    def _outcome(self, line: Line, result: Reply | ForerunError) -> Result:
+        if isinstance(result, ForerunError):
+            return {"error": str(result)}
+        asked = line.record.get("response_format") or self.options.get("response_format")
+        if problem := unfinished_json(result, asked):
+            return {"error": problem, "partial_text": result.text}
+        return result.to_dict()
 
 
 def _absolute(name: Any) -> Any:

@@ -37,11 +37,21 @@ class Adapter:
     name: str
     base: str  # as the adapter names it; empty if it does not
     updates: dict[str, Update]  # by the name of the product
+    checkpoint: Checkpoint
+    base_revision: str | None
 
     @classmethod
     def read(cls, checkpoint: Checkpoint) -> "Adapter | None":
         path, name = checkpoint.folder / ADAPTER_CONFIG, checkpoint.name
-        if not path.is_file():
+        # With a whole model's weights at hand, the hub need not be asked.
+        if not (
+            path.is_file()
+            or (
+                checkpoint.on_hub
+                and not checkpoint.has_weights("model", "head")
+                and checkpoint.file(ADAPTER_CONFIG)
+            )
+        ):
             return None
         config = Config(name, read_json_object(path))
         refused = [key for key in _UNIMPLEMENTED if config.get(key)]
@@ -56,7 +66,8 @@ class Adapter:
             raise _not_plain(name, f"the tensor {other:.100}")
         modules = dict.fromkeys(_KEY.sub(r"\1", key) for key in tensors.by_name)
         updates = {module: _update(module, tensors, config) for module in modules}
-        return cls(name, str(config.get("base_model_name_or_path", "")), updates)
+        base = str(config.get("base_model_name_or_path", ""))
+        return cls(name, base, updates, checkpoint, config.get("revision"))
 
     def is_for(self, model: str) -> bool:
         """By the last part of the name, since adapters are often trained on a local copy."""

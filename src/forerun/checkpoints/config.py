@@ -22,8 +22,7 @@ class Config:
 
     @classmethod
     def read(cls, checkpoint: Checkpoint) -> "Config":
-        path = checkpoint.folder / "config.json"
-        if not path.is_file():
+        if not (path := checkpoint.file("config.json")):
             raise ForerunError(f"{checkpoint.name} has no config.json: it is not a model's folder")
         return cls(checkpoint.name, read_json_object(path))
 

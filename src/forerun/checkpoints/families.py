@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from forerun.checkpoints.config import Config, UnsupportedModelError
-from forerun.checkpoints.rope import Rotation, read_rotation
+from forerun.checkpoints.rope import Rotation, context_length, read_rotation
 
 MAX_LAYERS = 1024
 
@@ -200,7 +200,7 @@ def describe(original: Config) -> Network:
     return Network(
         layout=family.layout,
         vocab_size=config.size("vocab_size"),
-        context_length=context,
+        context_length=context if family.layout.positions else context_length(original, context),
         width=width,
         mlp_width=config.size("intermediate_size", 4 * width),
         heads=heads,

@@ -68,6 +68,14 @@ def require_match(owner: str, what: str, expected: int, actual: int) -> None:
         )
 
 
+def check_config(kind: str, config: Config, target: TargetShape) -> None:
+    """Refuses what the config alone shows not to fit, so it can come before the download."""
+    if kind == "medusa":
+        _check(config, "hidden_size", target)
+    elif kind != "eagle":  # which may turn out to be an ordinary model
+        design_of(kind, config, (), target)
+
+
 def _check(config: Config, width_key: str, target: TargetShape) -> None:
     require_match(config.owner, "hidden size", config.size(width_key, target.width), target.width)
     vocabulary = config.size("vocab_size", target.vocab_size)

@@ -42,7 +42,7 @@ def load_head(name: str | os.PathLike[str]) -> Head:
 
 
 def read_head(checkpoint: Checkpoint, config: Config) -> Head | None:
-    if (kind := _kind(config)) is None:
+    if (kind := head_kind(config)) is None:
         return None
     tensors: dict[str, Tensor] = {}
     for path in checkpoint.weight_files("head"):
@@ -61,7 +61,7 @@ def medusa_blocks(config: Config) -> int:
     return config.size(key, 1, low=0, high=64)
 
 
-def _kind(config: Config) -> str | None:
+def head_kind(config: Config) -> str | None:
     if config.get("speculators_model_type", "eagle3") != "eagle3":
         raise ForerunError(
             f"{config.owner} is a {config.get('speculators_model_type')!r:.40} head in the "

@@ -19,7 +19,8 @@ PAIRS = (
         "llama", (49152,), 960, "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-135M"
     ),
     Pair("gpt2", (50257,), 1024, "openai-community/gpt2", "openai-community/gpt2"),
-    Pair("llama", (128256,), 3072, "meta-llama/Llama-3.2-1B-Instruct", "meta-llama/Llama-3.2-1B"),
+    # Meta's own copies are gated, and these hold the same weights.
+    Pair("llama", (128256,), 3072, "unsloth/Llama-3.2-1B-Instruct", "unsloth/Llama-3.2-1B"),
     Pair("qwen2", (151936, 152064), 1536, "Qwen/Qwen2.5-0.5B-Instruct", "Qwen/Qwen2.5-0.5B"),
     Pair("qwen3", (151936,), 2048, "Qwen/Qwen3-0.6B", "Qwen/Qwen3-0.6B-Base"),
 )

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from forerun.checkpoints.config import Config
+from forerun.checkpoints.config import MAX_SIZE, Config
 
 
 @dataclass(frozen=True)
@@ -19,22 +19,38 @@ class Rotation:
     scale: float = 1.0
 
 
-def read_rotation(config: Config, head_dim: int, context: int) -> Rotation:
-    key = "rope_scaling" if config.get("rope_scaling") else "rope_parameters"
-    given = config.get(key, {})
+def context_length(config: Config, stated: int) -> int:
+    """Model cards say to add YaRN and leave `max_position_embeddings`, which is `stated`, alone."""
+    rope = _settings(config, stated)
+    if rope.get("rope_type") != "yarn" or rope.get("factor") is None:
+        return stated
+    stretched = rope.size("original_max_position_embeddings") * rope.positive("factor")
+    return max(stated, int(min(stretched, MAX_SIZE)))
+
+
+def _key(config: Config) -> str:
+    return "rope_scaling" if config.get("rope_scaling") else "rope_parameters"
+
+
+def _settings(config: Config, context: int) -> Config:
+    given = config.get(_key(config), {})
     if not isinstance(given, dict):
-        config.invalid(key, "an object")
+        config.invalid(_key(config), "an object")
     inherited = {
         "rope_type": given.get("type", "default"),
         "rope_theta": config.get("rope_theta"),
         "partial_rotary_factor": config.get("partial_rotary_factor"),
         "original_max_position_embeddings": config.get("original_max_position_embeddings", context),
     }
-    rope = Config(config.owner, {**inherited, **given})
+    return Config(config.owner, {**inherited, **given})
+
+
+def read_rotation(config: Config, head_dim: int, context: int) -> Rotation:
+    rope = _settings(config, context)
     if rope.get("partial_rotary_factor", 1) != 1:
         rope.refuse("partial_rotary_factor")
-    if any(isinstance(value, dict) for value in given.values()):
-        config.refuse(key)  # settings per type of layer
+    if any(isinstance(value, dict) for value in rope.values.values()):
+        config.refuse(_key(config))  # settings per type of layer
     if head_dim % 2 or head_dim > 4096:
         config.invalid("head_dim", "even, and at most 4096")
     theta = rope.positive("rope_theta", 10000)

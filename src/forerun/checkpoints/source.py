@@ -30,32 +30,45 @@ class Source:
     adapter: Adapter | None = None  # on top of the rest, which is its base
 
     @classmethod
-    def of(cls, model: Any, option: str, tokenizer: Any = None) -> "Source":
-        source, adapter = read_member(model, option), None
+    def of(
+        cls, model: Any, option: str, tokenizer: Any = None, revision: str | None = None
+    ) -> "Source":
+        source, adapter = read_member(model, option, revision), None
         if isinstance(source, Adapter):
             if not (adapter := source).base:
                 raise ForerunError(f"{adapter.name} names no base_model_name_or_path in its config")
-            checkpoint = locate(adapter.base)
+            is_folder = os.path.isdir(adapter.base)
+            checkpoint = locate(adapter.base, None if is_folder else adapter.base_revision)
             source = cls(checkpoint.name, Config.read(checkpoint), checkpoint)
         return replace(source, given_tokenizer=tokenizer, adapter=adapter)
+
+    @property
+    def checkpoints(self) -> list[Checkpoint]:
+        """The base's, then the adapter's."""
+        return [
+            each for each in (self.checkpoint, self.adapter and self.adapter.checkpoint) if each
+        ]
 
     @cached_property
     def tokenizer(self) -> Tokenizer | None:
         if self.given_tokenizer is not None:
             return Tokenizer.of(self.given_tokenizer)
         if self.checkpoint:
-            return Tokenizer.read(self.checkpoint)
+            return Tokenizer.read(*self.checkpoints)
         with contextlib.suppress(ForerunError):  # a loaded model may say where it came from
             return Tokenizer.read(locate(self.module.config.name_or_path))
         return None
 
-    def generation_config(self) -> dict[str, Any]:
-        values: dict[str, Any] = {}
+    def generation_config(self) -> Config:
+        """Its owner is the file that it came from. Older checkpoints keep it in config.json."""
         if self.checkpoint is None:
+            owner = f"{self.name}'s generation_config"
             values = self.module.generation_config.to_diff_dict()
-        elif (path := self.checkpoint.folder / "generation_config.json").is_file():
-            values = read_json_object(path)
-        return {"eos_token_id": self.config.get("eos_token_id"), **values}
+        elif path := self.checkpoint.file("generation_config.json"):
+            owner, values = str(path), read_json_object(path)
+        else:
+            owner, values = str(self.checkpoint.folder / "config.json"), self.config.values
+        return Config(owner, {"eos_token_id": self.config.get("eos_token_id"), **values})
 
     def tensors(self) -> Tensors:
         if self.checkpoint:
@@ -64,13 +77,15 @@ class Source:
         return Tensors(self.name, {name: tensor_from_torch(value) for name, value in state.items()})
 
 
-def read_member(model: Any, option: str) -> Source | Adapter:
+def read_member(model: Any, option: str, revision: str | None = None) -> Source | Adapter:
     if is_loaded_model(model):
+        if revision is not None:
+            raise ForerunError("a loaded model has no revision: leave revision out")
         name = model.config.name_or_path or model.__class__.__name__
         return Source(name, Config(name, model.config.to_dict()), module=model)
     if not isinstance(model, str | os.PathLike):
         raise ForerunError(
             f"{option} must be a Hugging Face id, a folder or a loaded model, not {model!r:.60}"
         )
-    checkpoint = locate(str(os.fspath(model)))
+    checkpoint = locate(str(os.fspath(model)), revision)
     return Adapter.read(checkpoint) or Source(checkpoint.name, Config.read(checkpoint), checkpoint)

@@ -5,6 +5,7 @@ The safetensors library checks each file. Its numpy interface has no bf16, so we
 
 import json
 import math
+import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -15,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
-from forerun.errors import ForerunError, first_line
+from forerun.errors import ForerunError, first_line, log
 
 # Our name for each float type, and the numpy type that carries it.
 _FLOATS = {"F32": ("f32", "<f4"), "F16": ("f16", "<f2"), "BF16": ("bf16", "<u2")}
@@ -29,6 +30,8 @@ _TORCH_TYPES = {
     "int64": "I64",
     "int32": "I32",
 }
+# Older savers stored these, which are no weights.
+_BUFFERS = re.compile(r"(inv_freq|\.attn\.(masked_)?bias)$")
 
 
 @dataclass(frozen=True)
@@ -77,6 +80,11 @@ class Tensors:
         """A checkpoint saved without its output layer lacks the first part of each name."""
         return self.by_name.get(name) or self.by_name.get(name.partition(".")[2])
 
+    def unused(self, names: Iterable[str]) -> list[str]:
+        """The stored tensors that `find` gives for none of these names."""
+        used = {form for name in names for form in (name, name.partition(".")[2])}
+        return [name for name in self.by_name if name not in used]
+
     def get(self, name: str, *shape: int) -> Tensor:
         tensor = self.find(name)
         if tensor is None:
@@ -91,6 +99,16 @@ class Tensors:
                 f"but its config calls for {list(shape)}"
             )
         return tensor
+
+
+def notice_unused(owner: str, names: Iterable[str]) -> None:
+    """They are the sign of a config that does not describe its weights."""
+    if unused := sorted(name for name in names if not _BUFFERS.search(name)):
+        more = f" and {len(unused) - 3} more" if unused[3:] else ""
+        log.warning(
+            f"{owner} has tensors that its config does not use ({', '.join(unused[:3]):.300}"
+            f"{more}): if the text is wrong, check model_type and the sizes in its config.json"
+        )
 
 
 def _read_rows(

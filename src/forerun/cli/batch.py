@@ -4,6 +4,7 @@ import sys
 import time
 from collections import Counter
 from contextlib import closing
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from typing import Annotated
@@ -27,7 +28,7 @@ def batch(
     loading: options.Given,
     request: options.Given,
     file: Annotated[
-        Path, typer.Argument(help="JSON Lines, or a prompt per line; - is standard input.")
+        Path, typer.Argument(help="JSON Lines, CSV, or a prompt per line; - is standard input.")
     ],
     out: Annotated[
         Path | None,
@@ -49,6 +50,8 @@ def batch(
     task = Task(loading, {"seed": 0} | request, raw, concurrency)
     name = "standard input" if str(file) == "-" else str(file)
     piped = name != str(file)
+    if not piped and out and out.exists() and file.exists() and out.samefile(file):
+        raise ForerunError(f"the input and the output are one file, {file}: name another output")
     records = (
         records_in(stream_lines(sys.stdin.buffer, name), name) if piped else read_records(file)
     )
@@ -57,6 +60,10 @@ def batch(
             raise ForerunError(f"{name} has no prompts")
         with opened(None if str(out) == "-" else out, source, task) as output:
             before = output.totals.copy()
+            task = replace(task, date=output.date or task.date)
+            # Workers vouch for their own copies of the model.
+            if output.model and (ray is None or before["lines"] == source.count):
+                output.require_model(task.fingerprint(source.exact))
             if done := before["lines"]:
                 note(f"{out} has {done} of the {source.count} results already")
             started = time.perf_counter()
@@ -64,9 +71,12 @@ def batch(
                 left = islice(source.encoded(), done, None)
                 if ray is None:
                     results = task.run(options.load_and_announce(loading), left)
+                    output.require_model(task.fingerprint(source.exact))
                     started = time.perf_counter()
                 else:
-                    results = run_on_ray(ray, task, left, source.count - done)
+                    results = run_on_ray(
+                        ray, task, left, source.count - done, source.exact, output.require_model
+                    )
                 with closing(results), progress("Prompts", done, source.count) as report:
                     for result in results:
                         output.write(result)
@@ -80,5 +90,7 @@ def _note_totals(totals: Counter[str], new: Counter[str], seconds: float) -> Non
     speed = f"{new['tokens']} tokens in {seconds:.1f} s, {new['tokens'] / seconds:.1f} tokens/s"
     earlier = f"; {totals['tokens']} tokens in all" if totals != new else ""
     note(f"{answered} of {totals['lines']} lines answered: {speed}{earlier}")
+    if totals["cut"]:
+        note(f"{totals['cut']} of the replies were cut off before their end", style="yellow")
     if totals["errors"]:
         note(f'{totals["errors"]} failed: their results have "error" and "line"', style="red")

@@ -9,7 +9,7 @@ from forerun.cli.conversation import Conversation
 from forerun.cli.replies import explain_marks, printer_for
 from forerun.cli.terminal import note
 from forerun.errors import ForerunError
-from forerun.llm import LLM
+from forerun.llm import LLM, service_of
 from forerun.prompts import Prompt
 from forerun.textfiles import stream_lines
 
@@ -34,7 +34,7 @@ def chat(
     llm = options.load_and_announce(loading)
     if not llm.has_tokenizer:
         raise ForerunError("this model has no tokenizer: use `forerun generate --prompt-ids`")
-    if raw or not llm.has_chat_template:
+    if (raw or not llm.has_chat_template) and not service_of(llm).generation_config.max_new_tokens:
         request.setdefault("max_tokens", _BASE_MODEL_TOKENS)
     if show_drafts:
         explain_marks()
@@ -52,7 +52,8 @@ def chat(
         elif command:
             try:
                 prompt = line if raw else conversation.prompt_for(line)
-                conversation.add(line, _answer(llm, prompt, show_drafts, request, interactive))
+                turn = request | {"seed": conversation.next_seed()}
+                conversation.add(line, _answer(llm, prompt, show_drafts, turn, interactive))
             except ForerunError as error:
                 note(f"error: {error}", style="red")
                 status = 0 if interactive else 2

@@ -6,6 +6,7 @@ from typing import Any
 from forerun.errors import log
 from forerun.llm import LLM
 from forerun.prompts import PromptTooLongError
+from forerun.records import seed_for
 
 _REPLY_ROOM = 1024  # tokens, or a quarter of a short context
 
@@ -14,13 +15,27 @@ class Conversation:
     def __init__(self, llm: LLM, system: str | None, request: Mapping[str, Any]) -> None:
         self._llm = llm
         self._system = [] if system is None else [{"role": "system", "content": system}]
-        self._variables = request.get("chat_template_kwargs")
+        self._shaping: dict[str, Any] = {
+            key: request.get(key) for key in ("chat_template_kwargs", "response_format")
+        }
+        self._seed = request.get("seed")
+        self._asked = 0
         room = min(request.get("max_tokens", _REPLY_ROOM), _REPLY_ROOM, llm.context_length // 4)
         self._limit = llm.context_length - room
         self._turns: list[tuple[str, str]] = []
 
     def clear(self) -> None:
         self._turns.clear()
+        self._asked = 0
+
+    def next_seed(self) -> int | None:
+        """With one seed, every turn would get the same noise, and so much the same reply."""
+        self._asked += 1
+        return (
+            self._seed
+            if self._seed is None or self._asked == 1
+            else seed_for(self._seed, self._asked)
+        )
 
     def add(self, question: str, answer: str) -> None:
         self._turns.append((question, answer.strip()))
@@ -29,7 +44,7 @@ class Conversation:
         """Drops the oldest turns if the reply would lack room. It then drops enough for several
         more, because each cut means reading the whole conversation again."""
         # A question that cannot fit by itself raises here, and costs no turns.
-        self._llm.encode(self._messages([], question), chat_template_kwargs=self._variables)
+        self._llm.encode(self._messages([], question), **self._shaping)
         if self._turns and not self._fits(question, self._limit):
             before = len(self._turns)
             while self._turns and not self._fits(question, self._limit * 3 // 4):
@@ -48,6 +63,6 @@ class Conversation:
     def _fits(self, question: str, limit: int) -> bool:
         messages = self._messages(self._turns, question)
         try:
-            return len(self._llm.encode(messages, chat_template_kwargs=self._variables)) <= limit
+            return len(self._llm.encode(messages, **self._shaping)) <= limit
         except PromptTooLongError:
             return False

@@ -1,18 +1,26 @@
 """`forerun generate`: one reply."""
 
 import json
+import os
+import select
+import stat
 import sys
 from contextlib import closing
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from forerun.cli import options
 from forerun.cli.replies import explain_marks, printer_for
-from forerun.cli.terminal import counted, note_statistics
+from forerun.cli.terminal import counted, note, note_statistics
+from forerun.engine.events import Reply
 from forerun.errors import ForerunError
 from forerun.prompts import Prompt
+from forerun.records import unfinished_json
 from forerun.textfiles import read_stream
+
+_PATIENCE_S = 2
 
 
 @options.with_shared_options
@@ -30,28 +38,40 @@ def generate(
     trace: Annotated[
         bool, typer.Option("--trace", help="JSON, with each pass's guesses and kept tokens.")
     ] = False,
-) -> None:
-    """Write one reply."""
+) -> int:
+    """Write one reply. Piped text is put before the prompt."""
+    if prompt and names_a_file(prompt):
+        raise ForerunError(
+            f"{prompt} is a file: give its text as `forerun generate - < {prompt}`, or its prompts "
+            "to `forerun batch`"
+        )
     given = read_prompt(prompt, prompt_ids, system, raw)
     if show_drafts and (as_json or trace):
         raise ForerunError("--show-drafts marks text: for the guesses as JSON, give --trace alone")
     if "logprobs" in request and not (as_json or trace):
         raise ForerunError("--logprobs are printed as JSON: add --json")
     llm = options.load_and_announce(loading)
+    reply: Reply | None
     if as_json or trace:
         with closing(llm.stream(given, raw=raw, trace=trace, **request)) as events:
-            print(json.dumps(counted(events).to_dict()))
-        return
-    if not llm.has_tokenizer:
+            print(json.dumps((reply := counted(events)).to_dict()))
+    elif not llm.has_tokenizer:
         reply = llm.generate(given, raw=raw, **request)
         print(",".join(map(str, reply.token_ids)))
         note_statistics(reply)
-        return
-    printer = printer_for(llm, given, raw, show_drafts, request)
-    if show_drafts:
-        explain_marks()
-    with closing(llm.stream(given, raw=raw, drafts=show_drafts, **request)) as events:
-        printer.print(events)
+    else:
+        printer = printer_for(llm, given, raw, show_drafts, request)
+        if show_drafts:
+            explain_marks()
+        with closing(llm.stream(given, raw=raw, drafts=show_drafts, **request)) as events:
+            reply = printer.print(events)
+    if problem := reply and unfinished_json(reply, request.get("response_format")):
+        note(f"error: {problem}", style="red")
+    return 1 if problem else 0
+
+
+def names_a_file(prompt: str) -> bool:
+    return bool(Path(prompt).suffix) and os.path.isfile(prompt)
 
 
 def read_prompt(text: str | None, ids: str | None, system: str | None, raw: bool) -> Prompt:
@@ -61,11 +81,25 @@ def read_prompt(text: str | None, ids: str | None, system: str | None, raw: bool
         raise ForerunError("--system needs a chat prompt, so not --raw or --prompt-ids")
     if text is None:
         return options.parse_ids(ids or "")
+    piped = read_stream(sys.stdin.buffer, "standard input") if text == "-" or _is_piped() else ""
+    piped = piped if raw else piped.rstrip("\n")
     if text == "-":
-        text = read_stream(sys.stdin.buffer, "standard input")
-        text = text if raw else text.rstrip("\n")
+        text = piped
+    elif piped.strip():
+        text = piped + text if raw else f"{piped}\n\n{text}"
     if not (text if raw else text.strip()):
         raise ForerunError("the prompt is empty: give some text")
     if system is None:
         return text
     return [{"role": "system", "content": system}, {"role": "user", "content": text}]
+
+
+def _is_piped() -> bool:
+    """Whether standard input is a pipe or a file, as opposed to a terminal or nothing."""
+    try:
+        mode = os.fstat(sys.stdin.fileno()).st_mode
+    except (AttributeError, OSError, ValueError):  # it is closed, or no real file
+        return False
+    if stat.S_ISFIFO(mode) and not select.select([sys.stdin], [], [], _PATIENCE_S)[0]:
+        note("waiting for the piped text: if there is none, add < /dev/null")
+    return stat.S_ISFIFO(mode) or stat.S_ISREG(mode)

@@ -15,6 +15,7 @@ from forerun.drafting import DRAFT_WORDS
 from forerun.errors import ForerunError
 from forerun.llm import LLM
 from forerun.loading import DEFAULT_MODEL, WEIGHTS, load
+from forerun.sampling.formats import format_of
 from forerun.sampling.options import ACCEPT_RULES, MAX_VOCABULARY, resolve
 from forerun.textfiles import parse_json, read_json_object, read_text
 
@@ -46,14 +47,15 @@ def _response_format(text: str) -> Any:
         return {"type": text}
     if text.lstrip().startswith("{"):
         return parse_json(text, "--response-format")
-    given = read_json_object(Path(text))
-    if given.get("type") in ("text", "json_object", "json_schema"):
-        return given
-    return {"type": "json_schema", "json_schema": {"schema": given}}
+    format_of(given := read_json_object(Path(text)))
+    # Stored batches have this form in their stamps.
+    wrapped = given.get("type") in ("text", "json_object", "json_schema")
+    return given if wrapped else {"type": "json_schema", "json_schema": {"schema": given}}
 
 
 MODEL = {
     "model": Shared(str, f"A Hugging Face id or a folder. Default: {DEFAULT_MODEL}.", "NAME"),
+    "revision": Shared(str, "The model's branch, tag or commit. Default: main.", "REF"),
     "draft": Shared(
         list[str],
         f"{', '.join(DRAFT_WORDS)}, a model, a head or file.py:Name. Default: auto. Repeatable.",
@@ -71,7 +73,7 @@ MODEL = {
 JURY = {
     "juror": Shared(list[str], "A model or LoRA adapter that judges too. Repeatable.", "NAME"),
     "jury_rule": Shared(
-        str, "product (default), min or veto. The first guarantees nothing.", "RULE"
+        str, "veto (default), min or product. The last guarantees nothing.", "RULE"
     ),
     "beta": Shared(float, "The product's exponent. Default: 1 / members.", "X"),
     "veto_below": Shared(float, "Any member vetoes a token below this. Default: 1e-4.", "X"),
@@ -100,7 +102,7 @@ REQUEST = {
     "prediction": Shared(str, "Text that the reply is expected to resemble.", "TEXT"),
     "prediction_file": Shared(Path, "The same, from a file.", "FILE", read_text),
     "response_format": Shared(
-        str, "json_object, OpenAI's JSON form, or a JSON schema's file.", "FORMAT", _response_format
+        str, "json_object, or a JSON schema or its file.", "FORMAT", _response_format
     ),
     "chat_template_kwargs": Shared(
         str, "Variables for the chat template.", "JSON", _json("--chat-template-kwargs")
@@ -121,7 +123,9 @@ ShowDrafts = Annotated[
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 PromptsFile = Annotated[
     Path | None,
-    typer.Option(help="JSON Lines, or a prompt per line. Default: a built-in set.", metavar="FILE"),
+    typer.Option(
+        help="JSON Lines, CSV, or a prompt per line. Default: a built-in set.", metavar="FILE"
+    ),
 ]
 
 

@@ -1,6 +1,7 @@
 """`forerun reason`: chain-of-thought decoding."""
 
 import json
+import re
 from collections import defaultdict
 from typing import Annotated, Any
 
@@ -9,10 +10,11 @@ from rich import box
 from rich.table import Column, Table
 
 from forerun.cli import options
-from forerun.cli.generate import read_prompt
+from forerun.cli.generate import names_a_file, read_prompt
 from forerun.cli.replies import ReplyPrinter
-from forerun.cli.terminal import console, live_lines, printable
+from forerun.cli.terminal import console, live_lines, note, printable
 from forerun.engine.events import Event
+from forerun.errors import ForerunError
 from forerun.reasoning.answers import KINDS
 from forerun.reasoning.branching import DEFAULT_TOKENS, Method
 from forerun.reasoning.scoring import Reasoning
@@ -44,6 +46,11 @@ def reason(
     as_json: options.AsJson = False,
 ) -> None:
     """Branch on the first token, and give the branch that the model is surest of."""
+    if names_a_file(prompt) or re.fullmatch(r"\S+\.(jsonl?|csv|tsv|txt)", prompt):
+        raise ForerunError(
+            f"reason takes one question, and {prompt} is a file's name: give a file that holds one "
+            f"as `forerun reason - < {prompt}`, and for many call LLM.reason in a Python loop"
+        )
     given = read_prompt(prompt, None, system, raw)
     method = Method(
         select, branches, top_p, pool, answer, answer_pattern, entropy_weight, varentropy_weight
@@ -67,6 +74,8 @@ def reason(
         print(json.dumps(result.to_dict()))
         return
     console().print(_table(result))
+    if result.answer is None and result.reply.finish_reason == "length":
+        note("no branch got as far as an answer: raise --max-tokens", style="yellow")
     ReplyPrinter(show_drafts=False).print([Event(result.text, [], reply=result.reply)])
 
 
@@ -80,7 +89,7 @@ def _table(result: Reasoning) -> Table:
         table.add_row(
             "*" if index == result.winner else "",
             printable(repr(branch.first_token)),
-            printable((branch.answer or "")[:30]),
+            printable((branch.answer or "(cut off)" * (branch.finish_reason == "length"))[:30]),
             *("" if value is None else f"{value:.3f}" for value in values),
             style="bold" if index == result.winner else None,
         )

@@ -7,7 +7,7 @@ from typing import Any
 from rich.style import Style
 
 from forerun.cli.terminal import console, note, note_statistics, printable
-from forerun.engine.events import Event
+from forerun.engine.events import Event, Reply
 from forerun.llm import LLM
 from forerun.prompts import Prompt
 from forerun.thoughts import CLOSING, OPENING
@@ -29,7 +29,7 @@ class ReplyPrinter:
         self._coloured = _coloured()
         self._kind = "own"
 
-    def print(self, events: Iterable[Event]) -> None:
+    def print(self, events: Iterable[Event]) -> Reply | None:
         """Ends with the statistics. If it is interrupted, `text` holds what was printed."""
         reply = None
         try:
@@ -44,6 +44,7 @@ class ReplyPrinter:
                 self._write(f"\n{title}: {text}\n", "own")
         if reply:
             note_statistics(reply)
+        return reply
 
     def _print_token(self, event: Event) -> None:
         if event.rejected:

@@ -1,15 +1,18 @@
 """`forerun serve`: the OpenAI API, and a page."""
 
 import ipaddress
+import secrets
 from contextlib import closing
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from forerun.cli import options
 from forerun.cli.terminal import note
-from forerun.errors import ForerunError, log, require_extra
+from forerun.errors import ForerunError, require_extra
 from forerun.loading import DEFAULT_MODEL
+from forerun.textfiles import read_text
 
 
 @options.with_shared_options
@@ -21,6 +24,14 @@ def serve(
         str | None,
         typer.Option(envvar="FORERUN_API_KEY", help="Clients must send it.", metavar="KEY"),
     ] = None,
+    api_key_file: Annotated[
+        Path | None,
+        typer.Option(help="Keys, one per line. Each has a cache of its own.", metavar="FILE"),
+    ] = None,
+    no_api_key: Annotated[
+        bool,
+        typer.Option("--no-api-key", help="Let anybody in, even from other machines or sites."),
+    ] = False,
     allow_origin: Annotated[
         list[str] | None,
         typer.Option(help="Let this site's pages call the API. Repeatable.", metavar="URL"),
@@ -36,15 +47,31 @@ def serve(
     from forerun.server import listening
     from forerun.server.app import make_app
 
-    if api_key is not None and not (api_key.isascii() and api_key.split() == [api_key]):
-        raise ForerunError("--api-key must be one word of ASCII characters")
+    keys = _keys(api_key, api_key_file)
+    if keys and no_api_key:
+        raise ForerunError("give an API key or --no-api-key, not both")
     origins = [origin.rstrip("/") for origin in allow_origin or ()]
     with closing(listening.bind(host, port)) as listener:
         llm = options.load_and_announce(loading)
-        app = make_app(llm, loading.get("model", DEFAULT_MODEL), max_queue, api_key, origins)
-        if not (api_key or ipaddress.ip_address(listener.getsockname()[0]).is_loopback):
-            log.warning("anybody who can reach this machine can use the server: set --api-key")
+        is_local = ipaddress.ip_address(listener.getsockname()[0]).is_loopback
+        # Any site can put its page in a sandbox, whose origin is null.
+        if not (keys or no_api_key or (is_local and not {"*", "null"} & {*origins})):
+            keys = [f"fr-{secrets.token_hex(24)}"]
+            note(f"Others can reach this server, so it has made an API key: {keys[0]}", style="")
+        app = make_app(llm, loading.get("model", DEFAULT_MODEL), max_queue, keys, origins)
         listener.listen()
         url = listening.url_of(listener)
         note(f"The page is at {url} and the API at {url}/v1", style="")
         listening.run(app, listener)
+
+
+def _keys(given: str | None, file: Path | None) -> list[str]:
+    keys = {} if given is None else {given: "--api-key"}
+    lines = [line.strip() for line in read_text(file).split("\n")] if file else []
+    listed = {k: f"line {n} of {file}" for n, k in enumerate(lines, 1) if k and k[0] != "#"}
+    if file and not listed:
+        raise ForerunError(f"{file} holds no key: put one on each line")
+    for key, place in (keys | listed).items():
+        if not (key.isascii() and key.split() == [key]):
+            raise ForerunError(f"{place} must be one word of ASCII characters")
+    return list(keys | listed)

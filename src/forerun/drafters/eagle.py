@@ -27,7 +27,7 @@ class _State:
 
 
 class EagleDrafter(Drafter):
-    by_levels = True
+    by_levels = scoped = True
 
     def __init__(
         self,
@@ -45,7 +45,9 @@ class EagleDrafter(Drafter):
     def reusable(self, context: Context) -> int:
         # The slot that gives the first logits must be left to compute. A prompt lacks its token.
         unknown = [0] if len(context.tokens) == context.prompt_length else []
-        sequence = self._sequences.open(context.tokens[1:] + unknown, origin=context.tokens[0])
+        sequence = self._sequences.open(
+            context.tokens[1:] + unknown, (context.scope, context.tokens[0])
+        )
         self._states[context] = _State(sequence)
         return len(sequence.tokens)
 

@@ -14,6 +14,8 @@ _CONFIDENCE = 0.7  # the planner learns the real figure
 
 
 class FunctionDrafter(Drafter):
+    scoped = True  # it is told of no other request
+
     def __init__(
         self, function: Callable[[Tokens], Any], tokenizer: Tokenizer | None, caller: Caller
     ) -> None:

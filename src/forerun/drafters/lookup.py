@@ -5,8 +5,10 @@ from collections import defaultdict
 
 from forerun.engine.draft import Draft
 from forerun.engine.drafter import Context, Drafter
+from forerun.engine.scopes import PerScope
 
 HISTORY_TOKENS = 16384  # earlier replies fill two indexes of this size in turn
+_ALL_SCOPES_TOKENS = 8 * HISTORY_TOKENS
 _KEY_LENGTHS = (6, 3, 2, 1)
 _PLACES = 8  # the latest occurrences of a key that are considered
 _LONGEST_MATCH = 32
@@ -55,16 +57,19 @@ def match_odds(length: int) -> float:
 
 
 class LookupDrafter(Drafter):
+    scoped = True
+
     def __init__(self) -> None:
         self._indexes: dict[Context, SuffixIndex] = {}
-        self._history = [SuffixIndex([])]  # the newest last
+        self._histories = PerScope(lambda: [SuffixIndex([])], _tokens_in, _ALL_SCOPES_TOKENS)
 
     def propose(self, drafts: list[Draft]) -> None:
         for draft in drafts:
             context = draft.context
             if context not in self._indexes:
                 self._indexes[context] = SuffixIndex(context.tokens)
-            indexes = [self._indexes[context], *([] if context.isolated else self._history)]
+            history = [] if context.isolated else self._histories[context.scope]
+            indexes = [self._indexes[context], *history]
             indexes[0].update()
             recent = context.tokens[-_LONGEST_MATCH:]
             for node in draft.frontier:
@@ -76,10 +81,15 @@ class LookupDrafter(Drafter):
         if context.isolated:
             return
         reply = context.tokens[context.prompt_length :][-HISTORY_TOKENS:]
-        if len(self._history[-1].text) + len(reply) > HISTORY_TOKENS:
-            self._history = [self._history[-1], SuffixIndex([])]
-        self._history[-1].text += [*reply, _BREAK]
-        self._history[-1].update()
+        history = self._histories[context.scope]  # the newest last
+        if len(history[-1].text) + len(reply) > HISTORY_TOKENS:
+            history[:] = history[-1], SuffixIndex([])
+        history[-1].text += [*reply, _BREAK]
+        history[-1].update()
+
+
+def _tokens_in(history: list[SuffixIndex]) -> int:
+    return sum(len(index.text) for index in history)
 
 
 def _follow(draft: Draft, node: int, matches: list[Match]) -> None:

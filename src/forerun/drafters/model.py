@@ -29,6 +29,8 @@ class _State:
 
 
 class ModelDrafter(Drafter):
+    scoped = True
+
     def __init__(self, model: Model) -> None:
         self.model = model
         self.sequences = PrefixCache(model)
@@ -37,7 +39,12 @@ class ModelDrafter(Drafter):
     def propose(self, drafts: list[Draft]) -> None:
         """One pass of the model expands the whole frontier, other drafters' guesses included."""
         work = [(draft, *entry) for draft in drafts if (entry := self._rows(draft))]
-        outputs = self.model.forward([rows for _, _, rows in work]) if work else []
+        try:
+            outputs = self.model.forward([rows for _, _, rows in work]) if work else []
+        except Exception:
+            for draft, _, _ in work:  # each starts afresh, since the pass may be half written
+                self.sequences.close(self._states.pop(draft.context).sequence, reusable=False)
+            raise
         for (draft, nodes, _), output in zip(work, outputs, strict=True):
             hindsight = self._states[draft.context].hindsight
             if len(output.logits) > len(nodes):
@@ -60,8 +67,10 @@ class ModelDrafter(Drafter):
     def release(self, context: Context) -> None:
         if context in self._states:
             state = self._states.pop(context)
-            self._keep_what_came_true(context, state)
-            self.sequences.close(state.sequence)
+            try:
+                self._keep_what_came_true(context, state)
+            finally:
+                self.sequences.close(state.sequence)
 
     def _rows(self, draft: Draft) -> tuple[list[int], Rows] | None:
         """The rows that give the frontier's logits, and the nodes that those belong to."""
@@ -95,7 +104,7 @@ class ModelDrafter(Drafter):
         if context in self._states and self._states[context].start != start:
             self.release(context)
         if context not in self._states:
-            sequence = self.sequences.open(self._known(context.tokens[start:]))
+            sequence = self.sequences.open(self._known(context.tokens[start:]), context.scope)
             self._states[context] = _State(sequence, start)
         state = self._states[context]
         self._keep_what_came_true(context, state)

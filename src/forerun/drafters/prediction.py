@@ -2,6 +2,7 @@
 finds its place again, so insertions, deletions and replacements each cost a few passes."""
 
 from collections import defaultdict
+from weakref import WeakKeyDictionary
 
 from forerun.drafters.lookup import match_length, match_odds
 from forerun.engine.draft import Draft
@@ -21,8 +22,11 @@ class _Place:
 
 
 class PredictionDrafter(Drafter):
+    scoped = True
+
     def __init__(self) -> None:
-        self._places: dict[Context, _Place] = {}
+        # Not dropped on release, since an evicted request comes back to the same place.
+        self._places: WeakKeyDictionary[Context, _Place] = WeakKeyDictionary()
 
     def applies_to(self, context: Context) -> bool:
         return bool(context.prediction)
@@ -31,9 +35,6 @@ class PredictionDrafter(Drafter):
         for draft in drafts:
             if 0 in draft.frontier:
                 self._propose(draft)
-
-    def release(self, context: Context) -> None:
-        self._places.pop(context, None)
 
     def _propose(self, draft: Draft) -> None:
         context, prediction = draft.context, draft.context.prediction

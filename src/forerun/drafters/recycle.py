@@ -8,8 +8,10 @@ from weakref import WeakKeyDictionary
 from forerun import _native
 from forerun.engine.draft import Draft
 from forerun.engine.drafter import Context, Drafter, Outcome
+from forerun.engine.scopes import PerScope
 
 MAX_ENTRIES = 30_000  # a table is two generations of at most this many keys
+_ALL_SCOPES_ENTRIES = 4 * MAX_ENTRIES
 _KEPT = 8
 _COMMON = 8  # the commonest tokens stand in where nothing better is known
 _MEMORY = 0.6  # how much of a key's older opinions survives a new one
@@ -25,6 +27,9 @@ class _Table:
         self._old: dict[Key, tuple[float, dict[int, float]]] = {}
         self._counts: Counter[int] = Counter()
         self.common: dict[int, float] = {}
+
+    def size(self) -> int:
+        return len(self._new) + len(self._old)
 
     def count(self, tokens: list[int]) -> None:
         self._counts.update(tokens)
@@ -49,8 +54,10 @@ class _Table:
 
 
 class RecycleDrafter(Drafter):
+    scoped = True
+
     def __init__(self) -> None:
-        self._shared = _Table()
+        self._shared = PerScope(_Table, _Table.size, _ALL_SCOPES_ENTRIES)
         # Not dropped on release, since an evicted request must go on as it would have.
         self._isolated: WeakKeyDictionary[Context, _Table] = WeakKeyDictionary()
 
@@ -85,4 +92,6 @@ class RecycleDrafter(Drafter):
                 table.add((previous, token), opinion)
 
     def _table(self, context: Context) -> _Table:
-        return self._isolated.setdefault(context, _Table()) if context.isolated else self._shared
+        if context.isolated:
+            return self._isolated.setdefault(context, _Table())
+        return self._shared[context.scope]

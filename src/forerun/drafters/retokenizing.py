@@ -13,6 +13,7 @@ from forerun.checkpoints.tokenizer import Tokenizer
 from forerun.drafters.model import window_start
 from forerun.engine.draft import Draft
 from forerun.engine.drafter import Context, Drafter
+from forerun.engine.text import TextStream
 
 _WINDOW = 768  # of the target's tokens
 _CANDIDATES = 8
@@ -28,6 +29,8 @@ class _State:
 
 
 class RetokenizingDrafter(Drafter):
+    scoped = True
+
     def __init__(self, model: Model, own: Tokenizer, target: Tokenizer) -> None:
         self.model = model
         self._own, self._target = own, target
@@ -61,6 +64,7 @@ class RetokenizingDrafter(Drafter):
     def _own_ids(self, context: Context, path: list[int]) -> list[int]:
         """Empty where the text ends in half a character."""
         start = window_start(len(context.tokens), min(_WINDOW, self.model.context_length // 2))
+        start = self._target.character_start(context.tokens, start)
         text = self._target.decode(context.tokens[start:] + path)
         ids = [] if text.endswith(_BROKEN) else self._own.encode(text, add_special_tokens=False)
         return ids[_LONGEST_CHARACTER - self.model.context_length :]
@@ -70,7 +74,7 @@ class RetokenizingDrafter(Drafter):
         shared = texts[0][: min(common_length(texts[0], ids[:-1]) for ids in texts)]
         state = self._states.get(context)
         if state is None or state.sequence.tokens != shared[: len(state.sequence.tokens)]:
-            sequence = self._sequences.open([*shared, 0])
+            sequence = self._sequences.open([*shared, 0], context.scope)
             self.release(context)
             state = self._states[context] = _State(sequence)
         sequence, state.read = state.sequence, len(context.tokens)
@@ -95,7 +99,7 @@ class RetokenizingDrafter(Drafter):
 
     def _guess(self, draft: Draft, node: int, ids: list[int], logits: Floats) -> None:
         pieces, values = (part.tolist() for part in _native.top_k(logits, _CANDIDATES))
-        before = (draft.context.tokens[-4:] + draft.path(node))[-4:]
+        before = self._target.tail(draft.context.tokens) + draft.path(node)
         spellings: dict[int, list[int]] = {}  # by their first token
         scores = np.full(draft.vocab_size, -np.inf, np.float32)
         for piece, value in zip(pieces, values, strict=True):
@@ -110,9 +114,9 @@ class RetokenizingDrafter(Drafter):
 
     def _text_of(self, context: Context, ids: list[int], piece: int, complete: bool) -> str:
         """If `complete`, the model goes on until a character that the piece began is whole."""
-        new, known = [piece], len(self._own.decode(ids[-4:]))
+        new, stream = [piece], TextStream(self._own, (), ids)
         while True:
-            text = self._own.decode(ids[-4:] + new)[known:]
+            text = stream.preview(new)
             if not (complete and text.endswith(_BROKEN) and len(new) < _LONGEST_CHARACTER):
                 return text
             new.append(int(self._logits(context, [ids + new])[0].argmax()))

@@ -19,7 +19,7 @@ class _State:
 
 class StagedDrafter(Drafter):
     reads = (FINAL,)
-    by_levels = True
+    by_levels = scoped = True
 
     def __init__(self, stages: list[Model], reads_tokens: bool) -> None:
         """A head that reads no tokens has the same to say at every node of a depth."""

@@ -1,12 +1,17 @@
 """What each drafter costs and earns, and the one place that calls it."""
 
 from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 from typing import TypeVar
 
+from forerun.engine.draft import Draft
 from forerun.engine.drafter import Context, Drafter
 from forerun.errors import first_line, log
 
 T = TypeVar("T")
+
+_OUTLIER = 3  # a call counts for at most this many usual ones
 
 
 class Ratio:
@@ -22,44 +27,81 @@ class Ratio:
         self.value = self._above / self._below
 
 
+class Timing:
+    """The mean time of a call. One slow call counts for little, and the first for nothing, since it
+    may have compiled kernels or loaded a library."""
+
+    def __init__(self, memory: float) -> None:
+        self._mean = Ratio(0.0, 1e-9, memory)
+        self._last = 0.0
+
+    @property
+    def value(self) -> float:
+        return self._mean.value
+
+    def add(self, seconds: float, units: float = 1.0) -> float:
+        """Returns the seconds that were counted."""
+        usual, self._last = self.value or self._last, seconds / units
+        if counted := min(seconds, _OUTLIER * usual * units):
+            self._mean.add(counted, units)
+        return counted
+
+
 class Account:
+    """Holds only what does not depend on any text, so all scopes share it."""
+
     def __init__(self, index: int, drafter: Drafter) -> None:
         self.index = index
         self.drafter = drafter
-        self.call_seconds = Ratio(0.0, 1e-9, memory=12)
-        self.read_seconds = Ratio(0.0, 1e-9, memory=6)  # per token of backlog
-        # The share of the most that a call could have added to the pass that it did add.
-        self.yield_ = Ratio(0.8, 1.0, memory=12)
-        self.profit = Ratio(1.0, 2.0, memory=64)  # tokens per request and pass, after its costs
+        self.call_seconds = Timing(memory=12)
+        self.read_seconds = Timing(memory=6)  # per token of backlog
         self.credit = 0.0  # seconds that may be spent on finding out whether it pays again
         self.rested = 0.0  # seconds of plain decoding since its last call
         self._serving: dict[Context, bool] = {}
-        self._warned = False
+        self._warned: set[str] = set()
 
-    def guarded(self, contexts: list[Context], call: Callable[[], T]) -> T | None:
-        """A drafter's fault costs those requests its guesses, and nothing else."""
+    def guarded(self, context: Context, call: Callable[[], T]) -> T | None:
+        """A drafter's fault costs that request its guesses, and nothing else."""
         try:
             return call()
-        except Exception as error:
-            self._serving |= dict.fromkeys(contexts, False)
-            if not self._warned:
-                self._warned = True
-                name, kind = self.drafter.name, type(error).__name__
-                log.warning(f"going on without {name}, which failed: {kind}: {first_line(error)}")
+        except (Exception, SystemExit) as error:
+            self._serving[context] = False
+            self._warn("failed", f"{type(error).__name__}: {first_line(error)}")
             return None
+
+    def propose(self, drafts: list[Draft]) -> None:
+        """After a failed call, each request is asked for alone, to find those at fault."""
+        if drafts[1:]:
+            with suppress(Exception, SystemExit):
+                return self.drafter.propose(drafts)
+        for draft in drafts:
+            self.guarded(draft.context, partial(self.drafter.propose, [draft]))
 
     def serves(self, context: Context) -> bool:
         if context not in self._serving:
-            self._serving[context] = True
-            if not self.guarded([context], lambda: self.drafter.applies_to(context)):
-                self._serving[context] = False
+            if not self._may_see(context):
+                self._warn(
+                    "might carry one scope's text to another", "set its `scoped` if it cannot"
+                )
+            self._serving[context] = self._may_see(context) and bool(
+                self.guarded(context, lambda: self.drafter.applies_to(context))
+            )
         return self._serving[context]
+
+    def _may_see(self, context: Context) -> bool:
+        return self.drafter.scoped or not context.scope
+
+    def _warn(self, problem: str, detail: str) -> None:
+        if problem not in self._warned:
+            self._warned.add(problem)
+            log.warning(f"going on without {self.drafter.name}, which {problem}: {detail}")
 
     def backlog(self, context: Context) -> int:
         if not self.serves(context):
             return 0
-        return self.guarded([context], lambda: int(self.drafter.backlog(context))) or 0
+        return self.guarded(context, lambda: int(self.drafter.backlog(context))) or 0
 
     def release(self, context: Context) -> None:
-        self.guarded([context], lambda: self.drafter.release(context))
+        if self._may_see(context):
+            self.guarded(context, lambda: self.drafter.release(context))
         self._serving.pop(context, None)

@@ -21,6 +21,7 @@ class Context:
     prediction: list[int]
     isolated: bool  # guesses must not depend on other requests
     seed: int
+    scope: str = ""  # what is remembered from one scope must not shape the guesses for another
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,7 @@ class Drafter(ABC):
     reads: tuple[int, ...] = ()  # hidden states: i for those entering layer i, -1 for the last
     by_levels = False  # the frontier has only nodes whose parents this drafter has expanded
     max_depth = MAX_DRAFT_TOKENS  # of its guesses
+    scoped = False  # it keeps what it remembers apart by `context.scope`, or remembers nothing
 
     @property
     def name(self) -> str:

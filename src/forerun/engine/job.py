@@ -39,6 +39,8 @@ class Request:
     watch: Callable[[Mapping[int, Floats]], None] = lambda states: None
     processors: tuple[Processor, ...] = ()
     before_release: Callable[[Sequence], None] = lambda sequence: None
+    # Makes a rule for one reply, which is fed its text and says when it is over.
+    make_stop_rule: Callable[[], Callable[[str], bool]] = lambda: lambda text: False
     isolated: bool = False  # no guess may come from another request
     show_drafts: bool = False
     trace: bool = False
@@ -48,10 +50,15 @@ class Job:
     def __init__(self, request: Request, listener: Listener, context_length: int) -> None:
         options, prompt = request.options, request.prompt
         self.request = request
-        self.listener = listener
+        self._listener: Listener | None = listener
         isolated = request.isolated or self.fixed_chain
         self.context = Context(
-            list(prompt), len(prompt), request.prediction, isolated, options.seed
+            list(prompt),
+            len(prompt),
+            request.prediction,
+            isolated,
+            options.seed,
+            options.cache_salt,
         )
         self.grammar = request.grammar and request.grammar.copy()
         self.sampler = Sampler(options)
@@ -66,11 +73,19 @@ class Job:
         self.text = TextStream(
             request.tokenizer, options.stop, prompt if request.continues_prompt else []
         )
+        self._stop_rule = request.make_stop_rule()
         self._limit = min(options.max_tokens, context_length - len(prompt))
         self._processors = [*processors_for(options, len(prompt)), *request.processors]
         self._repetition = RepetitionPenalty(options.repetition_penalty)
         self._events: list[Event] = []
         self._abstention: str | None = None
+
+    def tell(self, event: Event | Exception) -> None:
+        """The listener hears of one ending only."""
+        if listener := self._listener:
+            if isinstance(event, Exception) or event.reply:
+                self._listener = None
+            listener(event)
 
     @property
     def fixed_chain(self) -> bool:
@@ -144,7 +159,8 @@ class Job:
         text = "" if ends else self.text.push(token)
         if self.grammar and not ends:
             self.grammar.advance(token)
-        if ends or self.text.stopped or (self.grammar and self.grammar.complete):
+        stopped = self.text.stopped or self._stop_rule(text)
+        if ends or stopped or (self.grammar and self.grammar.complete):
             self.finish_reason = "stop"
         elif self.remaining == 0:
             self.finish_reason = "length"

@@ -4,6 +4,7 @@ Plain decoding is a tree of one row, prefill is a long chain, and a batch is sev
 """
 
 import math
+from collections.abc import Hashable
 from dataclasses import replace
 from functools import partial
 
@@ -14,6 +15,7 @@ from forerun.engine.job import Job
 from forerun.engine.planner import Planner
 from forerun.engine.scheduler import MAX_RUNNING, admit, schedule
 from forerun.engine.tree import Plan, Tree
+from forerun.errors import is_out_of_memory
 from forerun.targets.target import Target
 
 
@@ -25,22 +27,45 @@ class Engine:
         self.planner = planner
         self.cache_bytes = cache_bytes
         self.jobs: list[Job] = []
+        self.stepping: list[Job] = []  # those that a failure of the current step concerns
+        self._most_running = MAX_RUNNING  # fewer, after memory has run out
+        self._arrivals: list[Job] = []
+        self._version: Hashable = None
 
     def submit(self, job: Job) -> None:
         job.submitted_at = self.planner.clock()
         self.jobs.append(job)
+        self._arrivals.append(job)
 
     def cancel(self, job: Job) -> None:
         if job in self.jobs:
             self.jobs.remove(job)
-            if job.sequence:
-                job.request.before_release(job.sequence)
-            self._evict(job)
+            self._most_running = min(
+                self._most_running + 1 if self.jobs else MAX_RUNNING, MAX_RUNNING
+            )
+            try:
+                if job.sequence:
+                    job.request.before_release(job.sequence)
+            finally:
+                self._evict(job)
+
+    def recover(self, error: BaseException) -> list[Job]:
+        """Puts things right after a step that raised, and returns the jobs that must fail. If
+        memory was short and others hold some, none does: fewer run at once from here on."""
+        holders = sum(job.sequence is not None for job in self.jobs)
+        for job in self.stepping:
+            self._evict(job, reusable=False)  # the pass may have written half of its rows
+        if is_out_of_memory(error) and (self.target.sequences.clear() or holders > 1):
+            self._most_running = max(1, holders // 2)
+            return []
+        return self.stepping
 
     def step(self) -> None:
         planner = self.planner
+        self._notice_changes()
         began = planner.clock()
         decoding, prefilling = self._schedule()
+        self.stepping = [*decoding, *(job for job, _ in prefilling)]
         for job, count in prefilling:
             planner.prepare(job, count, sequences=min(len(self.jobs), MAX_RUNNING))
         prefill_rows = sum(count for _, count in prefilling)
@@ -51,20 +76,32 @@ class Engine:
         spent_s = planner.clock() - began
 
         for (job, entry), output in zip(batch.items(), outputs, strict=True):
-            if not entry.wanted:
-                self._keep(job, output, list(range(len(entry.tokens))))
-                continue
-            # A prompt's last row is the root of a tree without guesses.
-            plan = plans.get(job) or Plan(Tree(entry.tokens[-1]))
             try:
+                if not entry.wanted:
+                    self._keep(job, output, list(range(len(entry.tokens))))
+                    continue
+                # A prompt's last row is the root of a tree without guesses.
+                plan = plans.get(job) or Plan(Tree(entry.tokens[-1]))
                 self._advance(job, plan, output, plain_s, spent_s)
             except Exception as error:  # a request's own processor fails that request alone
                 self.cancel(job)
-                job.listener(error)
+                job.tell(error)
+        self.stepping = []
+
+    def _notice_changes(self) -> None:
+        """A caller who holds the model may have changed it since the last request."""
+        self.stepping, self._arrivals = self._arrivals, []
+        if self.stepping and (version := self.target.model.version()) != self._version:
+            self._version = version
+            self.target.sequences.invalidate()
 
     def _schedule(self) -> tuple[list[Job], list[tuple[Job, int]]]:
         """Jobs that do not fit the cache wait, and what they had in it is computed again."""
-        running, spare_bytes = admit(self.jobs, self.target.model.bytes_per_token, self.cache_bytes)
+        candidates = self.jobs[: self._most_running]
+        running, spare_bytes = admit(
+            candidates, self.target.model.bytes_per_token, self.cache_bytes
+        )
+        self.stepping = running
         for job in self.jobs[len(running) : MAX_RUNNING]:
             if job.sequence:
                 self._evict(job)
@@ -72,11 +109,11 @@ class Engine:
         self.target.sequences.fit(spare_bytes)  # only now, since new jobs may have forked them
         return scheduled
 
-    def _evict(self, job: Job) -> None:
-        self.planner.release(job)
-        if job.sequence:
-            self.target.sequences.close(job.sequence)
+    def _evict(self, job: Job, reusable: bool = True) -> None:
+        if sequence := job.sequence:
             job.sequence = None
+            self.target.sequences.close(sequence, reusable)
+        self.planner.release(job)
 
     def _pass(
         self, batch: dict[Job, Rows], prefill_rows: int, trees: int
@@ -106,7 +143,7 @@ class Engine:
             self.cancel(job)
             events[-1] = replace(events[-1], reply=job.reply())
         for event in events:
-            job.listener(event)
+            job.tell(event)
 
     def _record(self, job: Job, plan: Plan, path: list[int], plain_s: float) -> None:
         stats, elapsed = job.stats, self.planner.clock() - job.submitted_at
@@ -153,7 +190,7 @@ def _tree_rows(job: Job, plan: Plan) -> Rows:
     assert job.sequence
     if job.request.show_drafts and len(plan.nodes) > 1:
         best = plan.best_guesses()
-        job.listener(Event(job.text.preview(best), best, draft=True))
+        job.tell(Event(job.text.preview(best), best, draft=True))
     return Rows(job.sequence, plan.tokens, plan.parents, wanted=len(plan.nodes))
 
 

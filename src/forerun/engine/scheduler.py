@@ -18,13 +18,13 @@ def admit(jobs: list[Job], bytes_per_token: int, budget: float) -> tuple[list[Jo
 
     The first runs whatever its size, so every job finishes in the end.
     """
-    for index, job in enumerate(jobs[:MAX_RUNNING]):
+    for index, job in enumerate(jobs):
         needed = (len(job.context.tokens) + _ROOM_FOR_A_PASS) * bytes_per_token
         growth = 0 if job.sequence else min(job.remaining, _ROOM_TO_GROW) * bytes_per_token
         if index and needed + growth > budget:
             return jobs[:index], budget
         budget -= needed
-    return jobs[:MAX_RUNNING], budget
+    return jobs, budget
 
 
 def schedule(
@@ -61,11 +61,14 @@ def _in_turn(waiting: list[Job]) -> list[Job]:
 
 
 def _open(job: Job, target: Target, reusable: int) -> None:
-    job.sequence = target.sequences.open(job.context.tokens[: job.to_prefill], reusable)
+    context = job.context
+    job.sequence = target.sequences.open(context.tokens[: job.to_prefill], context.scope, reusable)
     if not job.stats.tokens:
         job.stats.cached_tokens = len(job.sequence.tokens)
 
 
 def _can_fork_soon(job: Job, other: Job) -> bool:
+    if job.context.scope != other.context.scope:
+        return False
     computed = len(other.context.tokens) - other.unread
     return common_length(job.context.tokens, other.context.tokens) - computed >= _WORTH_SHARING

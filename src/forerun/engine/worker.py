@@ -10,10 +10,12 @@ import queue
 import threading
 import weakref
 from collections.abc import Callable
+from contextlib import suppress
 
 from forerun.engine.job import Job
 from forerun.engine.loop import Engine
-from forerun.errors import MachineError
+from forerun.errors import MachineError, is_out_of_memory
+from forerun.forks import forks_wait
 
 _workers: "weakref.WeakSet[Worker]" = weakref.WeakSet()
 
@@ -36,8 +38,8 @@ class Worker:
                 self._thread = thread
 
     def cancel(self, job: Job) -> None:
-        """Takes no lock, since a finaliser may call it. With no thread running, the job is over."""
-        if self._thread is not None:
+        """Takes no lock, since a finaliser may call it. With nothing to run, the job is over."""
+        if not self._commands.empty() or self._thread is not None:
             self._commands.put((self.engine.cancel, job))
 
     def wait(self) -> None:
@@ -52,30 +54,47 @@ class Worker:
         self._exiting = False
 
     def _run(self) -> None:
+        me = threading.current_thread()
+        with self._lock:  # Ctrl-C may have kept `submit` from recording this thread
+            if self._thread not in (None, me):
+                return
+            self._thread = me
         while not self._exiting:
-            while not self._commands.empty():
-                command, job = self._commands.get()
-                command(job)
-            if self.engine.jobs:
-                self._step()
-                continue
+            with forks_wait():
+                self._work()
             with self._lock:
-                if self._commands.empty():
+                if self._commands.empty() and not self.engine.jobs:
                     self._thread = None
                     return
 
-    def _step(self) -> None:
+    def _work(self) -> None:
+        """Nothing may escape from here, not even a drafter's SystemExit: callers would wait for
+        ever."""
+        while not self._commands.empty():
+            command, job = self._commands.get()
+            try:
+                command(job)
+            except BaseException as error:
+                self._fail([job], error)
         try:
-            self.engine.step()
-        except BaseException as error:  # whoever is waiting must hear of it
-            failure = _reportable(error)
-            for job in list(self.engine.jobs):
+            if self.engine.jobs:
+                self.engine.step()
+        except BaseException as error:
+            failed = self.engine.stepping
+            with suppress(BaseException):
+                failed = self.engine.recover(error)
+            self._fail(failed, error)
+
+    def _fail(self, jobs: list[Job], error: BaseException) -> None:
+        for job in jobs:
+            with suppress(BaseException):
                 self.engine.cancel(job)
-                job.listener(failure)
+            with suppress(BaseException):
+                job.tell(_reportable(error))
 
 
 def _reportable(error: BaseException) -> Exception:
-    if isinstance(error, MemoryError):
+    if is_out_of_memory(error):
         return MachineError("out of memory: shorten the text, or use smaller weights")
     return error if isinstance(error, Exception) else RuntimeError(repr(error))
 
@@ -91,7 +110,8 @@ def _finish_passes() -> None:
 def _forget_threads() -> None:
     for worker in _workers:
         worker._reset()
-        worker.engine.jobs.clear()
+        for job in worker.engine.jobs:  # nobody in the child is waiting for them
+            worker._commands.put((worker.engine.cancel, job))
 
 
 os.register_at_fork(after_in_child=_forget_threads)

@@ -4,21 +4,27 @@ import math
 import sys
 import threading
 import weakref
+from collections.abc import Mapping
+from contextlib import closing
 from types import FrameType
 from typing import Any
 
 import torch
 from transformers import GenerationMixin, StoppingCriteriaList, StopStringCriteria
 
-from forerun.checkpoints.source import is_loaded_model
+from forerun.backends.placement import Placement
+from forerun.backends.torch.model import TorchModel
+from forerun.checkpoints.config import UnsupportedModelError
+from forerun.checkpoints.source import Source, is_loaded_model
 from forerun.engine.events import Stats
 from forerun.engine.loop import Engine
-from forerun.errors import ForerunError
-from forerun.hf.refusals import check_call
+from forerun.errors import ForerunError, log
+from forerun.hf.fallback import generate_plainly, mask_of, obstacle_in
 from forerun.hf.results import result_of
 from forerun.hf.run import Run
 from forerun.llm import service_of
-from forerun.loading import check_draft_options, load_target
+from forerun.loading import Loaded, check_draft_options
+from forerun.sampling.generation_config import GenerationConfig
 
 
 class Assisted:
@@ -28,10 +34,11 @@ class Assisted:
         self.stats: list[Stats] = []  # of the last call, by row
         self._draft, self._tokenizer, self._threads = draft, tokenizer, threads
         self._options = options
-        self._engines: weakref.WeakKeyDictionary[Any, tuple[Any, Engine]] = (
+        self._engines: weakref.WeakKeyDictionary[Any, tuple[Any, Engine | str]] = (
             weakref.WeakKeyDictionary()
         )
         self._lock = threading.Lock()
+        self._noticed: set[str] = set()
 
     def __call__(
         self,
@@ -43,26 +50,65 @@ class Assisted:
         streamer: Any = None,
         **model_kwargs: Any,
     ) -> Any:
-        if streamer is None:
-            streamer = _streamer_of(sys._getframe(1))
+        withheld = _withheld_by(sys._getframe(1))
+        streamer = withheld.get("streamer") if streamer is None else streamer
+        synced = bool(withheld.get("synced_gpus"))
+        call = input_ids, logits_processor, generation_config, model_kwargs
         try:
-            mask = check_call(model, input_ids, logits_processor, generation_config, model_kwargs)
             with self._lock:
-                engine = self._engine(model)
-                run = Run(
-                    engine, input_ids, mask, logits_processor, stopping_criteria, generation_config
+                engine = (
+                    "synced_gpus" if synced else obstacle_in(model, *call) or self._engine(model)
                 )
-                try:
-                    run.finish(streamer)
-                    self.stats = [job.stats for job in run.jobs]
-                    return result_of(run, model, generation_config, model_kwargs.get("cache"))
-                finally:
-                    run.close()
-        finally:
+                cache = model_kwargs.get("cache")
+                if isinstance(engine, Engine) and engine.planner.taps and cache is not None:
+                    engine = "a head, and a filled cache" if cache.get_seq_length() else engine
+                if isinstance(engine, Engine):
+                    mask = mask_of(input_ids, model_kwargs)
+                    run = Run(
+                        engine,
+                        input_ids,
+                        mask,
+                        logits_processor,
+                        stopping_criteria,
+                        generation_config,
+                    )
+                    return self._speculate(run, model, generation_config, cache, streamer)
+            self._notice(engine)
+            result = generate_plainly(
+                model,
+                input_ids,
+                logits_processor=logits_processor,
+                stopping_criteria=stopping_criteria,
+                generation_config=generation_config,
+                synced_gpus=synced,
+                **({} if streamer is None else {"streamer": streamer}),
+                **model_kwargs,
+            )
+        except BaseException:
             if streamer is not None:
                 streamer.end()
+            raise
+        rows, prompt = getattr(result, "sequences", result), input_ids.shape[1]
+        steps = rows.shape[1] - prompt
+        self.stats = [Stats(prompt_tokens=prompt, tokens=steps, passes=steps) for _ in rows]
+        return result
 
-    def _engine(self, model: Any) -> Engine:
+    def _speculate(self, run: Run, model: Any, config: Any, cache: Any, streamer: Any) -> Any:
+        with closing(run):
+            run.finish(cache, streamer)
+            self.stats = [job.stats for job in run.jobs]
+            result = result_of(run, model, config, cache)
+        if streamer is not None:
+            streamer.end()
+        return result
+
+    def _notice(self, obstacle: str) -> None:
+        if obstacle not in self._noticed:
+            self._noticed.add(obstacle)
+            log.warning(f"generating without speculation, since the call has {obstacle}")
+
+    def _engine(self, model: Any) -> Engine | str:
+        """Or what stands in the way of one."""
         setup = (
             model.device,
             model.dtype,
@@ -70,22 +116,34 @@ class Assisted:
             model.config.vocab_size,
         )
         if model not in self._engines or self._engines[model][0] != setup:
-            # Through a proxy, so that the user can free the model.
-            proxy = weakref.proxy(model)
-            # No row may be evicted, since the caller can ask for the cache.
-            target = load_target(
-                proxy, threads=self._threads, tokenizer=self._tokenizer, cache_mb=math.inf
-            )
-            llm = target.with_draft(self._draft, **self._options)
-            self._engines[model] = setup, service_of(llm).engine
+            self._engines[model] = setup, self._new_engine(model)
         return self._engines[model][1]
 
+    def _new_engine(self, model: Any) -> Engine | str:
+        # Through a proxy, so that the user can free the model.
+        source = Source.of(weakref.proxy(model), "model", self._tokenizer)
+        placement = Placement.choose(source, "auto", None, "stored", self._threads)
+        try:
+            opened = placement.open(source, "stored", "--weights")
+        except UnsupportedModelError as error:
+            return f"a model that cannot take drafts ({error})"
+        assert isinstance(opened, TorchModel)
+        if opened.hazard:
+            return opened.hazard
+        opened.watched = False  # nothing is cached from one call to the next
+        # transformers applies the generation config itself. No row may be evicted, since the
+        # caller can ask for the cache.
+        target = Loaded(
+            opened, source.name, source, source.tokenizer, GenerationConfig(), placement, math.inf
+        )
+        return service_of(target.with_draft(self._draft, **self._options)).engine
 
-def _streamer_of(caller: FrameType) -> Any:
-    """transformers gives a streamer the prompt and then keeps it from a callable, so that whoever
-    reads it would wait for ever."""
+
+def _withheld_by(caller: FrameType) -> Mapping[str, Any]:
+    """transformers keeps some of its arguments from a callable. It has given the streamer the
+    prompt by then, so whoever reads that would wait for ever."""
     is_generate = caller.f_globals["__name__"] == GenerationMixin.__module__
-    return caller.f_locals.get("streamer") if is_generate else None
+    return caller.f_locals if is_generate else {}
 
 
 def assisted(

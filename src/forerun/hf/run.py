@@ -5,16 +5,22 @@ so they get each column once every row has reached it.
 """
 
 import copy
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
 import torch
 
-from forerun.backends.model import Floats, Sequence
+from forerun.backends.model import Floats, Rows, Sequence
+from forerun.backends.prefixes import common_length
 from forerun.engine.events import Event
 from forerun.engine.job import Job, Request
 from forerun.engine.loop import Engine
+from forerun.forks import forks_wait
+from forerun.hf.caches import sequence_from
 from forerun.sampling.options import Options
+
+_PADDING_ROWS = 128  # per pass
 
 
 class Run:
@@ -45,19 +51,45 @@ class Run:
         self._end_tokens = frozenset(token for ids in ends for token in ids.flatten().tolist())
         self.jobs = [self._job(row) for row in range(len(input_ids))]
 
-    def finish(self, streamer: Any) -> None:
-        for job in self.jobs:
+    def finish(self, cache: Any, streamer: Any) -> None:
+        target = self._engine.target
+        for row, job in enumerate(self.jobs):
             self._engine.submit(job)
+            if cache is not None and cache.get_seq_length():
+                job.sequence = sequence_from(cache, row, self._input_ids, self.mask, target.model)
+                job.stats.cached_tokens = len(job.sequence.tokens)
+                target.sequences.adopt(job.sequence)
         while self._unfinished.any() and self._engine.jobs:
-            self._engine.step()
+            with forks_wait():
+                self._engine.step()
             if self._failure:
                 raise self._failure
             while self._unfinished.any() and (column := self._next_column()) is not None:
                 self._append(column, streamer)
 
+    def read_padding(self) -> None:
+        """transformers goes on feeding padding to a row that has ended, so that row's later scores
+        and cache are those of the padding."""
+        model, start = self._engine.target.model, self._input_ids.shape[1]
+        for row, job in enumerate(self.jobs):
+            tokens = job.request.prompt + self.sequences[row, start:-1].tolist()
+            known = common_length(self.caches[row].tokens, tokens)
+            if known == len(tokens):
+                continue
+            ended, sequence = self.caches[row], self.caches[row].fork(known)
+            self.caches[row] = sequence
+            ended.release()
+            while (at := len(sequence.tokens)) < len(tokens):
+                chunk = tokens[at : at + _PADDING_ROWS]
+                (output,) = model.forward([Rows.chain(sequence, chunk, len(chunk))])
+                sequence.keep(list(range(len(chunk))))
+                for end, logits in enumerate(output.logits, at + 1):
+                    self._process(row, len(job.request.prompt), tokens[:end], logits)
+
     def close(self) -> None:
         for job in self.jobs:
-            self._engine.cancel(job)
+            with suppress(Exception):  # after a pass that failed, its cache may be half written
+                self._engine.cancel(job)
         for sequence in self.caches.values():
             sequence.release()
         self._engine.target.sequences.clear()  # the weights may change before the next call

@@ -5,7 +5,7 @@ from itertools import islice
 from pathlib import Path
 
 from forerun.errors import ForerunError
-from forerun.promptfiles import prompt_of, read_records
+from forerun.promptfiles import conversation_of, prompt_of, read_records
 from forerun.prompts import Prompt
 
 MAX_PROMPTS = 10_000
@@ -15,6 +15,7 @@ MAX_PROMPTS = 10_000
 class Case:
     task: str
     prompt: Prompt
+    bare: Prompt | None = None  # as a file gave it, without a system message from another key
 
 
 _HARBOUR = (
@@ -64,8 +65,11 @@ def read_cases(path: Path, limit: int = MAX_PROMPTS) -> list[Case]:
         try:
             if isinstance(record, ForerunError):
                 raise record
+            # In a measurement a second text beside the prompt is only a data set's column.
+            if any(record.get(key) is not None for key in ("prompt", "messages", "turns")):
+                record = {**record, "input": None}
             task = record.get("task") or record.get("category") or "prompts"
-            cases.append(Case(str(task)[:40], prompt_of(record)))
+            cases.append(Case(str(task)[:40], conversation_of(record), prompt_of(record)))
         except ForerunError as error:
             raise ForerunError(f"{path}, line {number}: {error}") from None
     if not 0 < len(cases) <= limit:

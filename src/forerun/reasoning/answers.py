@@ -1,23 +1,42 @@
 """Finds the answer in a reply, and puts it in a form in which equal answers are equal."""
 
 import re
-from dataclasses import dataclass
-from fractions import Fraction
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 
 from forerun.errors import ForerunError
+from forerun.reasoning.quantities import QUANTITY, value_of
+from forerun.reasoning.questions import kind_for, next_questions
+from forerun.thoughts import CLOSING, OPENING
 
 KINDS = ("auto", "number", "choice", "boxed", "whole")
 MAX_PATTERN_LENGTH = 1000
 
-_DIGITS = r"(?:\d{1,3}(?:,\d{3}){1,9}(?!\d)|\d{1,30})(?:\.\d{1,30})?|(?<!\w)\.\d{1,30}"
-# A hyphen after a word, a number or a bracket is no minus sign.
-_NUMBER = re.compile(rf"(?:(?<![\w)])[-\u2212][$€£]?)?(?:{_DIGITS})(?:/(?!0+\b)\d{{1,30}})?")
+_MARKUP = r"(?:[ \t*_:$€£~≈]|\\[$(\[]|\\text\w*\{)"
+_STATEMENT = r"(?i:\banswer(?: to [\w ]{1,30}?)?(?: is| was| would be| must be|\**:| =)|####)"
+_STATED_NUMBER = re.compile(
+    rf"{_STATEMENT}(?:{_MARKUP}|\n(?!\s*\d+[.)] )|about|approximately|exactly|[a-z] =){{0,20}}"
+)
+_CALCULATION = re.compile(r"(?:[ \d.,$()+*/^\u00d7÷x-]|\\times|\\cdot|\\div){1,200}=[ $]*")
+_LETTER = (
+    r"\(?(?P<letter>[A-J])\b(?!['\u2019])(?!(?<=[AI]) (?!is\b|because\b|since\b|and\b|as\b)[a-z])"
+)
+_STATED_CHOICE = re.compile(
+    rf"(?:{_STATEMENT}|(?i:\b(?:correct|best|right) (?:option|choice|one)(?: is|:)))"
+    rf"(?:{_MARKUP}|\n|(?i:option|choice)){{0,20}}{_LETTER}"
+)
+_AFFIRMED_CHOICE = re.compile(r"\b([A-J])\)?\**,? is (?:the )?(?:correct|right|best|answer)\b")
+_LEADING_CHOICE = re.compile(r"^\W*([A-J])(?:[).:]|\W*$)", re.MULTILINE)
 _CHOICE = re.compile(
-    r"\(([A-J])\)|(?i:answer|option|choice)(?: is)?[:\s*]+([A-J])\b|^\W*([A-J])(?:[).:]|\W*\Z)",
+    r"(?:\(([A-J])\)|(?i:option|choice)[:\s*]+([A-J])\b|^\W*([A-J])(?:[).:]|\W*\Z))"
+    r"(?![^.,\n(]{0,60}\b(?:wrong|incorrect|false|is not|isn't)\b)",
     re.MULTILINE,
 )
-_OPTIONS = re.compile(r"(?<!\w)\(?A[).:] .+?(?<!\w)\(?B[).:] ", re.DOTALL)
-_THOUGHTS_END = "</think>"
+_WRAPPER = re.compile(r"\\(?:text\w*|math[a-z]+|mbox)\{([^{}]*)\}")
+_UNIT = re.compile(
+    r"\\?[%€£$°]|\^\{?\\circ\}?|(?:\\[ ,;]|[ ~])+(?:[mgsLh]|[^\W\d]{2,})[^\d+=-]*(\^\{?\d\}?)?"
+)
 
 
 @dataclass(frozen=True)
@@ -27,41 +46,72 @@ class Answer:
     value: str
 
 
+_Find = Callable[[str], Answer | None]
+
+
 class Finder:
-    def __init__(self, kind: str, pattern: str | None, question: str) -> None:
+    def __init__(
+        self, kind: str, pattern: str | None, question: str, continues: bool = False
+    ) -> None:
+        """If the replies are a text that `continues` the question, they may go on to another."""
         if kind not in KINDS:
             raise ForerunError(f"answer must be one of {', '.join(KINDS)}, not {kind!r:.60}")
-        self._finders = {
-            "auto": [_boxed, _choice if _OPTIONS.search(question[-4000:]) else _number],
-            "number": [_number],
-            "choice": [_choice],
-            "boxed": [_boxed],
-            "whole": [_whole],
-        }[kind]
-        self.falls_back = kind == "auto" and pattern is None
+        self._question, self._continues = question, continues
+        self._falls_back = kind == "auto" and pattern is None
+        # Those that find an answer which the reply calls one, and those that take its last word.
+        self._stated: list[_Find] = [_boxed] if kind in ("auto", "boxed") else []
+        self._implied: list[_Find] = []
+        match kind_for(question) if kind == "auto" else kind:
+            case "number":
+                self._stated += [_boxed_number, _stated_number]
+                self._implied = [_last_number]
+            case "choice":
+                self._stated, self._implied = [_stated_choice, *self._stated], [_last_choice]
+            case "whole":
+                self._implied = [_whole]
         if pattern is not None:
-            compiled = _compiled(pattern)
-            self._finders = [lambda text: _last(compiled, text)]
+            self._stated, self._implied = [partial(_last, _compiled(pattern))], []
 
-    def find_all(self, texts: list[str]) -> list[Answer | None]:
-        """Under `auto`, if no text has an answer, each is its own."""
-        found = [self._find(text) for text in texts]
-        return found if any(found) or not self.falls_back else [_whole(text) for text in texts]
+    def find_all(
+        self, texts: list[str], cut: Sequence[bool] = (), thinking: bool = False
+    ) -> list[Answer | None]:
+        """A text that was `cut` has an answer only if it had got to it. `thinking` says that the
+        prompt has opened the thoughts. Under `auto`, if no text has an answer, each is its own."""
+        pairs = list(zip(texts, cut or [False] * len(texts), strict=True))
+        found = [self._find(*pair, thinking, self._implied) for pair in pairs]
+        if any(found) or not self._falls_back:
+            return found
+        return [self._find(*pair, thinking, [_whole]) for pair in pairs]
 
-    def _find(self, text: str) -> Answer | None:
-        thoughts = "".join(text.rpartition(_THOUGHTS_END)[:2])
-        hidden = " " * len(thoughts) + text[len(thoughts) :]
-        return next(filter(None, (find(hidden) for find in self._finders)), None)
+    def _find(self, text: str, cut: bool, thinking: bool, implied: list[_Find]) -> Answer | None:
+        thoughts = "".join(text.rpartition(CLOSING)[:2])
+        if cut and not thoughts and (thinking or text.lstrip().startswith(OPENING)):
+            return None
+        text = " " * len(thoughts) + text[len(thoughts) :]
+        for end in next_questions(text, self._question) if self._continues else ():
+            if answer := _first(self._stated + implied, text[:end]):
+                return answer
+        if not cut:
+            return _first(self._stated + implied, text)
+        answer = _first(self._stated, text)
+        # More digits, or the rest of a sum, may have been on their way.
+        open_ended = answer and re.fullmatch(r"[\d,/^:+*= -]*|\.(?<=\d\.)", text[answer.end :])
+        return None if open_ended else answer
 
 
-def normalised(text: str) -> str:
-    text = re.sub(r"\\d?frac\{(\d+)\}\{(\d+)\}", r"\1/\2", text).strip().rstrip(".").lstrip("\\$")
-    if not _NUMBER.fullmatch(text):
-        return " ".join(text.split())
-    above, _, below = re.sub("[,$€£]", "", text).replace("\u2212", "-").partition("/")
-    number = Fraction(above) / Fraction(below or 1)
-    exact = number.denominator == 1 or Fraction(str(float(number))) != number
-    return str(number if exact else float(number))
+def normalised(text: str, units: bool = False) -> str:
+    """With `units`, a quantity may have a variable's name before it and a unit after it."""
+    text = " ".join(_WRAPPER.sub(r" \1", text).split()).rstrip(".")
+    bare = re.sub(r"^\\?[$€£] ?", "", re.sub(r"^[a-zA-Z] ?= ?", "", text) if units else text)
+    if (found := QUANTITY.match(bare)) and (
+        found.end() == len(bare) or (units and _UNIT.fullmatch(bare, found.end()))
+    ):
+        return value_of(found)
+    return text
+
+
+def _first(finders: list[_Find], text: str) -> Answer | None:
+    return next(filter(None, (find(text) for find in finders)), None)
 
 
 def _compiled(pattern: str) -> re.Pattern[str]:
@@ -82,11 +132,45 @@ def _last(pattern: re.Pattern[str], text: str) -> Answer | None:
     return None
 
 
-def _number(text: str) -> Answer | None:
-    return _last(_NUMBER, text)
+def _quantity(found: re.Match[str]) -> Answer:
+    return Answer(*found.span(), value_of(found))
 
 
-def _choice(text: str) -> Answer | None:
+def _last_number(text: str) -> Answer | None:
+    return next(map(_quantity, reversed(list(QUANTITY.finditer(text)))), None)
+
+
+def _stated_number(text: str) -> Answer | None:
+    """The last that is called the answer. If that is a calculation, its result is meant."""
+    for statement in reversed(list(_STATED_NUMBER.finditer(text))):
+        at = statement.end()
+        while calculation := _CALCULATION.match(text, at):
+            at = calculation.end()
+        if found := QUANTITY.match(text, at):
+            return _quantity(found)
+    return None
+
+
+def _boxed_number(text: str) -> Answer | None:
+    boxed = _boxed(text)
+    return boxed if boxed and QUANTITY.fullmatch(boxed.value) else None
+
+
+def _stated_choice(text: str) -> Answer | None:
+    if (boxed := _boxed(text)) and (letter := re.match(r"\(?([A-J])(?:[).:]|$)", boxed.value)):
+        return replace(boxed, value=letter[1])
+    return _last(_STATED_CHOICE, text) or _last(_AFFIRMED_CHOICE, text)
+
+
+def _last_choice(text: str) -> Answer | None:
+    """A reply that opens with a letter has chosen it, unless it goes on to list the others."""
+    leading = list(_LEADING_CHOICE.finditer(text))
+    if (
+        len(leading) == 1
+        and not text[: leading[0].start()].strip()
+        and _CHOICE.match(text, leading[0].start())
+    ):
+        return Answer(*leading[0].span(1), leading[0][1])
     return _last(_CHOICE, text)
 
 
@@ -97,9 +181,10 @@ def _boxed(text: str) -> Answer | None:
     for end in range(start, len(text)):
         depth += {"{": 1, "}": -1}.get(text[end], 0)
         if depth == 0:
-            return Answer(start, end, normalised(text[start:end])) if end > start else None
+            return Answer(start, end, normalised(text[start:end], True)) if end > start else None
     return None
 
 
 def _whole(text: str) -> Answer | None:
-    return Answer(0, len(text), normalised(text).casefold()) if text.strip() else None
+    start = len(text) - len(text.lstrip())
+    return Answer(start, len(text), normalised(text).casefold()) if text.strip() else None

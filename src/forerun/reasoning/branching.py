@@ -16,7 +16,7 @@ from forerun.engine.events import Event, Reply
 from forerun.engine.job import Request
 from forerun.engine.scheduler import MAX_RUNNING
 from forerun.errors import ForerunError
-from forerun.reasoning.answers import Finder
+from forerun.reasoning.answers import Answer, Finder
 from forerun.reasoning.scoring import (
     Branch,
     Reasoning,
@@ -26,7 +26,7 @@ from forerun.reasoning.scoring import (
     path_score,
 )
 from forerun.sampling.options import real_number, whole_number
-from forerun.thoughts import OPENING
+from forerun.thoughts import OPENING, Thoughts
 
 DEFAULT_TOKENS = 512
 MAX_OPENING = 10  # tokens
@@ -68,19 +68,29 @@ class Method:
 
 class Branching:
     def __init__(
-        self, run: Runner, request: Request, method: Method, progress: Callable[[int, Event], None]
+        self,
+        run: Runner,
+        request: Request,
+        question: str,
+        method: Method,
+        progress: Callable[[int, Event], None],
     ) -> None:
         if request.tokenizer is None:
             raise ForerunError("this model has no tokenizer, so its answers cannot be read")
         self._run, self._request, self._method, self._progress = run, request, method, progress
         self._spell = partial(request.tokenizer.decode, skip_special_tokens=False)
-        self._finder = Finder(method.answer, method.answer_pattern, self._spell(request.prompt))
+        self._finder = Finder(
+            method.answer, method.answer_pattern, question, request.continues_prompt
+        )
+        self._thinking = Thoughts.after(self._spell(request.prompt[-8:]), True) is Thoughts.OPEN
 
     def reason(self) -> Reasoning:
         opening, probe = self._opening()
         if not probe.logprobs:  # a jury abstained
-            return Reasoning(probe, None, 0.0, 0, [Branch("", "", [])])
-        top = probe.logprobs[0].top
+            return Reasoning(
+                probe, None, 0.0, 0, [Branch("", "", [], finish_reason=probe.finish_reason)]
+            )
+        top = self._allowed(opening, probe.logprobs[0].top)
         before = [0.0, *itertools.accumulate(math.exp(logprob) for _, logprob in top)]
         mass = self._method.mass
         kept = [
@@ -92,6 +102,19 @@ class Branching:
             if self._method.select == "entropy"
             else self._by_confidence(starts)
         )
+
+    def _allowed(self, opening: list[int], top: list[tuple[int, float]]) -> list[tuple[int, float]]:
+        """Without the tokens that the model's generation config forbids."""
+        logits = np.zeros(max(token for token, _ in top) + 1, np.float32)
+        for processor in self._request.processors:
+            logits = processor(self._request.prompt + opening, logits)
+        if allowed := [entry for entry in top if logits[entry[0]] > -np.inf]:
+            return allowed
+        raise ForerunError("the model's config forbids each likely first token: give more branches")
+
+    def _answers(self, replies: list[Reply]) -> list[Answer | None]:
+        cut = [reply.finish_reason != "stop" for reply in replies]
+        return self._finder.find_all([reply.text for reply in replies], cut, self._thinking)
 
     def _opening(self) -> tuple[list[int], Reply]:
         """A thinking model's `<think>` and the white space after it, and the probe for what
@@ -130,7 +153,7 @@ class Branching:
 
     def _by_confidence(self, starts: list[list[int]]) -> Reasoning:
         events, replies = self._decode(starts)
-        answers = self._finder.find_all([reply.text for reply in replies])
+        answers = self._answers(replies)
         branches = [
             Branch(
                 self._spell(start[-1:]),
@@ -138,6 +161,7 @@ class Branching:
                 reply.token_ids,
                 answer.value if answer else None,
                 answer_confidence(own, answer),
+                finish_reason=reply.finish_reason,
             )
             for start, own, reply, answer in zip(starts, events, replies, answers, strict=True)
         ]
@@ -160,7 +184,7 @@ class Branching:
             branches.append(Branch(first, text, start, None, None, entropy, spread, weighted[-1]))
         winner = weighted.index(min(weighted))
         (events,), (reply,) = self._decode([starts[winner]])
-        (answer,) = self._finder.find_all([reply.text])
+        (answer,) = self._answers([reply])
         value, confidence = answer.value if answer else None, statistics.fmean(margins(events))
         branches[winner] = replace(
             branches[winner],
@@ -168,6 +192,7 @@ class Branching:
             token_ids=reply.token_ids,
             answer=value,
             confidence=confidence,
+            finish_reason=reply.finish_reason,
         )
         limit = self._request.options.max_tokens
         score = path_score(confidence, weighted[winner], len(reply.token_ids), limit)

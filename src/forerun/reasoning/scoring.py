@@ -6,7 +6,7 @@ from collections import Counter
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from forerun.engine.events import Event, Reply
+from forerun.engine.events import Event, FinishReason, Reply
 from forerun.reasoning.answers import Answer
 
 _OVERCONFIDENT, _OVERCONFIDENCE_PENALTY = 0.9, 0.2
@@ -25,6 +25,7 @@ class Branch:
     entropy: float | None = None
     varentropy: float | None = None
     weighted: float | None = None
+    finish_reason: FinishReason | None = None
 
 
 @dataclass(frozen=True)
@@ -70,7 +71,9 @@ def most_confident(branches: list[Branch], pool: bool) -> tuple[int, float]:
     for branch, confidence in zip(branches, own, strict=True):
         totals[branch.answer] += confidence  # type: ignore[assignment]
     scores = [float(totals[branch.answer]) for branch in branches] if pool else own
-    winner = max(range(len(branches)), key=lambda index: (scores[index], own[index]))
+    winner = max(
+        range(len(branches)), key=lambda i: (branches[i].answer is not None, scores[i], own[i])
+    )
     return winner, scores[winner]
 
 

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from forerun.errors import ForerunError
@@ -13,25 +14,68 @@ MAX_SCHEMA_DEPTH = 64
 Schema = Mapping[str, Any]
 
 ANY_OBJECT: Schema = {"type": "object"}
-_LABELS = {"name", "description", "strict"}
+
+# Those of JSON Schema that constrain a value. Any other key is a comment, or unknown.
+KEYWORDS = frozenset(
+    """type enum const $ref $dynamicRef allOf anyOf oneOf not if then else properties required
+    additionalProperties patternProperties propertyNames minProperties maxProperties dependencies
+    dependentRequired dependentSchemas unevaluatedProperties items prefixItems additionalItems
+    contains minContains maxContains minItems maxItems uniqueItems unevaluatedItems minLength
+    maxLength pattern format minimum maximum exclusiveMinimum exclusiveMaximum multipleOf""".split()  # noqa: SIM905
+)
+
+# Where the shapes of OpenAI's, Anthropic's and llama.cpp's APIs keep a schema, or the next wrapper.
+_WRAPPERS = ("response_format", "json_schema", "schema", "function", "parameters", "input_schema")
+_WRAPPER_TYPES = ("json_schema", "json_object", "function")
+_LABELS = {"type", "name", "description", "strict"}
 
 
-def schema_of(response_format: Mapping[str, Any]) -> Schema | None:
-    """None for free text."""
-    match response_format:
-        case {"type": "text"}:
+@dataclass(frozen=True)
+class Format:
+    schema: Schema
+    strict: bool = False  # its keys come in the schema's order
+
+    @property
+    def instructions(self) -> list[str]:
+        """What a chat model is told. A mask alone cannot say what each field is for."""
+        if self.schema == ANY_OBJECT:
+            return []
+        schema = json.dumps(self.schema, ensure_ascii=False)
+        return [f"Reply with JSON that follows this JSON schema:\n{schema}"]
+
+
+def format_of(response_format: Mapping[str, Any]) -> Format | None:
+    """None for free text. It takes a schema by itself, or in any of the usual wrappers."""
+    if deeper_than(response_format, MAX_SCHEMA_DEPTH + len(_WRAPPERS)):
+        checked_schema(response_format, "response_format")
+    given, strict, key = response_format, False, None
+    while not _is_schema(given):
+        strict = strict or given.get("strict") is True
+        inner = [name for name in _WRAPPERS if isinstance(given.get(name), Mapping)]
+        unknown = {name for name, value in given.items() if value is not None} - _LABELS
+        if len(inner) == 1 and given.get("type") != "text":
+            given = given[key := inner[0]]
+        elif not given and key == "schema":
+            break  # it allows any value
+        elif not unknown and given.get("type") == "text":
             return None
-        case {"type": "json_object"}:
-            return ANY_OBJECT
-        case {"type": "json_schema", "json_schema": {"schema": Mapping() as schema}}:
-            return checked_schema(schema, "response_format")
-        case {"type": "json_schema", "json_schema": {**named}} if named.keys() <= _LABELS:
-            return ANY_OBJECT
-    raise ForerunError(
-        'response_format must be {"type": "text"}, {"type": "json_object"} or '
-        '{"type": "json_schema", "json_schema": {"schema": {...}}}',
-        option="response_format",
-    )
+        elif not unknown and (given.get("type") == "json_object" or key == "json_schema"):
+            return Format(ANY_OBJECT)
+        else:
+            raise ForerunError(
+                'response_format has no JSON schema: give one, with keywords such as "type" and '
+                '"properties", or {"type": "json_schema", "json_schema": {"schema": {...}}}, '
+                '{"type": "json_object"} or {"type": "text"}',
+                option="response_format",
+            )
+    return Format(checked_schema(given, "response_format"), strict)
+
+
+def _is_schema(given: Mapping[str, Any]) -> bool:
+    kinds = ("object", "array", "string", "number", "integer", "boolean", "null")
+    if isinstance(kind := given.get("type"), str | Mapping):
+        return kind in kinds
+    return bool(given.keys() & KEYWORDS) and not isinstance(given.get("format"), Mapping)
 
 
 def checked_schema(schema: Schema, option: str) -> Schema:

@@ -1,7 +1,6 @@
 """Holds a reply to a grammar, through llguidance. Grammars are written in its dialect of Lark."""
 
 import json
-import re
 import threading
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -10,8 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from forerun.checkpoints.tokenizer import Tokenizer
-from forerun.errors import ForerunError, first_line, missing_extra
-from forerun.sampling.formats import Schema
+from forerun.errors import ForerunError, first_line
+from forerun.sampling.json_rules import reason_in
 from forerun.sampling.processors import Floats
 from forerun.thoughts import CLOSING, OPENING, Thoughts
 
@@ -25,9 +24,6 @@ _INFINITY = np.float32(np.inf)
 SPACE = r"/[ \n]{0,2}/"
 ANYTHING = "/(?s:.*)/"
 
-# Free white space lets a small model write it for ever.
-_ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-
 
 @dataclass(frozen=True)
 class Syntax:
@@ -39,12 +35,6 @@ def masked(logits: Floats, allowed: Mask | None) -> Floats:
     return logits if allowed is None else np.where(allowed[: len(logits)], logits, -_INFINITY)
 
 
-def json_rule(schema: Schema, lenient: bool = False) -> str:
-    """If `lenient`, a keyword that cannot be enforced is skipped rather than refused."""
-    settings = _ONE_LINE | {"lenient": lenient, "coerce_one_of": lenient}
-    return f"%json {json.dumps({**schema, 'x-guidance': settings})}"
-
-
 def marker_rule(marker: str, tokenizer: Tokenizer) -> str:
     """To llguidance an added token such as <think> is not text, so it is named by its id."""
     token = tokenizer.marker_id(marker)
@@ -53,20 +43,6 @@ def marker_rule(marker: str, tokenizer: Tokenizer) -> str:
 
 def text_without(marker: str) -> str:
     return f"{ANYTHING} & ~({ANYTHING} {json.dumps(marker)} {ANYTHING})"
-
-
-def fault_in(rule: str) -> str | None:
-    """Why this rule could not be enforced."""
-    from llguidance import LLMatcher
-
-    failed, messages = LLMatcher.validate_grammar_with_warnings(f"start: it\nit: {rule}")
-    return _reason(messages[0]) if failed else None
-
-
-def _reason(error: str) -> str:
-    """Without the place in a grammar that the user never saw."""
-    words = re.split(r"\n +\d+ \| ", re.sub(r"^at \d+\(\d+\): ", "", error))[0].split()
-    return " ".join(words)[:300]
 
 
 class Grammars:
@@ -80,10 +56,8 @@ class Grammars:
 
     def compile(self, syntax: Syntax, thoughts: Thoughts) -> "Grammar":
         """A model's thoughts are free, and the answer starts after them."""
-        try:
-            import llguidance
-        except ImportError:
-            raise missing_extra(syntax.option, "server") from None
+        import llguidance
+
         opening, closing = (marker_rule(marker, self._tokenizer) for marker in (OPENING, CLOSING))
         start = {
             Thoughts.NONE: "",
@@ -152,5 +126,5 @@ class Grammar:
 
     def _check(self) -> None:
         if self._matcher.is_error():
-            reason = _reason(self._matcher.get_error())
+            reason = reason_in(self._matcher.get_error())
             raise ForerunError(f"{self._option} cannot be enforced: {reason}", self._option)

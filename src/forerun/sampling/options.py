@@ -10,7 +10,7 @@ from numbers import Integral, Real
 from typing import Any
 
 from forerun.errors import ForerunError
-from forerun.sampling.formats import schema_of
+from forerun.sampling.formats import format_of
 
 ACCEPT_RULES = ("exact", "rejection", "typical", "threshold")
 MAX_STOPS = 64
@@ -18,9 +18,6 @@ MAX_STOP_LENGTH = 1024
 MAX_LOGPROBS = 100
 MAX_DRAFT_TOKENS = 64
 MAX_VOCABULARY = 1 << 24
-
-# For a model whose generation_config.json does not say.
-_FALLBACKS = {"temperature": 0.7, "top_p": 0.9, "top_k": 50}
 
 # Lowest value, highest value, and whether the lowest itself is allowed.
 _REAL_RANGES = {
@@ -64,14 +61,7 @@ class Options:
     prediction: str = ""
     response_format: Mapping[str, Any] = field(default_factory=lambda: {"type": "text"})
     chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
-
-
-def model_defaults(generation_config: Mapping[str, Any]) -> dict[str, Any]:
-    names = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
-    given = {name: generation_config.get(name) for name in names}
-    if generation_config.get("do_sample") is False:
-        given["temperature"] = 0
-    return _FALLBACKS | {name: value for name, value in given.items() if value is not None}
+    cache_salt: str = ""
 
 
 def resolve(given: Mapping[str, Any], defaults: Mapping[str, Any], vocab_size: int) -> Options:
@@ -117,10 +107,10 @@ def checked(name: str, value: Any, vocab_size: int) -> Any:
             return dict(_bias(token, bias, vocab_size) for token, bias in value.items())
         case "accept", str() if value in ACCEPT_RULES:
             return value
-        case ("prediction", str()) | ("chat_template_kwargs", Mapping()):
+        case ("prediction" | "cache_salt", str()) | ("chat_template_kwargs", Mapping()):
             return value
         case "response_format", Mapping():
-            schema_of(value)
+            format_of(value)
             return value
     expected = {
         "stop": "a string or a list of strings",
@@ -128,6 +118,7 @@ def checked(name: str, value: Any, vocab_size: int) -> Any:
         "logit_bias": "a mapping from token ids to numbers",
         "accept": f"one of {', '.join(ACCEPT_RULES)}",
         "prediction": "a string",
+        "cache_salt": "a string",
         "response_format": 'a mapping such as {"type": "json_object"}',
         "chat_template_kwargs": "a mapping",
     }

@@ -3,25 +3,25 @@
 import math
 import time
 from collections.abc import Callable, Sequence
-from functools import partial
 from importlib.metadata import version
 from importlib.resources import files
 
 from fastapi import FastAPI, Request
-from fastapi.exceptions import RequestValidationError
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from pydantic.json_schema import models_json_schema
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import Response
 
 from forerun.llm import LLM, service_of
-from forerun.server.bodies import ChatBody, CompletionBody
+from forerun.server.bodies import Body, ChatBody, CompletionBody, Json
 from forerun.server.errors import ApiError, json_response
 from forerun.server.exchange import Desk, Exchange
 from forerun.server.guard import Guard
 from forerun.server.metrics import Metrics
 from forerun.server.orders import chat_order, completion_order
 
+_SCHEMA = "#/components/schemas/{model}"
 _PAGE = {
     "/": ("index.html", "text/html"),
     "/page.css": ("page.css", "text/css"),
@@ -34,7 +34,7 @@ _PAGE_HEADERS = {
 
 
 def make_app(
-    llm: LLM, model: str, max_queue: int, api_key: str | None = None, origins: Sequence[str] = ()
+    llm: LLM, model: str, max_queue: int, api_keys: Sequence[str] = (), origins: Sequence[str] = ()
 ) -> FastAPI:
     service = service_of(llm)
     # Many conversations take turns, so finished ones may fill what the budget has to spare.
@@ -43,13 +43,14 @@ def make_app(
     card = {"id": model, "object": "model", "created": int(time.time()), "owned_by": "forerun"}
     app = FastAPI(title="Forerun", version=version("forerun"), docs_url=None, redoc_url=None)
 
-    @app.post("/v1/chat/completions")
-    async def chat(body: ChatBody) -> Response:
-        return Exchange(desk, body, partial(chat_order, service, body))
+    # FastAPI would parse a body on the event loop, where a large one holds up every stream.
+    @app.post("/v1/chat/completions", openapi_extra=_described(ChatBody))
+    async def chat(request: Request) -> Response:
+        return Exchange(desk, await request.body(), ChatBody, chat_order)
 
-    @app.post("/v1/completions")
-    async def complete(body: CompletionBody) -> Response:
-        return Exchange(desk, body, partial(completion_order, service, body))
+    @app.post("/v1/completions", openapi_extra=_described(CompletionBody))
+    async def complete(request: Request) -> Response:
+        return Exchange(desk, await request.body(), CompletionBody, completion_order)
 
     @app.get("/v1/models")
     async def models() -> Response:
@@ -71,13 +72,22 @@ def make_app(
 
     for path, file in _PAGE.items():
         app.get(path, include_in_schema=False)(_static(*file))
-    for kind in (ApiError, RequestValidationError, HTTPException):
+    for kind in (ApiError, HTTPException):
         app.add_exception_handler(kind, _refuse)
-    app.add_middleware(Guard, api_key=api_key, origins=origins, open_paths={"/health", *_PAGE})
+    app.add_middleware(Guard, api_keys=api_keys, origins=origins, open_paths={"/health", *_PAGE})
     if origins:
         everything = {"allow_methods": ["*"], "allow_headers": ["*"]}
         app.add_middleware(CORSMiddleware, allow_origins=origins, **everything)  # type: ignore[arg-type]
+    _, schemas = models_json_schema(
+        [(ChatBody, "validation"), (CompletionBody, "validation")], ref_template=_SCHEMA
+    )
+    app.openapi().setdefault("components", {}).setdefault("schemas", {}).update(schemas["$defs"])
     return app
+
+
+def _described(body: type[Body]) -> Json:
+    schema = {"$ref": _SCHEMA.format(model=body.__name__)}
+    return {"requestBody": {"required": True, "content": {"application/json": {"schema": schema}}}}
 
 
 def _static(name: str, media_type: str) -> Callable[[], Response]:

@@ -1,13 +1,28 @@
-"""What a client may send: OpenAI's fields, and Forerun's other options under their own names."""
+"""What a client may send: OpenAI's fields, and Forerun's other options under their own names.
 
+Every collection stops at its first bad item, since a report on a million would take seconds.
+"""
+
+import hashlib
+import json
 from typing import Annotated, Any, Literal
 
-from pydantic import AliasChoices, BaseModel, ConfigDict, Discriminator, Field, Tag, model_validator
+from pydantic import (
+    AliasChoices,
+    BaseModel,
+    ConfigDict,
+    Discriminator,
+    Field,
+    Tag,
+    model_validator,
+)
 
 MAX_CHOICES = 64  # `n` times the number of prompts
 MAX_MESSAGES = 4096
 MAX_TOOLS = 128
 MAX_TOP_LOGPROBS = 20
+
+_FAIL_FAST = Field(fail_fast=True)
 
 Json = dict[str, Any]
 Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:-]{1,128}$")]
@@ -35,7 +50,7 @@ class TextPart(_Loose):
 
 # With a discriminator, an error speaks only of the form that the client chose.
 Content = Annotated[
-    Annotated[str, Tag("")] | Annotated[list[TextPart], Tag(" ")],
+    Annotated[str, Tag("")] | Annotated[list[TextPart], _FAIL_FAST, Tag(" ")],
     Discriminator(lambda value: " " if isinstance(value, list) else ""),
 ]
 
@@ -60,7 +75,7 @@ class Message(_Loose):
     content: Content | None = None
     name: str | None = None
     reasoning_content: str | None = None
-    tool_calls: Annotated[list[ToolCall], Field(max_length=MAX_TOOLS)] | None = None
+    tool_calls: Annotated[list[ToolCall], Field(max_length=MAX_TOOLS, fail_fast=True)] | None = None
     tool_call_id: str | None = None
     audio: None = None
     function_call: None = None
@@ -107,40 +122,62 @@ class Body(BaseModel):
 
     # These change nothing in an answer.
     metadata: Json | None = None
-    prompt_cache_key: str | None = None
     prompt_cache_options: Json | None = None
     prompt_cache_retention: str | None = None
-    safety_identifier: str | None = None
     service_tier: str | None = None
     store: bool | None = None
+
+    # Each of these keeps the request apart from those that give another value.
     user: str | None = None
+    safety_identifier: str | None = None
+    prompt_cache_key: str | None = None
+    cache_salt: str | None = None
 
     # These go to the library as they are.
     max_tokens: int | None = None
     temperature: Annotated[float, Field(ge=0, le=2)] | None = None
     top_p: Annotated[float, Field(ge=0, le=1)] | None = None
     seed: int | None = None
-    stop: str | list[str] | None = None
-    logit_bias: dict[str, Annotated[float, Field(ge=-100, le=100)]] | None = None
+    stop: str | Annotated[list[str], _FAIL_FAST] | None = None
+    logit_bias: (
+        Annotated[dict[str, Annotated[float, Field(ge=-100, le=100)]], _FAIL_FAST] | None
+    ) = None
     presence_penalty: Penalty | None = None
     frequency_penalty: Penalty | None = None
     response_format: Json | None = None
     top_k: int | None = None
     min_p: float | None = None
-    stop_token_ids: list[int] | None = None
+    stop_token_ids: Annotated[list[int], _FAIL_FAST] | None = None
     repetition_penalty: float | None = None
     accept: str | None = None
     accept_threshold: float | None = None
     max_draft_tokens: int | None = None
     chat_template_kwargs: Json | None = None
 
+    @model_validator(mode="before")
+    @classmethod
+    def _with_one_unknown_field_at_most(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        unknown = next(([key] for key in given if key not in cls.model_fields), [])
+        return {key: given[key] for key in (*cls.model_fields, *unknown) if key in given}
+
+    def scope(self, key_number: int | None) -> str:
+        """The `cache_salt` that keeps it apart from other keys' and other users' requests."""
+        parts = (self.user, self.safety_identifier, self.prompt_cache_key, self.cache_salt)
+        if key_number is None and not any(parts):
+            return ""
+        return hashlib.sha256(
+            json.dumps([key_number, *(p or "" for p in parts)]).encode()
+        ).hexdigest()
+
 
 class ChatBody(Body):
-    messages: Annotated[list[Message], Field(min_length=1, max_length=MAX_MESSAGES)]
+    messages: Annotated[list[Message], Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)]
     max_completion_tokens: Annotated[int, Field(ge=1, lt=2**31)] | None = None
     logprobs: bool | None = None
     top_logprobs: Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)] | None = None
-    tools: Annotated[list[Tool], Field(max_length=MAX_TOOLS)] | None = None
+    tools: Annotated[list[Tool], Field(max_length=MAX_TOOLS, fail_fast=True)] | None = None
     tool_choice: Literal["none", "auto", "required"] | Json | None = None
     parallel_tool_calls: bool | None = None
 
@@ -148,7 +185,7 @@ class ChatBody(Body):
     audio: None = None
     function_call: None = None
     functions: None = None
-    modalities: list[Literal["text"]] | None = None
+    modalities: Annotated[list[Literal["text"]], _FAIL_FAST] | None = None
     moderation: None = None
     reasoning_effort: None = None
     verbosity: Literal["medium"] | None = None

@@ -118,12 +118,14 @@ class ChatChoice(Choice):
         return "tool_calls" if called else super()._reason(reply)
 
     def _spell(self, logprobs: list[Logprob], tokenizer: Tokenizer) -> Json:
-        def entry(token: int, logprob: float) -> Json:
-            data = tokenizer.token_bytes(token)
+        def entry(token: int, logprob: float, own: Logprob) -> Json:
+            opens = own is self._logprobs[0] and not self.request.continues_prompt
+            data = tokenizer.token_bytes(token, [] if opens else None)
             return {"token": _name(data), "logprob": _finite(logprob), "bytes": list(data)}
 
         content = [
-            entry(own.token_id, own.logprob) | {"top_logprobs": [entry(*top) for top in own.top]}
+            entry(own.token_id, own.logprob, own)
+            | {"top_logprobs": [entry(*top, own) for top in own.top]}
             for own in logprobs
         ]
         return {"content": content, "refusal": None}

@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from fastapi.exceptions import RequestValidationError
+from pydantic import ValidationError
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
@@ -33,8 +33,8 @@ class ApiError(Exception):
                 return cls(503, str(error))
             case ForerunError():
                 return cls(400, str(error), error._option)
-            case RequestValidationError():
-                return cls._invalid(error.errors()[0])
+            case ValidationError():
+                return cls._invalid(error.errors(include_input=False, include_url=False)[0])
             case HTTPException(status_code=404):
                 return cls(404, "no such route: try /v1/chat/completions or /v1/completions")
             case HTTPException():
@@ -44,10 +44,10 @@ class ApiError(Exception):
 
     @classmethod
     def _invalid(cls, problem: Mapping[str, Any]) -> "ApiError":
-        if problem["type"] == "json_invalid" or len(problem["loc"]) < 2:
+        if not problem["loc"]:
             return cls(400, "the body must be a JSON object")
         # A union's branch is part of the location too, under its type's name.
-        steps = [f"[{s}]" if isinstance(s, int) else f".{s}" for s in problem["loc"][1:]]
+        steps = [f"[{s}]" if isinstance(s, int) else f".{s}" for s in problem["loc"]]
         steps[1:] = [s for s in steps[1:] if _is_field(s)]
         param = "".join(steps)[1:201]
         if problem["type"] in ("extra_forbidden", "none_required"):

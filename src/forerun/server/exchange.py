@@ -5,20 +5,26 @@ import json
 import secrets
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import TypeVar
 
-from starlette.concurrency import run_in_threadpool
+from anyio import CapacityLimiter, to_thread
+from pydantic import ValidationError
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from forerun.drafters.prediction import PredictionDrafter
 from forerun.engine.job import Job
 from forerun.server.bodies import Body, Json
-from forerun.server.errors import ApiError, json_response
+from forerun.server.errors import ApiError
+from forerun.server.guard import KEY_NUMBER
 from forerun.server.metrics import Metrics
 from forerun.server.orders import Order, choices_in
 from forerun.service import AsyncRun, Service
 
+B = TypeVar("B", bound=Body)
+
+_LARGE_BODY = 64 << 10
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -35,38 +41,43 @@ class Desk:
     metrics: Metrics
     max_queue: int
     queued: int = 0  # choices that are running or waiting
+    large_bodies: CapacityLimiter = field(default_factory=lambda: CapacityLimiter(1))
 
 
 class Exchange(Response):
-    def __init__(self, desk: Desk, body: Body, make_order: Callable[[], Order]) -> None:
+    """Whatever grows with a request's size is done on another thread, so that it holds up
+    nobody."""
+
+    _body: Body
+
+    def __init__(
+        self, desk: Desk, data: bytes, kind: type[B], make_order: Callable[[Service, B, str], Order]
+    ) -> None:
         super().__init__()
-        self._desk, self._body, self._make_order = desk, body, make_order
+        self._desk, self._data, self._kind = desk, data, kind
+        self._make_order: Callable[..., Order] = make_order
+        self._places = 0  # in the queue
         self._streaming = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        desk, places = self._desk, choices_in(self._body)
-        if desk.queued and desk.queued + places > desk.max_queue:
-            desk.metrics.refused.inc()
-            raise ApiError(429, "the queue is full: try again soon", code="rate_limit_exceeded")
-        desk.queued += places
         answering = asyncio.ensure_future(self._answer(scope, receive, send))
         # The body has been read, so the next message is a disconnect.
         leaving = asyncio.ensure_future(receive())
         try:
             await asyncio.wait([answering, leaving], return_when=asyncio.FIRST_COMPLETED)
         finally:
-            desk.queued -= places
+            self._desk.queued -= self._places
             answering.cancel()
             leaving.cancel()
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            order = await run_in_threadpool(self._make_order)
+            order = await self._order(scope[KEY_NUMBER])
             with self._desk.service.run_async([choice.request for choice in order.choices]) as run:
                 try:
                     if self._body.stream:
                         return await self._stream(order, run, send)
-                    response = json_response(await self._whole(order, run))
+                    response = await self._whole(order, run)
                 finally:
                     self._desk.metrics.count(run.jobs)
         except Exception as error:
@@ -75,13 +86,50 @@ class Exchange(Response):
             response = ApiError.of(error).response()
         await response(scope, receive, send)
 
-    async def _whole(self, order: Order, run: AsyncRun) -> Json:
+    async def _order(self, key_number: int | None) -> Order:
+        desk = self._desk
+        self._enqueue(1)
+        # Large bodies take turns, or their threads together would keep the engine from the GIL.
+        lane = desk.large_bodies if len(self._data) > _LARGE_BODY else None
+        self._body, choices = await to_thread.run_sync(self._parsed, limiter=lane)
+        self._enqueue(choices)
+        given = desk.service, self._body, self._body.scope(key_number)
+        return await to_thread.run_sync(self._make_order, *given, limiter=lane)
+
+    def _parsed(self) -> tuple[Body, int]:
+        try:
+            value = json.loads(self._data)
+        except (ValueError, RecursionError):
+            raise ApiError(400, "the body must be a JSON object") from None
+        try:
+            return (body := self._kind.model_validate(value)), choices_in(body)
+        except ValidationError as error:
+            refusal = ApiError.of(error)
+        del value  # the traceback would keep it
+        raise refusal
+
+    def _enqueue(self, places: int) -> None:
+        desk, others = self._desk, self._desk.queued - self._places
+        if others and others + places > desk.max_queue:
+            desk.metrics.refused.inc()
+            raise ApiError(429, "the queue is full: try again soon", code="rate_limit_exceeded")
+        desk.queued, self._places = others + places, places
+
+    async def _whole(self, order: Order, run: AsyncRun) -> Response:
         async for burst in run.bursts():
             for index, event in burst:
                 order.choices[index].take(event)
-        choices = await run_in_threadpool(lambda: [choice.whole() for choice in order.choices])
-        usage = self._usage(order, run.jobs)
-        return self._heading(order, order.whole_object) | {"choices": choices, "usage": usage}
+
+        def answer() -> Response:
+            choices = [choice.whole() for choice in order.choices]
+            usage = self._usage(order, run.jobs)
+            whole = self._heading(order, order.whole_object) | {"choices": choices, "usage": usage}
+            # Unlike json.dumps, this lets other threads run between its pieces.
+            return Response(
+                "".join(json.JSONEncoder().iterencode(whole)), media_type="application/json"
+            )
+
+        return await to_thread.run_sync(answer)
 
     async def _stream(self, order: Order, run: AsyncRun, send: Send) -> None:
         options = self._body.stream_options

@@ -3,23 +3,24 @@
 import asyncio
 import hmac
 import ipaddress
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from urllib.parse import urlsplit
 
-from starlette.datastructures import Headers, MutableHeaders
+from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from forerun.server.errors import ApiError
 
 MAX_BODY_BYTES = 4 << 20
 BODY_TIMEOUT_S = 30
+KEY_NUMBER = "forerun.key_number"  # in the scope of a request that has passed
 
 
 class Guard:
     def __init__(
-        self, app: ASGIApp, api_key: str | None, origins: Collection[str], open_paths: set[str]
+        self, app: ASGIApp, api_keys: Sequence[str], origins: Collection[str], open_paths: set[str]
     ) -> None:
-        self._app, self._api_key, self._origins = app, api_key, origins
+        self._app, self._api_keys, self._origins = app, api_keys, origins
         self._open_paths = open_paths
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -28,7 +29,7 @@ class Guard:
         headers = Headers(scope=scope)
         try:
             if scope["path"] not in self._open_paths:
-                self._check_key(headers)
+                scope[KEY_NUMBER] = self._check_key(headers)
                 self._check_origin(headers)
             body = await asyncio.wait_for(_read(headers, receive), BODY_TIMEOUT_S)
         except asyncio.TimeoutError:
@@ -36,7 +37,6 @@ class Guard:
             return await refusal.response()(scope, receive, send)
         except ApiError as refusal:
             return await refusal.response()(scope, receive, send)
-        MutableHeaders(scope=scope)["content-type"] = "application/json"  # `curl -d` says otherwise
         unread: list[Message] = [{"type": "http.request", "body": body}]
 
         async def replay() -> Message:
@@ -44,18 +44,21 @@ class Guard:
 
         await self._app(scope, replay, send)
 
-    def _check_key(self, headers: Headers) -> None:
+    def _check_key(self, headers: Headers) -> int | None:
+        """Returns which key it is, if there are several."""
         scheme, _, key = headers.get("authorization", "").partition(" ")
         given = key.strip().encode("latin-1") if scheme.lower() == "bearer" else b""
-        if self._api_key and not hmac.compare_digest(given, self._api_key.encode()):
+        matches = [hmac.compare_digest(given, key.encode()) for key in self._api_keys]
+        if matches and not any(matches):
             raise ApiError(401, "the API key is missing or wrong", code="invalid_api_key")
+        return matches.index(True) if matches[1:] else None
 
     def _check_origin(self, headers: Headers) -> None:
         """Without CORS a foreign page could not read a reply, but could still have one written."""
         origin, host = headers.get("origin"), headers.get("host", "")
         if origin is None or origin in self._origins or "*" in self._origins:
             return
-        if origin.partition("://")[2] != host or not (self._api_key or _cannot_be_rebound(host)):
+        if origin.partition("://")[2] != host or not (self._api_keys or _cannot_be_rebound(host)):
             raise ApiError(403, f"pages from {origin:.100} are not allowed: see --allow-origin")
 
 

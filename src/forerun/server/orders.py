@@ -1,11 +1,12 @@
 """From a body to the requests that answer it."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from forerun.engine.job import Request
 from forerun.records import OPTIONS
-from forerun.sampling.formats import schema_of
+from forerun.sampling.formats import format_of
 from forerun.server.bodies import (
     MAX_CHOICES,
     Body,
@@ -21,6 +22,7 @@ from forerun.server.messages import for_template
 from forerun.server.splitting import Splitter
 from forerun.server.tools import Toolbox, form_for
 from forerun.service import Service
+from forerun.thoughts import Thoughts
 
 COMPLETION_TOKENS = 16  # OpenAI's default
 
@@ -33,39 +35,50 @@ class Order:
     chunk_object: str
 
 
-def chat_order(service: Service, body: ChatBody) -> Order:
+def chat_order(service: Service, body: ChatBody, scope: str) -> Order:
     if body.top_logprobs and not body.logprobs:
         raise ApiError(400, "top_logprobs needs logprobs to be true", "top_logprobs")
-    options = _options(body) | {
+    options = _options(body, scope) | {
         "max_tokens": body.max_completion_tokens or body.max_tokens,
         "logprobs": (body.top_logprobs or 0) if body.logprobs else None,
     }
     toolbox, syntax = Toolbox.of(body, form_for(service.tokenizer)), None
     if toolbox.callable and service.tokenizer:
-        answer = schema_of(body.response_format) if body.response_format else None
+        answer = format_of(body.response_format) if body.response_format else None
         syntax = toolbox.syntax(service.tokenizer, answer)
-        if toolbox.required:
-            options["stop"] = None  # it could only break the call
         if toolbox.form.in_template:
             variables = body.chat_template_kwargs or {}
             options["chat_template_kwargs"] = variables | {"tools": toolbox.described()}
-    first = service.request(for_template(body.messages, toolbox), options, syntax=syntax)
+    messages = for_template(body.messages, toolbox)
+    first = service.request(messages, options, False, syntax, toolbox.instructions())
     thoughts = service.encoder.thoughts_after(first.prompt)
+    make_splitter = partial(Splitter, thoughts, toolbox)
+    if first.tokenizer and (toolbox.callable or thoughts is not Thoughts.NONE):
+        # Stop strings are for the content alone. A special token is in none, so it stops anywhere.
+        special = first.tokenizer.hidden.values()
+        anywhere = tuple(s for s in first.options.stop if any(token in s for token in special))
+        if in_content := [stop for stop in first.options.stop if stop not in anywhere]:
+            make_splitter = partial(make_splitter, in_content)
+            first = replace(
+                first,
+                options=replace(first.options, stop=anywhere),
+                make_stop_rule=lambda: make_splitter().stops_at,
+            )
     choices: list[Choice] = [
-        ChatChoice(index, request, Splitter(thoughts, toolbox))
+        ChatChoice(index, request, make_splitter())
         for index, request in enumerate(_variants(first, body))
     ]
     return Order(choices, "chatcmpl", "chat.completion", "chat.completion.chunk")
 
 
-def completion_order(service: Service, body: CompletionBody) -> Order:
+def completion_order(service: Service, body: CompletionBody, scope: str) -> Order:
     if body.best_of not in (None, 1, body.n):
         raise ApiError(400, "best_of is not supported", "best_of", "unsupported_parameter")
     if body.echo and body.logprobs is not None:
         raise ApiError(400, "echo is not supported together with logprobs", "echo")
     if body.logprobs is not None and service.tokenizer is None:
         raise ApiError(400, "this model has no tokenizer to spell logprobs with", "logprobs")
-    options = _options(body)
+    options = _options(body, scope)
     options.setdefault("max_tokens", COMPLETION_TOKENS)
     choices: list[Choice] = []
     for prompt in _prompts(body):
@@ -95,8 +108,9 @@ def _prompts(body: CompletionBody) -> list[Any]:
     return given
 
 
-def _options(body: Body) -> Json:
+def _options(body: Body, scope: str) -> Json:
     options = {name: value for name in OPTIONS if (value := getattr(body, name, None)) is not None}
+    options["cache_salt"] = scope
     if isinstance(body.prediction, Prediction):
         options["prediction"] = text_of(body.prediction.content, separator="")
     if body.top_p == 0:  # OpenAI takes it to mean the likeliest token

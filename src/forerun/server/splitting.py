@@ -1,11 +1,11 @@
 """Splits a chat reply, as it grows, into thoughts, content and tool calls."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from forerun.engine.text import overlap_start
+from forerun.engine.text import StopStrings, overlap_start
 from forerun.server.tools import Toolbox
 from forerun.thoughts import CLOSING, OPENING, Thoughts
 
@@ -19,7 +19,9 @@ class Piece:
 class Splitter:
     """Each state reads what it can, and returns whether the next state should go on."""
 
-    def __init__(self, thoughts: Thoughts, toolbox: Toolbox) -> None:
+    def __init__(self, thoughts: Thoughts, toolbox: Toolbox, stops: Sequence[str] = ()) -> None:
+        """`stops` end the reply where they occur in its content."""
+        self._content_stops = StopStrings(stops)
         self._form = form = toolbox.form
         self._heads = {head: f.name for f in toolbox.callable for head in form.heads(f.name)}
         self._required = toolbox.required
@@ -44,7 +46,19 @@ class Splitter:
         self._unread, self._last, self._pieces = self._unread + text, last, []
         while self._state():
             pass
-        return [piece for piece in self._pieces if piece.text]
+        pieces, stops = [], self._content_stops
+        for piece in self._pieces:
+            if piece.kind == "content":
+                pieces.append(Piece("content", stops.push(piece.text)))
+            elif not stops.stopped:
+                pieces += [Piece("content", stops.finish()), piece]
+        pieces += [Piece("content", stops.finish())] if last else []
+        return [piece for piece in pieces if piece.text]
+
+    def stops_at(self, text: str) -> bool:
+        """Takes the text, and says whether the content has met a stop string."""
+        self.push(text, last=False)
+        return self._content_stops.stopped
 
     def _start(self) -> bool:
         begun = self._unread.lstrip()

@@ -5,20 +5,32 @@ import re
 from dataclasses import dataclass
 
 from forerun.checkpoints.tokenizer import Tokenizer
-from forerun.sampling.formats import ANY_OBJECT, Schema, checked_schema
+from forerun.errors import ForerunError
+from forerun.messages import CALL_CLOSING, CALL_OPENING
+from forerun.sampling.formats import ANY_OBJECT, Format, Schema, checked_schema
 from forerun.sampling.grammar import (
     ANYTHING,
     SPACE,
     Syntax,
-    fault_in,
-    json_rule,
     marker_rule,
     text_without,
 )
+from forerun.sampling.json_rules import answer_rules, json_rules
 from forerun.server.bodies import ChatBody, Function, Json
 from forerun.server.errors import ApiError
 
 _NO_ARGUMENTS: Schema = {"type": "object", "additionalProperties": False}
+
+_INSTRUCTIONS = """You can call these functions:
+<tools>
+{tools}
+</tools>
+
+To call one, write its name and arguments in this form:
+<tool_call>
+{{"name": "function_name", "arguments": {{"argument_name": "value"}}}}
+</tool_call>
+When you have been given a function's result, or need none, answer in plain words."""
 
 
 @dataclass(frozen=True)
@@ -38,7 +50,7 @@ class Form:
         return [usual] if self.opening else [usual, typed, usual.replace(" ", "")]
 
 
-QWEN = Form("<tool_call>", "arguments", "</tool_call>")
+QWEN = Form(CALL_OPENING, "arguments", CALL_CLOSING)
 LLAMA = Form("", "parameters", "")  # the call is the whole reply
 PROMPTED = Form(QWEN.opening, QWEN.key, QWEN.closing, in_template=False)
 
@@ -84,19 +96,26 @@ class Toolbox:
         functions = (f.model_dump(exclude_none=True, exclude={"strict"}) for f in self.offered)
         return [{"type": "function", "function": function} for function in functions]
 
-    def syntax(self, tokenizer: Tokenizer, answer: Schema | None) -> Syntax:
+    def instructions(self) -> list[str]:
+        """For the system message, where the template does not describe the tools."""
+        if self.form.in_template or not self.offered:
+            return []
+        tools = "\n".join(json.dumps(tool, ensure_ascii=False) for tool in self.described())
+        return [_INSTRUCTIONS.format(tools=tools)]
+
+    def syntax(self, tokenizer: Tokenizer, answer: Format | None) -> Syntax:
         """`answer` is what a reply without calls must fit."""
         form, rules = self.form, []
         for index, function in enumerate(self.callable):
             heads = " | ".join(map(json.dumps, form.heads(function.name)))
             rules.append(f'call_{index}: ({heads}) arguments_{index} "}}"')
-            rules.append(f"arguments_{index}: {self._arguments(function)}")
+            rules.append(self._arguments(f"arguments_{index}", function))
         rules.append("call: " + " | ".join(f"call_{i}" for i in range(len(self.callable))))
         rules += self._tagged(tokenizer) if form.opening else self._bare(tokenizer)
         if self.required:
             rules.append("answer: calls")
         elif answer is not None:
-            rules += ["answer: calls | json", f"json: {json_rule(answer)}"]
+            rules += ["answer: calls | json", answer_rules("json", answer)]
         else:
             rules.append("answer: TEXT | text_and_calls")
         return Syntax("\n".join(rules), "tools")
@@ -125,15 +144,15 @@ class Toolbox:
             f"TEXT: {ANYTHING} & ~(({' | '.join(map(json.dumps, heads))}) {ANYTHING})",
         ]
 
-    def _arguments(self, function: Function) -> str:
+    def _arguments(self, name: str, function: Function) -> str:
         schema = {**ANY_OBJECT, **function.parameters} if function.parameters else _NO_ARGUMENTS
         lenient = not (self.required or function.strict)
-        rule = json_rule(schema, lenient)
-        if (fault := fault_in(rule)) and not lenient:
-            raise ApiError(
-                400, f"the schema of {function.name} cannot be enforced: {fault}", "tools"
+        try:
+            return json_rules(
+                name, schema, f"the schema of {function.name}", bool(function.strict), lenient
             )
-        return json_rule(ANY_OBJECT) if fault else rule
+        except ForerunError as error:
+            raise ApiError(400, str(error), "tools") from None
 
 
 def _choice(choice: str | Json, names: list[str]) -> tuple[str, list[str]]:

@@ -8,19 +8,19 @@ import numpy as np
 
 from forerun import _native
 from forerun.backends.model import Floats, Model, Output
-from forerun.errors import ForerunError
+from forerun.errors import ForerunError, log
 from forerun.sampling.accept import LOSSY
 from forerun.sampling.grammar import Mask, masked
 from forerun.sampling.options import Options, real_number
 from forerun.targets.target import Abstention, Penalise, Scores, Target
 
-RULES = ("product", "min", "veto")
+RULES = ("veto", "min", "product")
 MAX_MEMBERS = 64
 
 
 @dataclass(frozen=True)
 class Rule:
-    name: str = "product"
+    name: str = "veto"
     beta: float | None = None  # by default one over the number of members
     veto_below: float = 1e-4
     abstain_below: float = 0.05
@@ -28,7 +28,7 @@ class Rule:
     @classmethod
     def of(cls, name: str | None, **settings: float | None) -> "Rule":
         """A setting that the rule would ignore is refused: its user may be relying on it."""
-        name = "product" if name is None else name
+        name = cls.name if name is None else name
         if name not in RULES:
             raise ForerunError(f"jury_rule must be one of {', '.join(RULES)}, not {name!r:.60}")
         used = {"product": ["beta"], "veto": ["beta", "veto_below"], "min": ["abstain_below"]}[name]
@@ -37,6 +37,10 @@ class Rule:
             if key not in used:
                 raise ForerunError(f"{key} does not apply to the jury rule {name}: set jury_rule")
             given[key] = real_number(key, value, 0, 100 if key == "beta" else 1, with_low=False)
+        if name == "product":
+            log.warning(
+                "the jury rule product lets one poisoned member force a token: veto does not"
+            )
         return cls(name, **given)
 
 

@@ -1,12 +1,14 @@
 """Writes a trained head in its published format, with a model card."""
 
+import re
 from pathlib import Path
 
 import safetensors.torch
 import torch
 
 from forerun.checkpoints.head_graphs import TargetShape
-from forerun.training.folder import write_json, write_whole
+from forerun.errors import log
+from forerun.training.folder import Folder, write_json, write_whole
 from forerun.training.students import Student
 
 _TITLES = {"mlp": "MLPSpeculator", "medusa": "Medusa", "eagle3": "EAGLE-3"}
@@ -20,7 +22,8 @@ def write_head(out: Path, student: Student, target: TargetShape, name: str) -> N
     write_json(out / "config.json", student.config(target, name))
 
 
-def write_card(out: Path, kind: str, name: str, on_hub: bool, facts: list[str]) -> None:
+def write_card(folder: Folder, kind: str, name: str, on_hub: bool, facts: list[str]) -> None:
+    """A card that its owner has edited is kept, and the new one goes beside the run's state."""
     base = f"base_model: {name}\n" if on_hub else ""
     listed = "\n".join(f"- {fact}" for fact in facts)
     text = f"""---
@@ -37,7 +40,15 @@ products of the model's own matrices, so that model's licence applies.
 Trained with `forerun train {kind}`:
 
 {listed}
-
-The folder `training` is needed only to train further.
 """
-    write_whole(out / "README.md", lambda to: to.write_text(text))
+    path = folder.out / "README.md"
+    if path.exists() and _wording(path.read_bytes()) != _wording(text.encode()):
+        log.warning(f"kept the edited {path}: the new figures are in {folder.work / path.name}")
+        path = folder.work / path.name
+    write_whole(path, lambda to: to.write_bytes(text.encode()))
+
+
+def _wording(card: bytes) -> bytes:
+    """Without its figures, and without the last line that format 1 gave it."""
+    card = card.removesuffix(b"\nThe folder `training` is needed only to train further.\n")
+    return re.sub(rb"(?m)^- .*", lambda fact: re.sub(rb"\d+", b"0", fact[0]), card)

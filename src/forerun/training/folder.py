@@ -1,57 +1,101 @@
-"""The output folder: the head, and under training/ what a run needs to go on after an
-interruption."""
+"""The head's folder, and beside it what a run needs to go on after an interruption. That holds the
+prompts, so it stays out of the folder that gets published."""
 
 import fcntl
 import json
 import os
 import shutil
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-from forerun.errors import ForerunError, first_line
+from forerun.errors import ForerunError, first_line, log
 from forerun.textfiles import read_json_object
 
-FORMAT = 1
+FORMAT = 2
 DISK_BUDGET = 16 << 30  # for replies and their hidden states
+_RUN = "run.json"
 
 
 class Folder:
     def __init__(self, out: Path) -> None:
         self.out = out
-        self.work = out / "training"
+        self.work = Path(f"{out.resolve()}.training")
         self.checkpoint = self.work / "checkpoint.pt"
+        self._format_1 = out / "training"  # kept its state here, and no fingerprint of the weights
 
     @contextmanager
-    def claimed(self, run: dict[str, Any]) -> Iterator[None]:
-        """`run` says what is being trained. A folder is only ever reused for the same."""
-        run, path = {"format": FORMAT, **run}, self.work / "run.json"
-        if path.is_file():
-            earlier = read_json_object(path)
-            if other := next((key for key in run if earlier.get(key) != run[key]), None):
+    def claimed(
+        self, run: dict[str, Any], head_config: dict[str, Any], from_target: Callable[[Path], bool]
+    ) -> Iterator[None]:
+        """`run` says what is being trained. A folder is only ever reused for the same, and a
+        refusal changes nothing. `from_target` says whether a file of replies has the target's
+        states."""
+        work = self._format_1 if (self._format_1 / _RUN).is_file() else self.work
+        if (work / _RUN).is_file():
+            self._require_same(read_json_object(work / _RUN), run, work, from_target)
+            self._require_own_head(head_config)
+        for folder in () if (work / _RUN).is_file() else (self.out, self.work):
+            if folder.is_file() or any(
+                p.is_file() and p.suffix != ".part" for p in folder.rglob("*")
+            ):
                 raise ForerunError(
-                    f"{self.out} holds a run with another {other} ({earlier.get(other)!s:.80}): "
+                    f"{folder} is not empty, and {self.work} holds no training run: "
                     "choose a new --out"
                 )
-        elif self.out.exists() and (
-            self.out.is_file()
-            or any(p.is_file() and p.suffix != ".part" for p in self.out.rglob("*"))
+        self.out.mkdir(parents=True, exist_ok=True)
+        with _locked(self.out), _locked(work if work.exists() else None):
+            if work != self.work:
+                self._move_out(work)
+            self.work.mkdir(exist_ok=True)
+            self.work.chmod(0o700)
+            write_json(self.work / _RUN, {"format": FORMAT, **run})
+            yield
+
+    def _require_same(
+        self,
+        earlier: dict[str, Any],
+        run: dict[str, Any],
+        work: Path,
+        from_target: Callable[[Path], bool],
+    ) -> None:
+        if earlier.get("format") not in (1, FORMAT):
+            raise ForerunError(f"{work} was written by a newer Forerun: choose a new --out")
+        if other := next(
+            (key for key in run if key != "weights" and earlier.get(key) != run[key]), None
         ):
             raise ForerunError(
-                f"{self.out} is not empty and holds no training run: choose a new --out"
+                f"{work} holds a run with another {other} ({earlier.get(other)!s:.80}): "
+                "choose a new --out"
             )
-        self.work.mkdir(parents=True, exist_ok=True)
-        handle = os.open(self.work, os.O_RDONLY)
-        try:
-            try:
-                fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise ForerunError(f"another process is training in {self.out}") from None
-            write_json(path, run)
-            yield
-        finally:
-            os.close(handle)
+        if earlier["format"] == 1:
+            same = all(map(from_target, sorted(work.glob("replies-*.safetensors"))[:1]))
+        else:
+            same = earlier.get("weights") == run["weights"]
+        if not same:
+            raise ForerunError(
+                f"{work} holds a run on other weights than {run['model']} has now: choose a new "
+                "--out, or give the weights and --weights that it had"
+            )
+
+    def _require_own_head(self, head_config: dict[str, Any]) -> None:
+        path = self.out / "config.json"
+        kind = ("model_type", "architectures", "medusa_num_heads", "vocab_size")
+        if path.exists() and any(read_json_object(path).get(k) != head_config.get(k) for k in kind):
+            raise ForerunError(
+                f"{self.out} holds another model than this run's head: choose a new --out"
+            )
+
+    def _move_out(self, old: Path) -> None:
+        """The run's record goes last, so an interrupted move is taken up again."""
+        if (self.work / _RUN).exists():
+            raise ForerunError(f"both {old} and {self.work} hold a run: move one of them away")
+        self.work.mkdir(exist_ok=True)
+        for path in sorted(old.iterdir(), key=lambda path: path.name == _RUN):
+            shutil.move(path, self.work / path.name)
+        old.rmdir()
+        log.warning(f"moved {old} to {self.work}, since it holds the prompts")
 
     def shards(self) -> list[Path]:
         return sorted(self.work.glob("replies-*.safetensors"))
@@ -63,6 +107,18 @@ class Folder:
         """Within the budget, and leaving at least as much free as the replies take."""
         used = sum(path.stat().st_size for path in self.shards())
         return used < min(DISK_BUDGET, shutil.disk_usage(self.work).free)
+
+
+@contextmanager
+def _locked(folder: Path | None) -> Iterator[None]:
+    with ExitStack() as stack:
+        if folder:
+            stack.callback(os.close, handle := os.open(folder, os.O_RDONLY))
+            try:
+                fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise ForerunError(f"another process is training in {folder}") from None
+        yield
 
 
 def write_whole(path: Path, write: Callable[[Path], object]) -> None:

@@ -12,7 +12,9 @@ from typing import Any
 
 import torch
 
+from forerun.backends.model import FINAL, Rows
 from forerun.backends.torch.loading import usable_device
+from forerun.checkpoints import fingerprints
 from forerun.checkpoints.config import Config
 from forerun.checkpoints.head_graphs import TargetShape, design_of
 from forerun.errors import ForerunError, first_line, log
@@ -32,6 +34,7 @@ _SAVE_EVERY_S = 30
 _SHARD_BYTES = 256 << 20
 _MOST_EPOCHS = 8
 _EVALUATIONS = 5
+_MOST_STATE_ERROR = 0.05  # what another machine's rounding can explain
 
 
 @dataclass(frozen=True)
@@ -51,13 +54,18 @@ def train(
     report: Callable[[str], None] = lambda line: None,
 ) -> Result:
     """`minutes` is the total over all attempts, and `loading` has load_target's arguments."""
-    prompts = [case.prompt for case in read_cases(data, MAX_PROMPTS)] if data else None
-    source = hashlib.sha256(repr(prompts).encode()).hexdigest() if prompts else "self-written"
+    cases = read_cases(data, MAX_PROMPTS) if data else None
+    prompts = [case.prompt for case in cases] if cases else None
+    bare = repr([case.bare for case in cases or ()])
+    source = hashlib.sha256(bare.encode()).hexdigest() if cases else "self-written"
     model = Path(loading["model"])
     name = str(model.resolve()) if model.is_dir() else str(loading["model"])
     target, folder = load_target(**loading), Folder(out)
+    assert target.source
     run = _Run(kind, target, folder, 60 * minutes, seed, report)
-    with folder.claimed({"kind": kind, "model": name, "data": source}):
+    weights = fingerprints.of_weights(target.source)
+    described = {"kind": kind, "model": name, "data": source, "weights": weights}
+    with folder.claimed(described, run.head_config, run.has_the_targets_states):
         corpus = run.write_replies(prompts)
         trainer = run.train(corpus, usable_device(loading.get("device")))
         return run.publish(trainer, corpus, "a file's prompts" if prompts else "its own prompts")
@@ -79,8 +87,25 @@ class _Run:
         self._working_s = seconds - self._closing_s
         model = target.model
         self._shape = TargetShape(model.vocab_size, model.width, model.layers)
-        config = Config(f"a {kind} head", STUDENTS[kind].config(self._shape, ""))
+        self.head_config = STUDENTS[kind].config(self._shape, "")
+        config = Config(f"a {kind} head", self.head_config)
         self._taps = design_of(kind, config, {"0.0.linear.weight"}, self._shape).taps
+
+    def has_the_targets_states(self, shard: Path) -> bool:
+        """Computes a stored text's states again."""
+        corpus, model = Corpus([shard]), self._target.model
+        for text in [*corpus.training, *corpus.held_out][:1]:
+            tokens, sequence = text.tokens[:-1].tolist(), model.new_sequence()
+            if max(tokens) >= model.vocab_size or len(tokens) > model.context_length:
+                return False
+            (output,) = model.forward([Rows.chain(sequence, tokens, 1)], (FINAL,))
+            sequence.release()
+            found, stored = torch.from_numpy(output.states[FINAL]), text.states[:, -model.width :]
+            if found.shape != stored.shape:
+                return False
+            errors = (found - stored).norm(dim=1) / found.norm(dim=1)
+            return bool(errors.median() < _MOST_STATE_ERROR)
+        return True
 
     def write_replies(self, prompts: list[Prompt] | None) -> Corpus:
         folder, corpus = self._folder, Corpus(self._folder.shards())
@@ -188,7 +213,7 @@ class _Run:
             f"Held-out acceptance of the first choice: {_by_depth(acceptance)}.",
             f"Tokens per pass on held-out prompts, greedy: {tokens / passes:.2f}.",
         ]
-        write_card(out, self._kind, name, on_hub, facts)
+        write_card(self._folder, self._kind, name, on_hub, facts)
         return Result(tokens / passes, acceptance, trainer.steps)
 
 

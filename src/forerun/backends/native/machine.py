@@ -24,7 +24,7 @@ class Machine:
     @classmethod
     def detect(cls, threads: int | None = None) -> "Machine":
         sets = _native.instruction_sets()
-        kernels = os.environ.get("FORERUN_KERNELS") or sets[0]
+        kernels = os.environ.get("FORERUN_KERNELS") or default_kernels(sets, _native.is_intel())
         if kernels not in sets:
             raise ForerunError(
                 f"FORERUN_KERNELS is {kernels!r}, but this processor runs {', '.join(sets)}"
@@ -34,6 +34,13 @@ class Machine:
         if type(threads) is not int or not 1 <= threads <= _native.MAX_THREADS:
             raise ForerunError(f"threads must be from 1 to {_native.MAX_THREADS}, not {threads!r}")
         return cls(kernels, _native.ThreadPool(threads))
+
+
+def default_kernels(sets: list[str], intel: bool) -> str:
+    """By the processor, and never by timing, since the choice decides the bits. On the Xeons that
+    have the bf16 dot product, it is slower than widening the weights; on AMD's cores it is
+    faster."""
+    return next(name for name in sets if not (intel and name == "avx512_bf16"))
 
 
 def usable_cores() -> int:

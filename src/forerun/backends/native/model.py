@@ -4,6 +4,7 @@ import copy
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -18,11 +19,18 @@ from forerun.checkpoints.decoder import decoder_graph, update_name
 from forerun.checkpoints.families import Network, describe
 from forerun.checkpoints.graph import Graph, Matrix
 from forerun.checkpoints.source import Source
-from forerun.checkpoints.tensors import Tensor, Tensors
+from forerun.checkpoints.tensors import Tensor, Tensors, notice_unused
 from forerun.errors import ForerunError
+
+_Parts = tuple[Graph, Mapping[Matrix, _native.Matrix], Tensors, str, Machine]
+
+_PROBE_TOKENS = 3
+_MOST_CACHE_ERROR = 0.03  # of the logits' spread
 
 
 class NativeGraph(Model):
+    page_tokens = _native.PAGE_SLOTS
+
     def __init__(
         self,
         graph: Graph,
@@ -30,8 +38,10 @@ class NativeGraph(Model):
         tensors: Tensors,
         weights: str,
         machine: Machine,
+        half: bool,
     ) -> None:
-        layers, half = max(1, graph.cache_layers), weights != "f32"
+        """`half` makes the cache f16."""
+        layers, self._half = max(1, graph.cache_layers), half
         cache = _native.Cache(layers, graph.kv_heads, graph.head_dim, half)
         self._parts = matrices, tensors, machine, cache
         self._programs: dict[tuple[int, ...], tuple[Graph, _native.Program]] = {}
@@ -66,7 +76,16 @@ class NativeGraph(Model):
             )
         vectors = [rows.vectors for rows in batch if rows.vectors is not None]
         graph, program = self._programs[taps]
-        tables = program.run(segments, [np.concatenate(vectors)] if vectors else [])
+        clamped: list[int] = []  # gets the rows that overflowed the cache
+        tables = program.run(segments, [np.concatenate(vectors)] if vectors else [], clamped)
+        if clamped:
+            places: list[tuple[Any, int]] = [
+                (rows.sequence, len(rows.sequence.pending) + row)
+                for rows in batch
+                for row in range(len(rows.tokens))
+            ]
+            for sequence, row in map(places.__getitem__, clamped):
+                sequence.clamped.add(row)
         logits = tables.pop(0) if graph.logits else np.zeros((0, 0), np.float32)
         return split_outputs(batch, logits, dict(zip(graph.states, tables, strict=True)))
 
@@ -90,7 +109,11 @@ class NativeModel(NativeGraph):
         graph = decoder_graph(self._network, (), adapters)
         with _explained(source.name, option):
             weights, matrices = _packed(graph.matrices, tensors, weights, machine)
-            super().__init__(graph, matrices, tensors, weights, machine)
+            parts: _Parts = graph, matrices, tensors, weights, machine
+            half = weights != "f32" and _suits_an_f16_cache(parts, network)
+            super().__init__(*parts, half)
+        tied = [f"{network.layout.head}.weight"] * self._network.tied
+        notice_unused(source.name, tensors.unused([*graph.tensor_shapes(), *tied]))
         self.vocab_size = network.vocab_size
         self.context_length = network.context_length
         self.width, self.layers = network.width, network.layers
@@ -100,7 +123,7 @@ class NativeModel(NativeGraph):
         alone._adapters, alone.members = [self._adapters[index]], 1
         matrices, tensors, machine, _ = self._parts
         graph = decoder_graph(self._network, (), alone._adapters)
-        NativeGraph.__init__(alone, graph, matrices, tensors, self.weights, machine)
+        NativeGraph.__init__(alone, graph, matrices, tensors, self.weights, machine, self._half)
         return alone
 
     def tables(self) -> tuple[Tensor, Tensor]:
@@ -123,7 +146,26 @@ def native_graphs(
     wanted = list(dict.fromkeys(matrix for graph in graphs for matrix in graph.matrices))
     with _explained(tensors.owner, "--draft-weights"):
         weights, matrices = _packed(wanted, tensors, weights, machine)
-        return [NativeGraph(graph, matrices, tensors, weights, machine) for graph in graphs]
+        return [
+            NativeGraph(graph, matrices, tensors, weights, machine, weights != "f32")
+            for graph in graphs
+        ]
+
+
+def _suits_an_f16_cache(parts: _Parts, network: Network) -> bool:
+    """bf16 has f32's range, so a sound model's keys and values can be too large or too small for
+    f16. A few tokens are run with each type of cache, to see whether that changes their logits."""
+    tokens = [network.vocab_size * n // 7 for n in range(1, _PROBE_TOKENS + 1)]
+    logits = []
+    for half in (True, False):
+        model = NativeGraph(*parts, half)
+        sequence = model.new_sequence()
+        rows = Rows.chain(sequence, tokens[: network.context_length], 1)
+        logits.append(model.forward([rows])[0].logits)
+        if sequence.clamped:
+            return False
+    with np.errstate(all="ignore"):
+        return not (logits[0] - logits[1]).std() > _MOST_CACHE_ERROR * logits[1].std()
 
 
 def _update_tensors(
@@ -163,5 +205,6 @@ def _really_tied(network: Network, tensors: Tensors) -> bool:
     if not network.tied or tensors.find(head) is None:
         return network.tied
     shape = network.vocab_size, network.width
-    a, b = (tensors.get(name, *shape).floats(0, 256) for name in (head, embedding))
-    return np.array_equal(a, b)
+    a, b = (tensors.get(name, *shape) for name in (head, embedding))
+    slices = ((at, at + 1024) for at in range(0, network.vocab_size, 1024))
+    return all(np.array_equal(a.floats(*rows), b.floats(*rows)) for rows in slices)

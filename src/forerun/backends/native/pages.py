@@ -4,6 +4,7 @@ from collections import Counter
 
 from forerun import _native
 from forerun.backends.model import Sequence
+from forerun.errors import ForerunError
 
 # Trees often reach into a page that the kept path does not; mapping it anew each pass is slow.
 _SPARE_PAGES = 2
@@ -41,6 +42,7 @@ class PagedSequence(Sequence):
         super().__init__(tokens)
         self.pool = pool
         self.pages = pages
+        self.clamped: set[int] = set()  # pending rows whose keys or values overflowed the cache
 
     def make_room(self, rows: int) -> None:
         used = len(self.tokens) + len(self.pending)
@@ -53,6 +55,11 @@ class PagedSequence(Sequence):
             self.pages.append(self.pool.take())
 
     def _keep(self, path: list[int]) -> None:
+        clamped, self.clamped = self.clamped, set()
+        if clamped.intersection(path):  # a rejected guess must not decide this
+            raise ForerunError(
+                "the model's keys or values are too large for an f16 cache: give --weights f32"
+            )
         # Keys carry their position's rotation already, so a row only has to move down.
         start = len(self.tokens)
         if moved := [start + row for index, row in enumerate(path) if row != index]:

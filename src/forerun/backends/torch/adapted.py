@@ -1,6 +1,7 @@
 """A transformers model with a LoRA adapter, which is hooked in for the length of each pass. So any
 number of adapters share the one model."""
 
+from collections.abc import Hashable
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -17,6 +18,7 @@ class AdaptedModel(Model):
     def __init__(self, base: TorchModel, base_name: str, adapter: Adapter) -> None:
         self._base = base
         self.take_after(base)
+        self.takes_guesses, self.shares_prefixes = base.takes_guesses, base.shares_prefixes
         self._hooks = []
         modules = dict(base.module.named_modules())
         for name, update in adapter.updates.items():
@@ -32,6 +34,9 @@ class AdaptedModel(Model):
 
     def new_sequence(self) -> Sequence:
         return self._base.new_sequence()
+
+    def version(self) -> Hashable:
+        return self._base.version()
 
     def tables(self) -> tuple[Tensor, Tensor]:
         return self._base.tables()

@@ -8,10 +8,13 @@ import torch
 import transformers
 
 from forerun.backends.native.machine import available_memory
+from forerun.backends.torch.wrapping import check_architecture
 from forerun.checkpoints.source import Source
-from forerun.errors import ForerunError, first_line
+from forerun.checkpoints.tensors import notice_unused
+from forerun.errors import ForerunError, first_line, is_out_of_memory
 
 DTYPES: dict[str, Any] = {"stored": "auto", "f32": torch.float32, "bf16": torch.bfloat16}
+_WORKING_BYTES = 512 << 20  # activations, and the cache of a short conversation
 
 
 def usable_device(name: str | None) -> str:
@@ -35,9 +38,11 @@ def dtype_for(weights: str, option: str) -> Any:
     return DTYPES[weights]
 
 
-def load_module(source: Source, weights: str, device: str, option: str) -> Any:
+def check_module(source: Source, weights: str, device: str, option: str) -> Any:
+    """Refuses all that the config alone can show, so before any large download. Returns the module,
+    without weights."""
     assert source.checkpoint
-    dtype, name, folder = dtype_for(weights, option), source.name, source.checkpoint.folder
+    dtype, name = dtype_for(weights, option), source.name
     if quantisation := source.config.get("quantization_config"):
         kind = quantisation.get("quant_method") if isinstance(quantisation, dict) else None
         raise ForerunError(
@@ -45,39 +50,58 @@ def load_module(source: Source, weights: str, device: str, option: str) -> Any:
             "transformers yourself and pass the model to forerun.load"
         )
     auto: Any = transformers.AutoModelForCausalLM
+    with _explained(source):
+        folder = source.checkpoint.folder
+        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        with torch.device("meta"):
+            outline = auto.from_config(config, trust_remote_code=False)
+        check_architecture(outline, name)
+        _require_memory(name, outline.to(dtype) if dtype != "auto" else outline, device)
+    return outline
+
+
+def load_module(source: Source, weights: str, device: str, option: str) -> Any:
+    assert source.checkpoint
+    outline = check_module(source, weights, device, option)
+    source.tensors()  # downloads the files, and checks them
+    auto: Any = transformers.AutoModelForCausalLM
+    with _explained(source):
+        module, report = auto.from_pretrained(
+            source.checkpoint.folder,
+            dtype=dtype_for(weights, option),
+            # A config may name an implementation that is fetched from the hub as code.
+            attn_implementation="sdpa" if outline._supports_sdpa else "eager",
+            # Forerun reads that file itself, and transformers would refuse some that it takes.
+            generation_config=transformers.GenerationConfig(),  # type: ignore[no-untyped-call]
+            use_safetensors=True,
+            trust_remote_code=False,
+            output_loading_info=True,
+        )
+        module.to(device)
+    if missing := sorted(report["missing_keys"]):
+        raise ForerunError(f"{source.name} lacks the tensor {missing[0]} that its config calls for")
+    notice_unused(source.name, report["unexpected_keys"])
+    return module.eval()
+
+
+@contextmanager
+def _explained(source: Source) -> Iterator[None]:
     try:
         with _quiet():
-            config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
-            with torch.device("meta"):
-                outline = auto.from_config(config, trust_remote_code=False)
-            _require_memory(name, outline.to(dtype) if dtype != "auto" else outline, device)
-        source.tensors()  # downloads the files, and checks them
-        with _quiet():
-            module, report = auto.from_pretrained(
-                folder,
-                dtype=dtype,
-                # A config may name an implementation that is fetched from the hub as code.
-                attn_implementation="sdpa" if outline._supports_sdpa else "eager",
-                use_safetensors=True,
-                trust_remote_code=False,
-                output_loading_info=True,
-            )
-            module.to(device)
-    except ForerunError:
-        raise
+            yield
     except Exception as error:  # transformers has no one kind of error for a bad checkpoint
+        if isinstance(error, ForerunError) or is_out_of_memory(error):
+            raise
         kind = source.config.get("model_type")
         raise ForerunError(
-            f"{name} ({kind!r:.40}) cannot be loaded: {first_line(error)}"
+            f"{source.name} ({kind!r:.40}) cannot be loaded: {first_line(error)}"
         ) from error
-    if missing := sorted(report["missing_keys"]):
-        raise ForerunError(f"{name} lacks the tensor {missing[0]} that its config calls for")
-    return module.eval()
 
 
 def _require_memory(name: str, outline: Any, device: str) -> None:
     needed = sum(parameter.nbytes for parameter in outline.parameters())
     on_gpu = torch.device(device).type == "cuda"
+    needed += _WORKING_BYTES * on_gpu
     available = torch.cuda.mem_get_info(device)[0] if on_gpu else available_memory()
     if needed > available:
         raise ForerunError(

@@ -3,7 +3,7 @@ chains."""
 
 import inspect
 import math
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
@@ -21,40 +21,21 @@ from forerun.backends.model import (
     Sequence,
     split_outputs,
 )
+from forerun.backends.torch.hazards import fixed_rope_length, hazard_in
 from forerun.backends.torch.slots import PackedPass, SlotPool, SlotSequence
+from forerun.checkpoints.config import Config
+from forerun.checkpoints.rope import context_length
 from forerun.checkpoints.tensors import Tensor, tensor_from_torch
-from forerun.errors import ForerunError, first_line
+from forerun.errors import ForerunError
 
 _NAMES = {torch.float32: "f32", torch.float16: "f16", torch.bfloat16: "bf16"}
-_MASKABLE = {"full_attention", "sliding_attention"}
 _UNLIMITED_CONTEXT = 32768  # for models that state none
 
 
-def wrap(module: Any, name: str) -> "TorchModel":
-    config = module.config.get_text_config(decoder=True)
-    if module.config.is_encoder_decoder or module.get_output_embeddings() is None:
-        raise ForerunError(f"{name} ({config.model_type}) is not a causal language model")
-    kinds = set(get_layer_types_and_kwargs(config)[0])
-    if getattr(module, "_is_stateful", False) or not kinds <= {*_MASKABLE, "chunked_attention"}:
-        raise ForerunError(
-            f"{name} ({config.model_type}) has a recurrent or compressed state, which cannot be "
-            "rolled back after a wrong guess: choose a model with ordinary attention"
-        )
-    chains = ChainModel(module)
-    try:
-        expected = chains.probe()
-    except Exception as error:
-        cause = first_line(error)
-        raise ForerunError(f"{name} ({config.model_type}) cannot be run: {cause}") from error
-    if kinds <= _MASKABLE and config._attn_implementation in ("eager", "sdpa"):
-        trees = TreeModel(module)
-        if trees.agrees_with(expected):
-            trees.bytes_per_token = chains.bytes_per_token
-            return trees
-    return chains
-
-
 class TorchModel(Model):
+    hazard: str | None = None  # why it must be called just as `generate` would call it
+    watched = False  # the caller holds the module, and may change it between requests
+
     def __init__(self, module: Any) -> None:
         self.module = module
         self._config = config = module.config.get_text_config(decoder=True)
@@ -75,6 +56,25 @@ class TorchModel(Model):
     def tables(self) -> tuple[Tensor, Tensor]:
         embedding, output = self.module.get_input_embeddings(), self.module.get_output_embeddings()
         return tensor_from_torch(embedding.weight), tensor_from_torch(output.weight)
+
+    def version(self) -> Hashable:
+        """No flag tells of every change to weights or adapters, but a probe's logits tell of most,
+        and the counters of writes tell of the rest."""
+        if not self.watched or self.hazard:
+            return None
+        if hazard := hazard_in(self.module):
+            raise ForerunError(f"the model has {hazard} since it was loaded: load it again")
+        sequence = self.new_sequence()
+        try:
+            logits = self.forward([Rows.chain(sequence, self.probe_tokens(), 1)])[0].logits
+        finally:
+            sequence.release()
+        writes = [(p.data_ptr(), p.is_inference() or p._version) for p in self.module.parameters()]
+        return logits.tobytes(), tuple(writes)
+
+    def is_close(self, found: Floats, expected: Floats) -> bool:
+        tolerance = 1e-3 if self.weights == "f32" else 0.15
+        return bool((found - expected).std() <= tolerance * expected.std())
 
     def _run(
         self, tokens: torch.Tensor, wanted: torch.Tensor, taps: tuple[int, ...], **inputs: Any
@@ -104,7 +104,7 @@ class TorchModel(Model):
         finally:
             self._config._attn_implementation = usual
 
-    def _probe_tokens(self) -> list[int]:
+    def probe_tokens(self) -> list[int]:
         return [self.vocab_size * seventh // 7 for seventh in range(1, 7)]
 
 
@@ -140,7 +140,7 @@ class TreeModel(TorchModel):
     def agrees_with(self, expected: Floats) -> bool:
         """Tries the probe with many masked slots between its rows. Models that go by a slot's index
         rather than by its position (ALiBi, GPT-Neo's local layers) fail this."""
-        sequence, tokens = self.new_sequence(), self._probe_tokens()
+        sequence, tokens = self.new_sequence(), self.probe_tokens()
         try:
             self.forward([Rows.chain(sequence, tokens[:3], 0)])
             packed = PackedPass(self.slots, [Rows.chain(sequence, tokens[3:], 3)], self.device)
@@ -152,8 +152,7 @@ class TreeModel(TorchModel):
             return False
         finally:
             sequence.release()
-        tolerance = 1e-3 if self.weights == "f32" else 0.15
-        return bool((found - expected).std() <= tolerance * expected.std())
+        return self.is_close(found, expected)
 
     def _forward(self, batch: list[Rows], taps: tuple[int, ...]) -> list[Output]:
         packed = PackedPass(self.slots, batch, self.device)
@@ -191,6 +190,12 @@ class ChainSequence(Sequence):
     def release(self) -> None:
         self.cache = DynamicCache()
 
+    def fill(self, tokens: list[int], layers: dict[int, list[torch.Tensor]]) -> None:
+        """The inverse of `keys_and_values`, for a new sequence."""
+        self.tokens = tokens
+        for layer, (keys, values) in layers.items():
+            self.cache.update(keys, values, layer)
+
     def keys_and_values(self) -> dict[int, list[torch.Tensor]]:
         layers: list[Any] = self.cache.layers
         return {
@@ -208,9 +213,14 @@ class ChainModel(TorchModel):
     def new_sequence(self) -> ChainSequence:
         return ChainSequence([], DynamicCache())  # with no config, it keeps every row
 
+    def run_plainly(self, hazard: str) -> None:
+        """From here on it gets a whole prompt in one call, and then a token at a time."""
+        self.hazard, self.takes_guesses, self.shares_prefixes = hazard, False, False
+        self.prefill_rows = 1 << 30
+
     def probe(self) -> Floats:
         """The last three rows' logits for a short text, read in two parts around a wrong guess."""
-        sequence, tokens = self.new_sequence(), self._probe_tokens()
+        sequence, tokens = self.new_sequence(), self.probe_tokens()
         self.forward([Rows.chain(sequence, [*tokens[:3], 0], 0)])
         sequence.keep([0, 1, 2])
         parts = [part for layer in sequence.keys_and_values().values() for part in layer]
@@ -234,8 +244,9 @@ def to_host(tensor: torch.Tensor) -> Floats:
 
 
 def _context_length(config: Any) -> int:
-    rope = getattr(config, "rope_parameters", None) or {}
-    if rope.get("rope_type") == "longrope":  # past this, it changes the angles of cached keys
-        return int(rope["original_max_position_embeddings"])
+    if (fixed := fixed_rope_length(config)) is not None:
+        return fixed
     stated = getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", 0)
-    return int(stated) if stated > 0 else _UNLIMITED_CONTEXT
+    if stated <= 0:
+        return _UNLIMITED_CONTEXT
+    return context_length(Config(config.model_type, config.to_dict()), int(stated))

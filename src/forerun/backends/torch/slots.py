@@ -20,10 +20,10 @@ class SlotPool:
         self.holders = np.zeros(0, np.int64)
         self.positions = np.zeros(0, np.int64)
         self.layers: dict[int, list[torch.Tensor]] = {}  # keys and values, as [1, head, slot, :]
+        self._highest = -1  # of the slots that are held
 
     def take(self, count: int) -> Indices:
-        if not self.holders.any():
-            self.layers.clear()  # gives the memory back
+        self._shrink(count)
         if (lacking := count - int(np.count_nonzero(self.holders == 0))) > 0:
             more = np.zeros(max(lacking, len(self.holders) // 2, 256), np.int64)
             self.holders, self.positions = (
@@ -31,12 +31,25 @@ class SlotPool:
             )
         slots = np.flatnonzero(self.holders == 0)[:count]
         self.holders[slots] = 1
+        self._highest = int(np.flatnonzero(self.holders).max(initial=-1))
         return slots
+
+    def _shrink(self, wanted: int) -> None:
+        """Gives the memory back, once most of it is unused."""
+        if not (used := int(np.flatnonzero(self.holders).max(initial=-1)) + 1):
+            self.layers.clear()
+        size = max(256, (used + wanted) * 3 // 2)
+        if len(self.holders) > 2 * size:
+            self.holders, self.positions = self.holders[:size].copy(), self.positions[:size].copy()
+            for held in self.layers.values():
+                held[:] = [part[:, :, :size].clone() for part in held]
 
     def write(self, layer: int, slots: torch.Tensor, *new: torch.Tensor) -> list[torch.Tensor]:
         held = self.layers.setdefault(layer, [part[:, :, :0] for part in new])
         for index, part in enumerate(new):
-            if lacking := len(self.holders) - held[index].shape[2]:
+            # Only when it must, or a pool that once failed to grow would fail every later pass.
+            if self._highest >= (size := held[index].shape[2]):
+                lacking = max(self._highest + 1 - size, size // 2, 256)
                 held[index] = torch.nn.functional.pad(held[index], (0, 0, 0, lacking))
             # A masked NaN would still spoil every other sequence's sums.
             held[index].index_copy_(2, slots.to(part.device), part.nan_to_num())
@@ -62,6 +75,13 @@ class SlotSequence(Sequence):
     def release(self) -> None:
         self.pool.holders[self.slots] -= 1
         self.slots = self.slots[:0]
+
+    def fill(self, tokens: list[int], layers: dict[int, list[torch.Tensor]]) -> None:
+        """The inverse of `keys_and_values`, for a new sequence."""
+        self.tokens, self.slots = tokens, self.pool.take(len(tokens))
+        self.pool.positions[self.slots] = np.arange(len(tokens))
+        for layer, parts in layers.items():
+            self.pool.write(layer, torch.from_numpy(self.slots), *parts)
 
     def keys_and_values(self) -> dict[int, list[torch.Tensor]]:
         slots = self.slots[: len(self.tokens)]

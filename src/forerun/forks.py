@@ -1,0 +1,63 @@
+"""Makes `os.fork` wait for the end of an engine's step. A child that was forked inside one would
+inherit native locks that nobody is left to release."""
+
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+
+
+class _Gate:
+    def __init__(self) -> None:
+        self._changed = threading.Condition()
+        self._inside: set[int] = set()  # threads
+        self._forking: set[int] = set()
+
+    @contextmanager
+    def being(self, inside: bool) -> Iterator[None]:
+        was_inside = threading.get_ident() in self._inside
+        try:
+            self._move(inside)
+            yield
+        finally:
+            self._move(was_inside)
+
+    def _move(self, inside: bool) -> None:
+        with self._changed:
+            if inside:
+                self._changed.wait_for(lambda: not self._forking)
+                self._inside.add(threading.get_ident())
+            else:
+                self._inside.discard(threading.get_ident())
+                self._changed.notify_all()
+
+    def before_fork(self) -> None:
+        with self._changed:
+            self._forking.add(threading.get_ident())
+            self._changed.notify_all()
+            self._changed.wait_for(lambda: self._inside <= self._forking)
+
+    def after_in_parent(self) -> None:
+        with self._changed:
+            self._forking.discard(threading.get_ident())
+            self._changed.notify_all()
+
+    def after_in_child(self) -> None:
+        self._changed, self._inside, self._forking = threading.Condition(), set(), set()
+
+
+_gate = _Gate()
+os.register_at_fork(
+    before=_gate.before_fork,
+    after_in_parent=_gate.after_in_parent,
+    after_in_child=_gate.after_in_child,
+)
+
+
+def forks_wait() -> AbstractContextManager[None]:
+    return _gate.being(inside=True)
+
+
+def forks_allowed() -> AbstractContextManager[None]:
+    """For a step that waits on the user's code, which may itself be waiting to fork."""
+    return _gate.being(inside=False)

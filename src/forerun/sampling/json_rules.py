@@ -1,0 +1,329 @@
+"""A JSON schema as rules of a grammar.
+
+llguidance's own compiler fixes the order of an object's keys, so a model that skips ahead loses the
+keys in between, and it lacks the escape `\\/`. So objects, arrays and plain strings are written out
+here, and llguidance compiles the rest: numbers, patterns, constants and unusual keywords.
+"""
+
+import json
+import math
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+from urllib.parse import unquote
+
+from forerun.errors import ForerunError
+from forerun.sampling.formats import KEYWORDS, Format, Schema
+
+# Free white space lets a small model write it for ever.
+_SETTINGS = {
+    "whitespace_flexible": False,
+    "item_separator": ", ",
+    "key_separator": ": ",
+    "json_allow_general_unicode_escapes": True,
+}
+_BITS = 64  # of a rule's parameter, in which an object notes the keys that it has had
+
+_HEX = "[0-9a-fA-F]"
+_PLAIN = r'[^"\\\x00-\x1F]|\\["\\\/bfnrt]'
+_PAIR = rf"[dD][89abAB]{_HEX}{{2}}\\u[dD][c-fC-F]{_HEX}{{2}}"
+_NOT_ASCII = (
+    rf"00[89a-fA-F]{_HEX}|(0[1-9a-fA-F]|[1-9a-cA-CeEfF]{_HEX}|[dD][0-7]){_HEX}{{2}}|{_PAIR}"
+)
+_CHARACTER = rf"({_PLAIN}|\\u(00[0-7]{_HEX}|{_NOT_ASCII}))"
+_KEY_CHARACTER = rf"({_PLAIN}|\\u({_NOT_ASCII}))"  # or a listed key could be spelled another way
+
+_OF_TYPE = {
+    "object": {"properties", "required", "additionalProperties", "minProperties"},
+    "array": {"items", "prefixItems", "minItems", "maxItems"},
+    "string": {"minLength", "maxLength"},
+    "number": {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"},
+    "boolean": set(),
+    "null": set(),
+}
+_OF_TYPE["integer"] = _OF_TYPE["number"]
+_WRITTEN_OUT = {"type"}.union(*_OF_TYPE.values())
+_STRUCTURE = {"type", "properties", "required", "items", "$ref", "$defs", "definitions", "anyOf"}
+
+# Keywords that hold schemas: one, several, or several by name.
+_ONE = {"items", "additionalProperties", "propertyNames", "contains", "not", "if", "then", "else"}
+_SEVERAL = {"anyOf", "oneOf", "allOf", "prefixItems", "items"}
+_NAMED = {"properties", "patternProperties", "$defs", "definitions"}
+
+
+def json_rules(name: str, schema: Schema, option: str, ordered: bool, lenient: bool) -> str:
+    """Rules that define `name`. If `lenient`, a keyword that cannot be enforced is skipped, and
+    otherwise it is refused. `option` is what the error names."""
+    if fault := _fault_in(schema, lenient=False):
+        if not lenient:
+            raise ForerunError(f"{option} cannot be enforced: {fault}", option)
+        schema = _enforceable(schema)
+    writer = _Writer(name, schema, ordered, lenient)
+    return "\n".join([f"{name}: {writer.rule(schema)}", *writer.lines])
+
+
+def answer_rules(name: str, answer: Format) -> str:
+    return json_rules(name, answer.schema, "response_format", answer.strict, lenient=False)
+
+
+def reason_in(error: str) -> str:
+    """Without the place in a grammar that the user never saw."""
+    words = re.split(r"\n +\d+ \| ", re.sub(r"^at \d+\(\d+\): ", "", error))[0].split()
+    return " ".join(words)[:300]
+
+
+def _compiled(schema: Schema, lenient: bool) -> str:
+    settings = _SETTINGS | {"lenient": lenient, "coerce_one_of": lenient}
+    return f"%json {json.dumps({**schema, 'x-guidance': settings})}"
+
+
+def _fault_in(schema: Schema, lenient: bool = True) -> str | None:
+    from llguidance import LLMatcher
+
+    grammar = f"start: it\nit: {_compiled(schema, lenient)}"
+    failed, messages = LLMatcher.validate_grammar_with_warnings(grammar)
+    return reason_in(messages[0]) if failed else None
+
+
+def _mapped(schema: Any, change: Callable[[Schema], Schema]) -> Any:
+    """With every schema in it changed, the innermost first."""
+    if not isinstance(schema, Mapping):
+        return schema
+    copy = dict(schema)
+    for key, value in schema.items():
+        if key in _SEVERAL and isinstance(value, list):
+            copy[key] = [_mapped(inner, change) for inner in value]
+        elif key in _NAMED and isinstance(value, Mapping):
+            copy[key] = {name: _mapped(inner, change) for name, inner in value.items()}
+        elif key in _ONE:
+            copy[key] = _mapped(value, change)
+    return change(copy)
+
+
+def _enforceable(root: Schema) -> Schema:
+    """Without the keywords that llguidance refuses. If it refuses only some combination of them,
+    the keys and their types are still kept."""
+
+    def is_enforceable(key: str, schema: Schema) -> bool:
+        value = schema[key]
+        if key == "$ref":
+            return _resolved(root, value) is not None
+        if key == "patternProperties" and isinstance(value, Mapping):
+            return not _fault_in({key: dict.fromkeys(value, True)})
+        if key in _SEVERAL | _NAMED and isinstance(value, Mapping | list):
+            return True
+        if key in _ONE and isinstance(value, Mapping):  # what it holds is judged by itself
+            value = {"type": "string"}
+        return key not in KEYWORDS or not _fault_in({key: value}, lenient=False)
+
+    def pruned(schema: Schema) -> Schema:
+        dropped = {key for key in schema if not is_enforceable(key, schema)}
+        if "patternProperties" in dropped:  # the keys that it allowed must stay allowed
+            dropped.add("additionalProperties")
+        kept = {key: value for key, value in schema.items() if key not in dropped}
+        if '"$ref"' not in json.dumps(kept) and _fault_in(kept):
+            return structure(kept)
+        return kept
+
+    def structure(schema: Schema) -> Schema:
+        return {key: value for key, value in schema.items() if key in _STRUCTURE}
+
+    each_keyword: Schema = _mapped(root, pruned)
+    candidates: list[Schema] = [each_keyword, _mapped(each_keyword, structure)]
+    required = {"type": "object", "required": each_keyword.get("required", [])}
+    return next((schema for schema in candidates if not _fault_in(schema)), required)
+
+
+def _resolved(root: Schema, reference: Any) -> Any:
+    """None unless it points into `root`."""
+    if not (isinstance(reference, str) and (reference == "#" or reference.startswith("#/"))):
+        return None
+    found: Any = root
+    for step in unquote(reference).split("/")[1:]:
+        places = dict(enumerate(found)) if isinstance(found, list) else found
+        if not isinstance(places, Mapping):
+            return None
+        step = step.replace("~1", "/").replace("~0", "~")
+        found = next((value for key, value in places.items() if str(key) == step), None)
+    return found
+
+
+class _Writer:
+    """It is given only schemas that llguidance has accepted as a whole."""
+
+    def __init__(self, prefix: str, root: Schema, ordered: bool, lenient: bool) -> None:
+        self.lines: list[str] = []
+        self._prefix, self._root, self._ordered, self._lenient = prefix, root, ordered, lenient
+        self._names: dict[str, str] = {}
+        self._count = 0
+        # These change what a reference means, which only llguidance follows.
+        self._rebased = bool(re.search(r'"\$(anchor|dynamicRef)"|"\$ref": "[^#]', json.dumps(root)))
+
+    def rule(self, schema: Any) -> str:
+        """The name of the rule for this schema."""
+        schema = {} if schema is True else {k: v for k, v in schema.items() if k in KEYWORDS}
+        key = json.dumps(schema)
+        if key not in self._names:
+            name = self._names[key] = self._new_name()
+            self.lines.append(f"{name}: {self._body(schema)}")
+        return self._names[key]
+
+    def _new_name(self) -> str:
+        self._count += 1
+        return f"{self._prefix}_{self._count}"
+
+    def _body(self, schema: dict[str, Any]) -> str:
+        if self._rebased:
+            return _compiled(self._root, self._lenient)
+        if (options := self._options(schema)) is not None:
+            return " | ".join(map(self.rule, options))
+        kinds = schema.get("type", [*_OF_TYPE.keys() - {"integer"}])
+        if not schema.keys() <= _WRITTEN_OUT or not self._all_satisfiable(schema):
+            return self._delegated(schema)
+        if isinstance(kinds, list):
+            own = (
+                {k: v for k, v in schema.items() if k in _OF_TYPE[kind]} for kind in sorted(kinds)
+            )
+            return " | ".join(
+                self.rule({"type": k, **s}) for k, s in zip(sorted(kinds), own, strict=True)
+            )
+        if kinds == "object":
+            return self._object(schema)
+        if kinds == "array":
+            return self._array(schema)
+        if kinds == "string":
+            low, high = int(schema.get("minLength", 0)), schema.get("maxLength")
+            return f'/"{_CHARACTER}{{{low},{"" if high is None else int(high)}}}"/'
+        return self._delegated(schema)
+
+    def _options(self, schema: dict[str, Any]) -> list[Any] | None:
+        """The alternatives that it comes to, if it is a reference or a simple combination."""
+        for key in ("$ref", "allOf", "anyOf", "oneOf"):  # llguidance has allowed oneOf as anyOf
+            if key not in schema:
+                continue
+            rest = {other: value for other, value in schema.items() if other != key}
+            parts = [_resolved(self._root, schema[key])] if key == "$ref" else schema[key]
+            groups = [[rest, *parts]] if key == "allOf" else [[rest, part] for part in parts]
+            merged = [self._merged(group) for group in groups]
+            return None if None in merged or not all(map(self._satisfiable, merged)) else merged
+        return None
+
+    def _merged(self, parts: list[Any]) -> dict[str, Any] | None:
+        """One schema that says what they all say, or None if that takes more than joining them."""
+        merged: dict[str, Any] = {}
+        if sum(bool(part) for part in parts) > 1:  # a bare reference may be recursive
+            parts = [self._followed(part) for part in parts]
+        if not all(isinstance(part, Mapping) for part in parts):
+            return None
+        closed = [part for part in parts if part.get("additionalProperties", True) is not True]
+        for key, value in (item for part in parts for item in part.items() if item[0] in KEYWORDS):
+            if key == "required":
+                merged[key] = [*merged.get(key, ()), *value]
+            elif key == "properties" and not value.keys() & merged.get(key, {}).keys():
+                merged[key] = {**merged.get(key, {}), **value}
+            elif merged.setdefault(key, value) != value:
+                return None
+        same_keys = all(part.get("properties") == merged.get("properties") for part in closed)
+        return merged if same_keys else None
+
+    def _followed(self, part: Any) -> Any:
+        is_reference = isinstance(part, Mapping) and part.keys() & KEYWORDS == {"$ref"}
+        return _resolved(self._root, part["$ref"]) if is_reference else part
+
+    def _all_satisfiable(self, schema: dict[str, Any]) -> bool:
+        """llguidance leaves out a part that nothing fits, where a rule for it would be an error."""
+        kinds, extra = schema.get("type"), schema.get("additionalProperties", True)
+        parts = [*schema.get("properties", {}).values(), *schema.get("prefixItems", ())]
+        parts += [part for part in (extra, schema.get("items", True)) if part is not False]
+        if not isinstance(kinds, str):
+            parts += [{**schema, "type": kind} for kind in kinds or (_OF_TYPE if schema else ())]
+        return all(map(self._satisfiable, parts))
+
+    def _satisfiable(self, schema: Any) -> bool:
+        if not isinstance(schema, Mapping):
+            return schema is True
+        trivial = schema.keys() & KEYWORDS <= {"type"} and isinstance(schema.get("type", ""), str)
+        return trivial or not _fault_in(self._standalone(schema), self._lenient)
+
+    def _delegated(self, schema: Schema) -> str:
+        return _compiled(self._standalone(schema), self._lenient)
+
+    def _standalone(self, schema: Schema) -> Schema:
+        """With a copy of the root, if it refers to that."""
+
+        def moved(inner: Schema) -> Schema:
+            reference = inner.get("$ref")
+            own = {key: value for key, value in inner.items() if key not in ("$id", "$schema")}
+            return own | ({"$ref": f"#/$defs/root{reference[1:]}"} if reference else {})
+
+        if '"$ref"' not in json.dumps(schema):
+            return schema
+        return {**_mapped(schema, moved), "$defs": {"root": _mapped(self._root, moved)}}
+
+    def _array(self, schema: dict[str, Any]) -> str:
+        first, item = schema.get("prefixItems", []), schema.get("items", True)
+        low, high = int(schema.get("minItems", 0)), schema.get("maxItems", math.inf)
+        high = min(high, len(first)) if item is False else high
+        places = [self.rule(part) for part in first or [item][: item is not False]]
+        places = places[: int(min(high, len(places)))]
+        rest = ""
+        if high > len(places):
+            most = "" if high == math.inf else int(high) - len(places)
+            rest = f'(", " {self.rule(item)}){{{max(low - len(places), 0)},{most}}}'
+        for index, place in reversed([*enumerate(places)]):
+            name = self._new_name()
+            self.lines.append(f"{name}: " + '", " ' * bool(index) + f"{place} {rest}")
+            rest = name if index < low else f"{name}?"
+        return f'"[" {rest} "]"'
+
+    def _object(self, schema: dict[str, Any]) -> str:
+        extra, required = schema.get("additionalProperties", True), {*schema.get("required", ())}
+        properties = dict(schema.get("properties", {}))
+        properties |= {key: extra for key in schema.get("required", ()) if key not in properties}
+        spellings = {
+            key: " | ".join(
+                {json.dumps(json.dumps(key, ensure_ascii=only)): 0 for only in (False, True)}
+            )
+            for key in properties
+        }
+        members = {k: f'({spellings[k]}) ": " {self.rule(v)}' for k, v in properties.items()}
+        other = None
+        if extra is not False:
+            name = self._new_name().upper()
+            listed = f" & ~({' | '.join(spellings.values())})" if spellings else ""
+            self.lines.append(f'{name}: /"{_KEY_CHARACTER if listed else _CHARACTER}*"/{listed}')
+            other = f'{name} ": " {self.rule(extra)}'
+        fewest = schema.get("minProperties", 0)
+        if fewest > max(len(required), int(bool(members) and not self._ordered)):
+            return self._delegated(schema)
+        if self._ordered or not members or len(required) > _BITS:
+            return self._in_order(members, required, other)
+        return self._in_any_order(members, required, other, may_be_empty=not fewest)
+
+    def _in_order(self, members: dict[str, str], required: set[str], other: str | None) -> str:
+        """Two rules for each place: one for when a member has come before it, and one for none."""
+        first, rest = (f'({other} (", " {other})*)?', f'(", " {other})*') if other else ('""', '""')
+        for key, member in reversed(members.items()):
+            after, name = self._new_name(), self._new_name()
+            self.lines.append(f"{after}: {rest}")
+            self.lines.append(
+                f"{name}: {member} {after}" + ("" if key in required else f" | {first}")
+            )
+            first, rest = name, f'(", " {member}){"" if key in required else "?"} {after}'
+        return f'"{{" {first} "}}"'
+
+    def _in_any_order(
+        self, members: dict[str, str], required: set[str], other: str | None, may_be_empty: bool
+    ) -> str:
+        """Unlisted keys wait for the required ones, or a small model might never get to those."""
+        first, rest = self._new_name(), self._new_name()
+        complete = f" %if is_ones([0:{len(required)}])" if required else ""
+        ways = [(other, "_", complete)] if other else []
+        for bit, key in enumerate(sorted(members, key=lambda key: key not in required)):
+            noted = f"set_bit({bit})", f" %if bit_clear({bit})"
+            ways.append((members[key], *(noted if bit < _BITS else ("_", ""))))
+        for name, lead in ((first, ""), (rest, '", " ')):
+            steps = [f"{lead}{member} {rest}::{state}{when}" for member, state, when in ways]
+            steps += [f'"}}"{complete}'] if lead or may_be_empty else []
+            self.lines.append(f"{name}::_ : " + "\n | ".join(steps))
+        return f'"{{" {first}::0'
