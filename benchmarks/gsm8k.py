@@ -30,7 +30,8 @@ def answers_to(llm, question):
     with ThreadPoolExecutor(SAMPLES) as threads:
         sample = partial(llm.generate, question, max_tokens=TOKENS, temperature=0.7)
         samples = list(threads.map(lambda seed: sample(seed=seed), range(SAMPLES)))
-    found = Finder("number", None, "").find_all([reply.text for reply in samples])
+    cut = [reply.finish_reason == "length" for reply in samples]
+    found = Finder("number", None, "").find_all([reply.text for reply in samples], cut)
     votes = Counter(answer.value for answer in found if answer)
     methods = {
         "greedy": (branches[0].answer, branches[:1]),

@@ -161,10 +161,10 @@ def test_conversations_that_take_turns_meet_no_cliff(tiny, budget, least):
 
 
 def test_a_predictions_place_survives_an_eviction(tiny):
-    line = random_ids(70)
-    prediction = [*line, 1, *line, 2, *line, 3]
+    line = random_ids(90)  # longer than a match can be, so only the place tells the copies apart
+    prediction = [*line, 1, 1, 1, *line, 2, 2, 2, *line, 3, 3, 3]
 
-    def passes(evicting):
+    def counts(evicting):
         service = service_of(eager(tiny, PredictionDrafter(), rows=9))
         request = service.request([5], {"max_tokens": len(prediction)})
         request = replace(request, forced=prediction, prediction=prediction)
@@ -172,9 +172,9 @@ def test_a_predictions_place_survives_an_eviction(tiny):
         evicted = 0
         while service.engine.jobs:
             service.engine.step()
-            if evicting and job.sequence and job.stats.tokens > max(135, evicted):
+            if evicting and job.sequence and job.stats.tokens > max(160, evicted):
                 evicted = job.stats.tokens
                 service.engine._evict(job)
-        return job.stats.passes
+        return job.stats.passes, job.stats.rejected
 
-    assert passes(evicting=True) == passes(evicting=False)
+    assert counts(evicting=True) == counts(evicting=False)

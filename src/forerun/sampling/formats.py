@@ -40,8 +40,19 @@ class Format:
         """What a chat model is told. A mask alone cannot say what each field is for."""
         if self.schema == ANY_OBJECT:
             return []
-        schema = json.dumps(self.schema, ensure_ascii=False)
-        return [f"Reply with JSON that follows this JSON schema:\n{schema}"]
+        return [
+            "Your reply must be JSON data that fits the schema below. Write only the values that "
+            "it asks for, and not the schema.\n"
+            + json.dumps(_without_idle_titles(self.schema), ensure_ascii=False)
+        ]
+
+
+def _without_idle_titles(value: Any, key: str = "") -> Any:
+    """Pydantic titles each field with its own name, and small models copy that into the reply."""
+    if not isinstance(value, Mapping):
+        return value
+    idle = ("title", key.replace("_", " ").title())
+    return {k: _without_idle_titles(v, str(k)) for k, v in value.items() if (k, v) != idle}
 
 
 def format_of(response_format: Mapping[str, Any]) -> Format | None:

@@ -25,7 +25,8 @@ from forerun.errors import ForerunError
 _Parts = tuple[Graph, Mapping[Matrix, _native.Matrix], Tensors, str, Machine]
 
 _PROBE_TOKENS = 3
-_MOST_CACHE_ERROR = 0.03  # of the logits' spread
+# As a share of the logits' spread. With int4, any change of rounding moves them by about 0.04.
+_MOST_CACHE_ERROR, _MOST_WITH_INT4 = 0.03, 0.15
 
 
 class NativeGraph(Model):
@@ -165,7 +166,8 @@ def _suits_an_f16_cache(parts: _Parts, network: Network) -> bool:
         if sequence.clamped:
             return False
     with np.errstate(all="ignore"):
-        return not (logits[0] - logits[1]).std() > _MOST_CACHE_ERROR * logits[1].std()
+        most = _MOST_WITH_INT4 if model.weights == "int4" else _MOST_CACHE_ERROR
+        return not (logits[0] - logits[1]).std() > most * logits[1].std()
 
 
 def _update_tensors(
