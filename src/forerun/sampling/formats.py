@@ -47,11 +47,12 @@ class Format:
         ]
 
 
-def _without_idle_titles(value: Any, key: str = "") -> Any:
-    """Pydantic titles each field with its own name, and small models copy that into the reply."""
+def _without_idle_titles(value: Any, key: str | None = None) -> Any:
+    """Pydantic titles the schema with its class's name and each field with its own, and small
+    models copy those into the reply."""
     if not isinstance(value, Mapping):
         return value
-    idle = ("title", key.replace("_", " ").title())
+    idle = ("title", value.get("title") if key is None else key.replace("_", " ").title())
     return {k: _without_idle_titles(v, str(k)) for k, v in value.items() if (k, v) != idle}
 
 
