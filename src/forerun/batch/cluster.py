@@ -78,8 +78,10 @@ def _connected(address: str) -> Iterator[Any]:
         os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # Ray's switch for loopback only
     import ray.data
 
+    settings = {"include_dashboard": False} if address == "local" else {}
     with ExitStack() as stack:
-        settings = stack.enter_context(_on_this_machine()) if address == "local" else {}
+        if address == "local":
+            stack.enter_context(_private_home())
         try:
             ray.init(address, logging_level=logging.ERROR, log_to_driver=False, **settings)
         except (OSError, ValueError, RuntimeError) as error:
@@ -97,18 +99,20 @@ def _connected(address: str) -> Iterator[Any]:
 
 
 @contextmanager
-def _on_this_machine() -> Iterator[dict[str, Any]]:
-    """Yields settings for `ray.init`. Ray asks the clouds' metadata addresses where it runs, unless
-    its home holds a cluster's config. So it gets a home of its own, and the workers the real
-    one."""
-    real = {"HOME": str(Path.home())}
+def _private_home() -> Iterator[None]:
+    """Ray asks the clouds' metadata addresses where it runs, unless its home holds a cluster's
+    config. The workers inherit that home, so they are told where packages and models really are."""
+    from huggingface_hub import constants
+
+    real = str(Path.home())
+    places = {name: getattr(constants, name) for name in ("HF_HOME", "HF_HUB_CACHE")}
     with tempfile.TemporaryDirectory(prefix="forerun-ray-") as home:
         Path(home, "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
-        os.environ |= {"HOME": home, "PYTHONUSERBASE": site.getuserbase()}
+        os.environ |= {"HOME": home, "PYTHONUSERBASE": site.getuserbase(), **places}
         try:
-            yield {"include_dashboard": False, "runtime_env": {"env_vars": real}}
+            yield
         finally:
-            os.environ |= real
+            os.environ["HOME"] = real
 
 
 def _shares(nodes: list[Any], loading: dict[str, Any]) -> tuple[dict[str, int], int]:
