@@ -124,7 +124,7 @@ def test_a_fork_during_a_pass(gpt2):
     assert os.waitpid(child, 0)[1] == 0
 
 
-def test_a_function_that_waits_for_another_threads_fork():
+def test_the_users_code_may_wait_for_another_threads_fork(tiny):
     def fork():
         os._exit(0) if (child := os.fork()) == 0 else os.waitpid(child, 0)
 
@@ -135,6 +135,9 @@ def test_a_function_that_waits_for_another_threads_fork():
         return {65: 1.0}
 
     assert forerun.load(model, "bytes").generate("a", max_tokens=2).text == "AA"
+    drafter = Oracle({})
+    drafter.propose = model
+    assert eager(tiny, drafter, chain=1).generate([1], max_tokens=3).stats.tokens == 3
 
 
 def test_one_requests_drafter_error_leaves_the_others_their_drafts(tiny):

@@ -107,6 +107,12 @@ def test_shards_and_revisions(hub, generate, tmp_path):
     assert "revision 'v2'" in only_line(generate("our/tiny", "--revision=v2"))
 
 
+def test_a_templates_own_file_comes_before_the_configs(hub, generate, tmp_path):
+    folder = with_tokenizer(tmp_path / "chat", chat_template="hello")
+    hub.files["chat", COMMIT] = files_in(folder)
+    assert generate("our/chat", prompt="Hi").stdout == generate(folder, prompt="Hi").stdout != ""
+
+
 @pytest.mark.parametrize("missing", ["chat_template.jinja", "generation_config.json"])
 def test_what_another_program_left_out_of_the_cache(hub, generate, tmp_path, missing):
     folder = with_tokenizer(tmp_path / "chat", generation={"max_new_tokens": 4, "top_k": 1})

@@ -110,8 +110,12 @@ PAIR = {"type": "object", **NUMBERS, "additionalProperties": False}
         ({**PAIR, "minProperties": 1}, "%s"),
         ({**PAIR, "anyOf": [{"required": ["a"]}, {"required": ["b"]}]}, "%s"),
         ({"type": "array", "prefixItems": [PAIR, {"type": "null"}], "items": False}, "[%s, null]"),
+        ({"allOf": [NUMBERS, {"properties": {"a": {"minimum": 1}}}]}, "%s"),
+        ({**PAIR, "properties": {**NUMBERS["properties"], "d": False}}, "%s"),
+        ({**PAIR, "default": {"$ref": "other.json"}}, "%s"),
+        ({"$ref": "#/x/y/a", "x": {"y": {"a": {"items": {"$ref": "#/x/y/b"}}, "b": PAIR}}}, "[%s]"),
     ],
-    ids=range(13),
+    ids=range(17),
 )
 def test_keys_come_in_any_order_and_once(schema, frame):
     grammar = grammar_of(schema)
@@ -119,6 +123,44 @@ def test_keys_come_in_any_order_and_once(schema, frame):
         assert takes(grammar, frame % text), text
     for text in ('{"c": 1, "a": 3}', '{"b": 1, "b": 2}', '{"c": "x", "b": 2}', '{"b": 2, }'):
         assert not takes(grammar, frame % text), text
+
+
+INNER = {
+    "$id": "inner",
+    "properties": {"b": {"$ref": "#/$defs/x"}},
+    "$defs": {"x": {"type": "string"}},
+}
+CHAIN = {f"d{n}": {"properties": {"a": {"$ref": f"#/$defs/d{n + 1}"}}} for n in range(150)}
+
+
+@pytest.mark.parametrize(
+    ("schema", "fitting", "other"),
+    [
+        (
+            {"properties": {"a": INNER}, "$defs": {"x": {"type": "integer"}}},
+            {"a": {"b": ""}},
+            {"a": {"b": 1}},
+        ),
+        ({"anyOf": [{"const": n, "title": "N"} for n in range(700)]}, 699, 700),
+        ({"type": "object", "$ref": "#/$defs/d0", "$defs": CHAIN | {"d150": {}}}, {"a": {}}, 1),
+        ({"allOf": [{"items": {"type": "integer"}}, {"prefixItems": [{}]}]}, [1], ["a"]),
+        (
+            {"allOf": [{"additionalProperties": False}, {"patternProperties": {"^x": {}}}]},
+            {},
+            {"x": 1},
+        ),
+        ({**NUMBERS, "minProperties": 2}, {"c": 1, "b": 1}, {"b": 1}),
+    ],
+    ids=range(6),
+)
+def test_intricate_schemas(schema, fitting, other):
+    grammar = grammar_of(schema, lenient="minProperties" in schema)
+    assert (takes(grammar, json.dumps(fitting)), takes(grammar, json.dumps(other))) == (True, False)
+
+
+def test_an_escape_in_a_pattern_is_not_bent_into_a_control_character():
+    grammar = grammar_of({"type": "string", "pattern": "^.+$"})
+    assert (takes(grammar, '"é"'), takes(grammar, r'"\u000e"')) == (True, False)
 
 
 def test_a_strict_schema_keeps_its_order():

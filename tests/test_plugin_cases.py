@@ -9,6 +9,7 @@ import torch
 import transformers
 from support import random_ids, tiny_model
 from transformers import DynamicCache
+from transformers.models.llama import modeling_llama
 
 import forerun
 
@@ -186,6 +187,16 @@ CASES = {
         False,
     ),
     "a recurrent state": (lambda: tiny_model("mamba"), {}, False),
+    "RoBERTa's positions": (
+        lambda: tiny_model("roberta", is_decoder=True, pad_token_id=1),
+        {"attention_mask": torch.ones_like(IDS)},
+        True,
+    ),
+    "a window in the cache alone": (
+        lambda: tiny_model("moshi", sliding_window=8, ffn_dim=64),
+        {},
+        False,
+    ),
     "attention both ways": (lambda: tiny_model(is_causal=False), {}, False),
 }
 
@@ -263,7 +274,7 @@ def rewrite(model):
 
 
 def edit_one_token(model):
-    model.get_input_embeddings().weight[IDS[0, 17]] *= -1
+    model.get_input_embeddings().weight.data[IDS[0, 17]] *= -1
 
 
 @pytest.mark.parametrize(
@@ -285,7 +296,9 @@ def test_a_loaded_model_that_is_changed_between_requests(change):
     assert loaded(llm).token_ids == plainly(model) != before
 
 
-@pytest.mark.parametrize("case", ["a hook", "a patched forward", "attention both ways"])
+@pytest.mark.parametrize(
+    "case", ["a hook", "a patched forward", "attention both ways", "a window in the cache alone"]
+)
 def test_a_loaded_model_that_cannot_take_drafts_runs_as_generate_would(case, caplog):
     model, ids = CASES[case][0](), torch.tensor([random_ids(30)])
     llm = forerun.load(model, draft=lambda tokens: [1, 2], draft_tokens=2)
@@ -306,6 +319,61 @@ def test_a_loaded_model_that_cannot_take_drafts_runs_as_generate_would(case, cap
 def test_a_loaded_model_that_would_give_another_text_is_refused(case, options):
     with pytest.raises(forerun.ForerunError, match=r"peft adapter|forward hook"):
         forerun.load(CASES[case][0](), **options)
+
+
+def test_an_adapter_that_changes_only_a_few_tokens():
+    tokens = {"token_indices": IDS[0, 15:18].tolist(), "init_weights": False}
+    model = adapted(peft.TrainableTokensConfig, **tokens)
+    model.add_adapter("other", peft.TrainableTokensConfig(**tokens))
+    llm = forerun.load(model.eval(), draft="none")
+    before = loaded(llm).token_ids
+    model.set_adapter("other")
+    assert loaded(llm).token_ids == plainly(model) != before
+
+
+def test_a_hooked_models_reply_survives_an_eviction():
+    model, prompts = hooked(), [random_ids(60, seed) for seed in range(3)]
+    replies = forerun.load(model, cache_mb=0.2).generate_many(
+        prompts, temperature=0, max_tokens=200
+    )
+    for prompt, reply in zip(prompts, replies, strict=True):
+        assert (
+            reply.token_ids
+            == model.generate(torch.tensor([prompt]), max_new_tokens=200)[0, 60:].tolist()
+        )
+
+
+def test_a_processor_that_shares_state_with_a_criterion():
+    def generate(**more):
+        calls = []
+        processor, criterion = (
+            lambda ids, scores: calls.append(1) or scores,
+            lambda *_: torch.tensor([len(calls) > 9]),
+        )
+        return model.generate(
+            IDS,
+            max_new_tokens=30,
+            logits_processor=[processor],
+            stopping_criteria=[criterion],
+            **more,
+        )
+
+    model = tiny_model()
+    plugin = forerun.hf.assisted(model, draft_weights="f32", draft_tokens=5)
+    assert torch.equal(generate(custom_generate=plugin), generate())
+    assert plugin.stats[0].accepted
+
+
+def test_steering_that_is_no_hook(monkeypatch):
+    def rotated(query, *rest):
+        return usual(steer(0, 0, query.transpose(1, 2)).transpose(1, 2), *rest)
+
+    model, usual = tiny_model(), modeling_llama.apply_rotary_pos_emb
+    monkeypatch.setattr(modeling_llama, "apply_rotary_pos_emb", rotated)
+    plugin = forerun.hf.assisted(model, draft_tokens=3)
+    assert model.generate(IDS, max_new_tokens=20, custom_generate=plugin)[
+        0, 20:
+    ].tolist() == plainly(model)
 
 
 def test_a_hook_that_comes_after_loading_is_refused():

@@ -80,14 +80,17 @@ def test_the_prompts_move_out_and_an_edited_card_is_kept(run, tmp_path, edited):
 
 @pytest.mark.usefixtures("steady_clock")
 @pytest.mark.parametrize("stored_format", [1, 2])
-def test_other_weights_under_the_same_name_are_refused(run, refused, tmp_path, stored_format):
+@pytest.mark.parametrize("tensor", ["model.embed_tokens.weight", "lm_head.weight"])
+def test_other_weights_under_the_same_name_are_refused(
+    run, refused, tmp_path, stored_format, tensor
+):
     target = shutil.copytree(TARGET, tmp_path / "target")
     out = restored("medusa-finished", tmp_path / "head", target)
     command = "train", "medusa", "--model", target, "--out", out
     if stored_format == 2:
         assert run(*command, "--minutes=0.2")[0] == 0
     weights = safetensors.torch.load_file(target / "model.safetensors")
-    weights["model.embed_tokens.weight"] = weights["model.embed_tokens.weight"].roll(1, 0)
+    weights[tensor] = weights[tensor].roll(1, 0)
     safetensors.torch.save_file(weights, target / "new")
     (target / "new").replace(target / "model.safetensors")
     before = contents_of(tmp_path)

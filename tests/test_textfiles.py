@@ -101,6 +101,13 @@ def test_any_file_of_prompts_is_read_or_refused(tmp_path, text, encoding, tail):
     assert all(isinstance(outcome, str | list) for outcome in outcomes)
 
 
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("text", ["Привет мир\nкак дела\n", "猫が好きです\n犬も\n"])  # noqa: RUF001
+def test_other_scripts_in_utf_16_without_a_mark(tmp_path, text, encoding):
+    (tmp_path / "a").write_text(text, encoding)
+    assert textfiles.read_text(tmp_path / "a") == text
+
+
 TABLE = [["id", "prompt"], ["a", "Say, please; hi"], ["", ""], ["b", 'Two\n\n"lines"']]
 
 
@@ -131,6 +138,14 @@ def test_a_table(tmp_path, name, delimiter, encoding, title, heading):
         ("a.txt", "Write a title, prompt, and summary\nof it", [ANY, {"prompt": "of it"}]),
         ("a.txt", "red,green\nblue,pink", [{"prompt": "red,green"}, {"prompt": "blue,pink"}]),
         ("a", "Hello, world\nYes, please", [{"prompt": "Hello, world"}, ANY]),
+        (
+            "a.txt",
+            "A poem\nSynonyms of cue, prompt, hint\nOf a, b, c?",
+            [{"prompt": "A poem"}, ANY, ANY],
+        ),
+        ("a.txt", "Translate\thello\nTranslate\tbye", [{"prompt": "Translate\thello"}, ANY]),
+        ("a", "id,prompt\n1,One, two\n2,b", [None, {"id": "2", "prompt": "b"}]),
+        ("a.csv", "prompt,raw\na,TRUE", [{"prompt": "a", "raw": True}]),
         ("a", "- one\n- two", [{"prompt": "- one"}, ANY]),
         ("a", "one\ntw\0o", [{"prompt": "one"}, {"prompt": "tw\0o"}]),
     ],
@@ -147,6 +162,11 @@ def test_what_is_a_table_and_what_is_not(tmp_path, name, text, records):
         ("a.csv", b"id,question\n1,Why?", "'id', 'question'"),
         ("a", b"id;question\n1;Why?", "'id', 'question'"),
         ("a.txt", b"id\tquestion\n1\tWhy?", "'id', 'question'"),
+        ("a.csv", b"question,answer\nWhich word?,prompt\nWhy?,b", "'question', 'answer'"),
+        ("a", b"id, question\n1, Why?", "'id', 'question'"),
+        ("a", b",question\n0,Why?", "'question'"),
+        ("a", b'Title\n{"question": "a"}', "JSON in line 2"),
+        ("a", b"# mine\n- question: one\n- question: two", "YAML"),
         ("a.csv", b"prompt,Prompt\na,b", "two columns"),
         ("a.csv", b'id,prompt\n1,"open\n2,b', "line 2"),
         ("a.txt", b'My prompts\n{"prompt": "a"}\n{"prompt": "b"}', "JSON in line 2"),

@@ -19,17 +19,19 @@ Record = Mapping[str, Any]
 
 MAX_DEPTH = 128
 PROMPT_KEYS = ("prompt", "messages", "turns", "input")
-SYSTEM_KEYS = ("system", "system_prompt", "instructions")
+SYSTEM_KEYS = ("system", "system_prompt", "system_message", "instructions")
 
 _LINES = (".jsonl", ".ndjson")
 _ARRAY = re.compile(r'\s*\[\s*($|[{"\[\]])')  # not "[INST] ..." or "[1] ..."
 _SURELY_ONE_VALUE = re.compile(r"\s*([\[{]\s*$|\[\s*\{)")
 _OBJECT = re.compile(r'\s*\{\s*($|"|\})')
 _YAML = re.compile(
-    r"%YAML|---\s*\n\s*(- |\w+:)|- +prompt:|\w+:\s*\n\s*- "
-    r"|(- +)?(prompts?|messages|id):( .*)?\n\s*(- |\w+:)"
+    r"(#.*\s+)*(%YAML|---\s*\n\s*(- |\w+:)|- +prompt:|\w+:\s*\n\s*- "
+    r"|(- +[a-z_]+|prompts?|messages|id):( .*)?\n\s*(- +)?[a-z_]+:)"
 )
-_RECORD = re.compile(r'^\s*(\[\s*)?(\{.*?)?"(prompt|messages|turns)"\s*:\s*["\[]')
+_RECORD = re.compile(
+    r'^\s*(\[\s*)?(\{.*?)?"(prompt|messages|turns|input|question|instruction)"\s*:\s*["\[]'
+)
 _UNREAD = {".yaml": "YAML", ".yml": "YAML", ".toml": "TOML", ".xml": "XML", ".html": "HTML"}
 # A table's cells are text. These columns' stay so, and other options' are read as JSON.
 _OPTIONS = {option.name: option.default for option in fields(Options)}
@@ -136,7 +138,8 @@ def _row(cells: dict[str, str] | ForerunError) -> Record | ForerunError:
         elif cell.strip():
             record[key] = cell
             with suppress(ForerunError):  # the option's own check will say what is wrong
-                record[key] = parse_json(cell, column) if key in _JSON_COLUMNS else cell
+                spelt = cell.lower() if cell in ("TRUE", "FALSE") else cell  # as spreadsheets do
+                record[key] = parse_json(spelt, column) if key in _JSON_COLUMNS else cell
     return _record(record)
 
 

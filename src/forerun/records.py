@@ -33,7 +33,7 @@ _UNIMPLEMENTED: dict[str, Any] = {
     **dict.fromkeys(("tools", "functions", "schema", "json_schema", "guided_json", "grammar")),
     **dict.fromkeys(("stop_sequences", "stop_strings", "num_predict", "n_predict", "max_length")),
     **dict.fromkeys(("options", "body", "sampling_params", "generation_config", "extra_body")),
-    **dict.fromkeys(("reasoning_effort", "do_sample", "bad_words", "bad_words_ids")),
+    **dict.fromkeys(("reasoning_effort", "documents", "do_sample", "bad_words", "bad_words_ids")),
     **dict.fromkeys(("n", "best_of", "num_beams", "num_return_sequences"), 1),
     **dict.fromkeys(("repeat_penalty", "typical_p"), 1),
     **dict.fromkeys(("min_tokens", "min_new_tokens", "no_repeat_ngram_size", "top_logprobs"), 0),
@@ -93,12 +93,13 @@ def concurrency_for(service: Service, given: int | None) -> int:
 def _refuse_if_meant(key: Any, value: Any) -> None:
     if key in KEYS or value is None or (isinstance(value, str | list | dict) and not value):
         return
-    if key in _UNIMPLEMENTED and value != _UNIMPLEMENTED[key]:
+    name = str(key).lower()
+    if name in _UNIMPLEMENTED and str(value).lower() != str(_UNIMPLEMENTED[name]).lower():
         raise ForerunError(
             f"{key} is not supported in a line: work it into the prompt or the options, or rename "
             "it if it is only data"
         )
-    if key not in _UNIMPLEMENTED and (meant := _misspelt(str(key)[:60])):
+    if name not in _UNIMPLEMENTED and (meant := _misspelt(str(key)[:60])):
         raise ForerunError(
             f"there is no option {key!r:.60}: did you mean {meant}? Rename it if it is only data"
         )

@@ -15,6 +15,7 @@ HEAD_LINES = 50  # the header is looked for in these
 _SUFFIXES = (".csv", ".tsv", ".tab")
 _DELIMITERS = "\t;,|"
 _ONE_COLUMN = "\x1f"  # a delimiter that text does not hold
+_USUAL = {"id", "question", "text", "input", "instruction", "query", "answer", "message"}
 _NAME = re.compile(r"[^\W\d][\w.-]*(?: [\w.-]+)?")
 
 
@@ -35,25 +36,30 @@ def header_in(head: list[str], name: str) -> Header | None:
         for index in filled
         for delimiter in (*(d for d in _DELIMITERS if d in head[index]), _ONE_COLUMN)
     ]
+    # Prose has commas too, so elsewhere than in a .csv it takes a line of bare names.
+    named = [h for h in candidates if h.columns[1:] and _is_names(h, head, h.line == filled[0])]
     for header in candidates:
         if "prompt" in map(str.lower, header.columns):
-            alone = header.delimiter == _ONE_COLUMN
-            if declared or (header.line == filled[0] if alone else _heads_rows(header, head)):
+            above = (h for h in named if h.line < header.line and _is_names(h, head, spaced=False))
+            if any(len([*filter(None, h.columns)]) == len(header.columns) for h in above):
+                break  # it is a row that holds the word
+            on_top = header.line == filled[0] and (header in named or not header.columns[1:])
+            if declared or on_top or (header in named and _heads_rows(header, head)):
                 return header
-    if not declared:  # prose has commas too, so it takes a first line of bare names
+    if not declared:
         candidates = [
             header
-            for header in candidates
-            if header.line == filled[0] and header.columns[1:] and _heads_rows(header, head)
-            if header.delimiter == "\t" or suffix != ".txt"
-            if all(map(_NAME.fullmatch, _cells(head[header.line], header.delimiter)))
+            for header in named
+            if header.line == filled[0] and _heads_rows(header, head)
+            if _USUAL.intersection(map(str.lower, header.columns))
+            or (suffix != ".txt" and _is_names(header, head, spaced=False))
         ]
     if not candidates:
         return None
     columns = max((header.columns for header in candidates), key=lambda c: len([*filter(None, c)]))
     raise ForerunError(
         f"{name} is a table with no column named prompt (it has {str(columns)[1:-1]:.300}"
-        "): name one so, or save a prompt per line as .txt"
+        "): name one so, or give a prompt per line as JSON Lines or, with no header, as .txt"
     )
 
 
@@ -91,11 +97,20 @@ def _cells(line: str, delimiter: str) -> list[str]:
         return []
 
 
+def _is_names(header: Header, head: list[str], spaced: bool) -> bool:
+    """Unless `spaced`, no name may follow a space, as the words of a sentence would."""
+    cells = _cells(head[header.line], header.delimiter)
+    names = [cell.strip() if spaced else cell.rstrip() for cell in cells]
+    return sum(map(bool, names)) >= min(2, len(names) - 1) and all(
+        map(_NAME.fullmatch, filter(None, names))
+    )
+
+
 def _heads_rows(header: Header, head: list[str]) -> bool:
-    """Whether its cells are short, and the next row has as many."""
+    """Whether the next row has as many cells."""
     below = (line + "\n" for line in head[header.line + 1 :] if line.strip())
     try:
         row = next(csv.reader(below, delimiter=header.delimiter), [])
     except csv.Error:  # a cell past the module's limit on size
         row = header.columns
-    return len(row) == len(header.columns) and all(len(c.split()) <= 4 for c in header.columns)
+    return len(row) == len(header.columns)

@@ -32,10 +32,16 @@ def encoding_of(start: bytes, name: str) -> str:
         if start.startswith(magic):
             raise ForerunError(f"{name} {problem}")
     encoding = json.detect_encoding(start)
-    # That takes one NUL for UTF-16 without a mark, which would have one in most characters.
-    if encoding.endswith(("-le", "-be")) and start[:64].count(0) < max(2, len(start[:64]) / 4):
-        return "utf-8"
-    return encoding
+    if start.count(0, 0, 4096) < 2 or not encoding.endswith(("-8", "-le", "-be")):
+        return "utf-8" if encoding.endswith(("-le", "-be")) else encoding
+    # A NUL does not make UTF-16. Its ASCII characters have one each, the line ends among them.
+    start = start[:4096]
+    for wide in (encoding,) if "32" in encoding else ("utf-16-le", "utf-16-be"):
+        text = start.decode(wide, "ignore")
+        ends, latin = text.count("\n"), sum(character.isascii() for character in text)
+        if 2 * latin > len(text) or (2 * ends > start.count(b"\n") and latin == start.count(0)):
+            return wide
+    return "utf-8"
 
 
 def stream_lines(stream: BinaryIO, name: str) -> Iterator[str]:

@@ -43,6 +43,11 @@ class Line:
     def decode(cls, text: str) -> "Line":
         return cls(*json.loads(text))
 
+    @property
+    def has_new_keys(self) -> bool:
+        """Whether it has keys that were skipped when format 1 was written."""
+        return bool(self.record.keys() & KEYS - _FORMAT_1_KEYS)
+
     def result(self, outcome: dict[str, Any]) -> dict[str, Any]:
         named = {"id": self.record["id"]} if "id" in self.record else {}
         result = {"line": self.number, **named, **outcome}

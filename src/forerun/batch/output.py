@@ -36,6 +36,7 @@ class Output:
         self._stamps = {n: f"{n}-{digest[:12]}-{options}" for n, digest in source.digests.items()}
         self._synced_at = time.monotonic()
         self._durable = False
+        self._misread: list[int] = []
         self._whole: int | None = None  # the bytes to keep, until the rest has been cut off
 
     def resume(self, source: Input) -> None:
@@ -50,6 +51,11 @@ class Output:
                 self._count(self._checked(text, next(expected, None)))
                 whole += len(text)
         self._whole, self._durable = whole, True
+        if self._misread:
+            log.warning(
+                f"{len(self._misread)} results in {self._name}, from line {self._misread[0]} on, "
+                "were made without keys such as system: name another output to redo them"
+            )
 
     def require_model(self, fingerprint: str) -> None:
         """Comes before any writing. It drops a last line that was cut short."""
@@ -105,7 +111,10 @@ class Output:
         if not (found and int(found[1]) in self._stamps):
             raise self._refusal("exists, and is not the output of a batch")
         if found[2].decode() != self._stamps[int(found[1])].split("-")[1]:
-            raise self._refusal("holds the results of another input, or the input has changed")
+            misread = ", or is a table that was read as lines" * (found[1] == b"1")
+            raise self._refusal(
+                f"holds the results of another input, or the input has changed{misread}"
+            )
         raise self._refusal("was written with other options")
 
     def _checked(self, text: bytes, expected: str | None) -> Result:
@@ -116,6 +125,8 @@ class Output:
                 model = found[4] and found[4].decode()
                 if self.model in (None, model) and (model is None) == (found[1] == b"1"):
                     self.model = model or None
+                    if not model and "error" not in result and Line.decode(expected).has_new_keys:
+                        self._misread.append(result["line"])
                     if self.date is None and "template_date" in result:
                         self.date = datetime.fromisoformat(result["template_date"])
                     return result

@@ -44,14 +44,17 @@ class Checkpoint:
         """Whether they are here already. By default, weights of any kind count."""
         return any(self._whole(stem) for kind in kinds or _WEIGHTS for stem in _WEIGHTS[kind])
 
-    def file(self, name: str) -> Path | None:
+    def file(self, name: str, needed: bool = True) -> Path | None:
         """A small file, or None if the checkpoint has no such file. Another program may have cached
-        only some files, so one that is not here counts as absent only once the hub has said so."""
+        only some files, so one that is not here counts as absent only once the hub has said so, or
+        if it is not `needed` and the hub cannot be reached."""
         path = self.folder / name
         if self.on_hub and not (path.is_file() or self._known_absent(name)):
             try:
                 found = _fetch(self.name, name, self.folder.name)
             except _UnreachableError as error:
+                if not needed:
+                    return None
                 raise ForerunError(
                     f"{self.name} is in the cache without {name}, and the hub cannot be reached to "
                     f"fetch it or to learn that there is none ({error.__cause__!s:.100}): connect "

@@ -76,8 +76,9 @@ def _estimate(name: str, subject: Any, arguments: list[Any]) -> int:
     if name in _PADDING:
         return size + max(numbers, default=0) * given
     if name in _INSERTING:
+        given = max(map(_size, arguments), default=1)
         parts = str(subject).count("\n") + 1 if name == "indent" and size < 2**22 else size
-        return size + parts * max([given, *numbers])
+        return size + parts * max([given, *(numbers if name in ("indent", "expandtabs") else ())])
     if name == "tojson":
         return size * max([1, *numbers, *(len(a) for a in arguments if isinstance(a, str))])
     if name == "replace" and len(arguments) > 1:

@@ -1,7 +1,6 @@
 """Where a model comes from: a checkpoint's files, or a transformers model that is already
 loaded."""
 
-import contextlib
 import os
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -12,7 +11,7 @@ from forerun.checkpoints.config import Config
 from forerun.checkpoints.hub import Checkpoint, locate
 from forerun.checkpoints.tensors import Tensors, tensor_from_torch
 from forerun.checkpoints.tokenizer import Tokenizer
-from forerun.errors import ForerunError
+from forerun.errors import ForerunError, log
 from forerun.textfiles import read_json_object
 
 
@@ -55,8 +54,15 @@ class Source:
             return Tokenizer.of(self.given_tokenizer)
         if self.checkpoint:
             return Tokenizer.read(*self.checkpoints)
-        with contextlib.suppress(ForerunError):  # a loaded model may say where it came from
-            return Tokenizer.read(locate(self.module.config.name_or_path))
+        # A loaded model may say where it came from.
+        if name := self.module.config.name_or_path:
+            commit = (
+                None if os.path.isdir(name) else getattr(self.module.config, "_commit_hash", None)
+            )
+            try:
+                return Tokenizer.read(locate(name, commit))
+            except ForerunError as error:
+                log.warning(f"going on without a tokenizer, unless you pass tokenizer=: {error}")
         return None
 
     def generation_config(self) -> Config:

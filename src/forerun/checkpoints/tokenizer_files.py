@@ -37,13 +37,9 @@ def read_settings(checkpoint: Checkpoint) -> dict[str, Any]:
     """The keys of tokenizer_config.json, with what the files beside it add."""
     path = checkpoint.file(_CONFIG)
     settings = read_json_object(path) if path else {}
-
-    def here_or_needed(name: str, key: str) -> bool:
-        return bool((checkpoint.folder / name).is_file() or not settings.get(key))
-
-    if here_or_needed(_SPECIAL_TOKENS, "eos_token") and (path := checkpoint.file(_SPECIAL_TOKENS)):
-        settings = read_json_object(path) | settings
-    if here_or_needed(_TEMPLATE, "chat_template") and (path := checkpoint.file(_TEMPLATE)):
+    if not settings.get("eos_token") and (path := checkpoint.file(_SPECIAL_TOKENS)):
+        settings = read_json_object(path) | {k: v for k, v in settings.items() if v is not None}
+    if path := checkpoint.file(_TEMPLATE, needed=not settings.get("chat_template")):
         settings["chat_template"] = read_text(path)
     return {key: value for key, value in settings.items() if value is not None}
 

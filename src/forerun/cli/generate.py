@@ -100,6 +100,8 @@ def _is_piped() -> bool:
         mode = os.fstat(sys.stdin.fileno()).st_mode
     except (AttributeError, OSError, ValueError):  # it is closed, or no real file
         return False
+    if stat.S_ISSOCK(mode):  # some programs pipe through one, and leave it open if they do not
+        return bool(select.select([sys.stdin], [], [], 0.2)[0])
     if stat.S_ISFIFO(mode) and not select.select([sys.stdin], [], [], _PATIENCE_S)[0]:
         note("waiting for the piped text: if there is none, add < /dev/null")
     return stat.S_ISFIFO(mode) or stat.S_ISREG(mode)

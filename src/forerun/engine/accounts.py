@@ -1,13 +1,14 @@
 """What each drafter costs and earns, and the one place that calls it."""
 
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from forerun.engine.draft import Draft
 from forerun.engine.drafter import Context, Drafter
 from forerun.errors import first_line, log
+from forerun.forks import forks_allowed
 
 T = TypeVar("T")
 
@@ -53,6 +54,8 @@ class Account:
     def __init__(self, index: int, drafter: Drafter) -> None:
         self.index = index
         self.drafter = drafter
+        ours = type(drafter).__module__.startswith("forerun.")
+        self._calling: Callable[[], Any] = nullcontext if ours else forks_allowed
         self.call_seconds = Timing(memory=12)
         self.read_seconds = Timing(memory=6)  # per token of backlog
         self.credit = 0.0  # seconds that may be spent on finding out whether it pays again
@@ -63,7 +66,8 @@ class Account:
     def guarded(self, context: Context, call: Callable[[], T]) -> T | None:
         """A drafter's fault costs that request its guesses, and nothing else."""
         try:
-            return call()
+            with self._calling():
+                return call()
         except (Exception, SystemExit) as error:
             self._serving[context] = False
             self._warn("failed", f"{type(error).__name__}: {first_line(error)}")
@@ -72,7 +76,7 @@ class Account:
     def propose(self, drafts: list[Draft]) -> None:
         """After a failed call, each request is asked for alone, to find those at fault."""
         if drafts[1:]:
-            with suppress(Exception, SystemExit):
+            with suppress(Exception, SystemExit), self._calling():
                 return self.drafter.propose(drafts)
         for draft in drafts:
             self.guarded(draft.context, partial(self.drafter.propose, [draft]))

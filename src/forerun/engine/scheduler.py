@@ -46,6 +46,10 @@ def schedule(
         # Equal chunks, since a short last one would read all the weights for a few rows.
         chunks = -(-job.to_prefill // budget)
         rows = -(-job.to_prefill // chunks)
+        if not target.model.shares_prefixes:  # an evicted reply is read as it was written
+            rows = min(
+                rows, max(1, job.context.prompt_length - len(job.context.tokens) + job.unread)
+            )
         prefilling.append((job, rows))
         job.prefill_passes += 1
         budget = budget - rows if chunks == 1 else 0

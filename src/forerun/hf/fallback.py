@@ -112,7 +112,10 @@ def _in_padding(
         return "position_ids of its own"
     # A window counts padding too, where the plug-in leaves it out.
     text = model.config.get_text_config(decoder=True)
-    windowed = {*get_layer_types_and_kwargs(text)[0]} != {"full_attention"}
+    kinds = {*get_layer_types_and_kwargs(text)[0]}
+    if "chunked_attention" in kinds and not mask.all():
+        return "padding, and attention in chunks"
+    windowed = kinds != {"full_attention"}
     gaps = (mask[:, :-1] & ~mask[:, 1:]).any()
     return "padding inside a row" if gaps and (windowed or hasattr(text, "window_size")) else None
 

@@ -113,7 +113,7 @@ class Assisted:
             model.device,
             model.dtype,
             model.config._attn_implementation,
-            model.config.vocab_size,
+            repr(model.config.to_dict()),
         )
         if model not in self._engines or self._engines[model][0] != setup:
             self._engines[model] = setup, self._new_engine(model)

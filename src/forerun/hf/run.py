@@ -16,7 +16,7 @@ from forerun.backends.prefixes import common_length
 from forerun.engine.events import Event
 from forerun.engine.job import Job, Request
 from forerun.engine.loop import Engine
-from forerun.forks import forks_wait
+from forerun.forks import forks_allowed, forks_wait
 from forerun.hf.caches import sequence_from
 from forerun.sampling.options import Options
 
@@ -43,6 +43,7 @@ class Run:
         self._temperature = float(config.temperature or 1.0) if config.do_sample else 0.0
         self._unfinished = torch.ones(len(input_ids), dtype=torch.bool, device=input_ids.device)
         self._failure: Exception | None = None
+        self._streamer: Any = None
         # As in transformers, a row that has stopped is padded only if there is an end token.
         ends = [
             criterion.eos_token_id for criterion in criteria if hasattr(criterion, "eos_token_id")
@@ -52,7 +53,7 @@ class Run:
         self.jobs = [self._job(row) for row in range(len(input_ids))]
 
     def finish(self, cache: Any, streamer: Any) -> None:
-        target = self._engine.target
+        target, self._streamer = self._engine.target, streamer
         for row, job in enumerate(self.jobs):
             self._engine.submit(job)
             if cache is not None and cache.get_seq_length():
@@ -64,8 +65,10 @@ class Run:
                 self._engine.step()
             if self._failure:
                 raise self._failure
-            while self._unfinished.any() and (column := self._next_column()) is not None:
-                self._append(column, streamer)
+            self._catch_up()
+            for job, unfinished in zip(self.jobs, self._unfinished.tolist(), strict=True):
+                if not unfinished and (self._pads or not self._unfinished.any()):
+                    self._engine.cancel(job)
 
     def read_padding(self) -> None:
         """transformers goes on feeding padding to a row that has ended, so that row's later scores
@@ -102,7 +105,7 @@ class Run:
             prompt,
             Options(max_tokens=limit, temperature=self._temperature, seed=seed),
             self._end_tokens,
-            processors=(partial(self._process, row, len(prompt)),),
+            processors=(partial(self._process_in_turn, row, len(prompt)),),
             before_release=partial(self._hold_cache, row),
         )
         return Job(request, self._listen, len(prompt) + limit)
@@ -113,6 +116,22 @@ class Run:
 
     def _hold_cache(self, row: int, sequence: Sequence) -> None:
         self.caches[row] = sequence.fork(len(sequence.tokens))
+
+    def _process_in_turn(
+        self, row: int, prompt_length: int, tokens: list[int], logits: Floats
+    ) -> Floats:
+        """A processor of the caller's own may share state with a criterion or a streamer. Only a
+        single row can have one, so there those see each token before the next is processed."""
+        with forks_allowed():
+            if len(self.jobs) == 1:
+                self._catch_up()
+                if not self._unfinished.any():
+                    return logits
+            return self._process(row, prompt_length, tokens, logits)
+
+    def _catch_up(self) -> None:
+        while self._unfinished.any() and (column := self._next_column()) is not None:
+            self._append(column)
 
     def _process(self, row: int, prompt_length: int, tokens: list[int], logits: Floats) -> Floats:
         config, reply = self._config, self._input_ids.new_tensor(tokens[prompt_length:])
@@ -142,16 +161,13 @@ class Run:
                 return None
         return column
 
-    def _append(self, column: list[int], streamer: Any) -> None:
+    def _append(self, column: list[int]) -> None:
         tokens = self.sequences.new_tensor(column)
         self.sequences = torch.cat([self.sequences, tokens[:, None]], dim=1)
-        if streamer is not None:
-            streamer.put(tokens.cpu())
+        if self._streamer is not None:
+            self._streamer.put(tokens.cpu())
         scores = tuple(self.scores[: self.sequences.shape[1] - self._input_ids.shape[1]])
         self._unfinished &= ~self._criteria(self.sequences, scores or None)
-        for job, unfinished in zip(self.jobs, self._unfinished.tolist(), strict=True):
-            if not unfinished and (self._pads or not self._unfinished.any()):
-                self._engine.cancel(job)
 
 
 def _for_row(processors: Any, row: int) -> Any:

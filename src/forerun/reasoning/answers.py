@@ -14,22 +14,27 @@ KINDS = ("auto", "number", "choice", "boxed", "whole")
 MAX_PATTERN_LENGTH = 1000
 
 _MARKUP = r"(?:[ \t*_:$€£~≈]|\\[$(\[]|\\text\w*\{)"
-_STATEMENT = r"(?i:\banswer(?: to [\w ]{1,30}?)?(?: is| was| would be| must be|\**:| =)|####)"
+_STATEMENT = r"(?i:\banswer(?: to [\w ]{1,30}?)?(?: is| would be| must be|\**:| =)|####)"
 _STATED_NUMBER = re.compile(
     rf"{_STATEMENT}(?:{_MARKUP}|\n(?!\s*\d+[.)] )|about|approximately|exactly|[a-z] =){{0,20}}"
 )
-_CALCULATION = re.compile(r"(?:[ \d.,$()+*/^\u00d7÷x-]|\\times|\\cdot|\\div){1,200}=[ $]*")
+_CLAUSE_END = re.compile(r"[.,;!?](?:\s|\Z)|\n|\b(?:since|because)\b|\Z")
+_GOES_ON = re.compile(
+    r"[^\d=]{0,30}?(?:[-+*/\u00d7÷]|\bx|\\times|\\cdot|\\div|plus|minus|times)[ $(]*\d"
+)
+_RESULT = re.compile(rf"(?:=|\bis\b|\bequals\b){_MARKUP}*")
 _LETTER = (
     r"\(?(?P<letter>[A-J])\b(?!['\u2019])(?!(?<=[AI]) (?!is\b|because\b|since\b|and\b|as\b)[a-z])"
 )
 _STATED_CHOICE = re.compile(
-    rf"(?:{_STATEMENT}|(?i:\b(?:correct|best|right) (?:option|choice|one)(?: is|:)))"
+    rf"(?:{_STATEMENT}|(?i:\b(?:correct|best|right) (?:option|choice|one)(?: is|:))"
+    r"|\bI(?: would)? (?:choose|pick|select))"
     rf"(?:{_MARKUP}|\n|(?i:option|choice)){{0,20}}{_LETTER}"
 )
 _AFFIRMED_CHOICE = re.compile(r"\b([A-J])\)?\**,? is (?:the )?(?:correct|right|best|answer)\b")
-_LEADING_CHOICE = re.compile(r"^\W*([A-J])(?:[).:]|\W*$)", re.MULTILINE)
+_LEADING_CHOICE = re.compile(r"^[^\w\n]*([A-J])(?:[).:]|[^\w\n]*$)", re.MULTILINE)
 _CHOICE = re.compile(
-    r"(?:\(([A-J])\)|(?i:option|choice)[:\s*]+([A-J])\b|^\W*([A-J])(?:[).:]|\W*\Z))"
+    r"(?:\(([A-J])\)|(?i:option|choice)[:\s*]+([A-J])\b|^[^\w\n]*([A-J])(?:[).:]|\W*\Z))"
     r"(?![^.,\n(]{0,60}\b(?:wrong|incorrect|false|is not|isn't)\b)",
     re.MULTILINE,
 )
@@ -95,8 +100,7 @@ class Finder:
             return _first(self._stated + implied, text)
         answer = _first(self._stated, text)
         # More digits, or the rest of a sum, may have been on their way.
-        open_ended = answer and re.fullmatch(r"[\d,/^:+*= -]*|\.(?<=\d\.)", text[answer.end :])
-        return None if open_ended else answer
+        return answer if answer and re.search(r"[.,;!?]\s|[})\n]", text[answer.end :]) else None
 
 
 def normalised(text: str, units: bool = False) -> str:
@@ -143,10 +147,20 @@ def _last_number(text: str) -> Answer | None:
 def _stated_number(text: str) -> Answer | None:
     """The last that is called the answer. If that is a calculation, its result is meant."""
     for statement in reversed(list(_STATED_NUMBER.finditer(text))):
-        at = statement.end()
-        while calculation := _CALCULATION.match(text, at):
-            at = calculation.end()
-        if found := QUANTITY.match(text, at):
+        if not (found := QUANTITY.match(text, statement.end())):
+            continue
+        end = next(_CLAUSE_END.finditer(text, found.end())).start()
+        if _GOES_ON.match(text, found.end(), end):
+            results = (
+                QUANTITY.match(text, r.end()) for r in _RESULT.finditer(text, found.end(), end)
+            )
+            if result := [*filter(None, results)][-1:]:
+                return _quantity(result[0])
+            continue
+        # A bare "Answer:" may open the working, as in "Answer: 20 people were on the bus."
+        is_label = ":" in statement[0] and " is" not in statement[0]
+        is_final = text[: statement.start()].lower().endswith("final ")
+        if is_final or not is_label or len(re.findall(r"[^\W\d]+", text[found.end() : end])) < 2:
             return _quantity(found)
     return None
 

@@ -23,6 +23,7 @@ _DECIMAL = rf"""(?:
 _POWER = r"(?:\^\{?\(?[-+\u2212]?\d{1,2}(?!\d)\)?\}?|[⁻]?[⁰¹²³⁴⁵⁶⁷⁸⁹]{1,2})"
 _SCALES = {"thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
 _ROOT = r"(?:\\sqrt\{\d{1,9}\}|√\d{1,9}|\\pi\b|π)"
+_TERM = rf"(?:\d{{0,9}}{_ROOT}|\d{{1,9}})"
 
 QUANTITY = re.compile(
     rf"""
@@ -31,15 +32,16 @@ QUANTITY = re.compile(
     (?P<minus> (?<![\w)}}]) [-\u2212] (?:\\?[$€£])? )?  # a hyphen after a word or a number is none
     (?: (?P<literal> \d{{4}}-\d\d-\d\d | \d{{1,4}}/\d\d?/\d{{2,4}} | \d{{1,9}}(?::\d{{1,9}}){{1,3}}
                    | \d{{0,9}}{_ROOT}(?:/\d{{1,9}})?
-                   | \\[dt]?frac\{{\d{{0,9}}{_ROOT}\}}\{{\d{{1,9}}\}} )
+                   | \\[dt]?frac(?=[^ ]{{0,30}}{_ROOT})\{{{_TERM}\}}\{{{_TERM}\}}{_ROOT}? )
+      | (?P<hours>\d{{1,9}})\ hours?,?\ (?:and\ )?(?P<minutes>[0-5]?\d)\ minutes?
       | (?: (?P<whole>\d{{1,30}})
             (?: [ \u00a0]? (?=\\[dt]?frac|[¼-¾⅐-⅞]) | (?:[ \u00a0]|\ and\ ) (?=\d\d?/\d) ) )?
         (?: \\[dt]?frac (?: \{{(?P<above>[-\u2212]?{_DECIMAL})\}} \{{(?P<below>{_DECIMAL})\}}
                         | (?P<short>\d\d) )
           | (?P<vulgar>[¼-¾⅐-⅞])
           | (?P<number>{_DECIMAL})
-            (?: /(?P<divisor>{_DECIMAL})
-              | [eE](?P<exponent>[-+\u2212]?\d{{1,2}})(?!\d)
+            (?: (?:/|\ /\ )(?P<divisor>{_DECIMAL})
+              | [eE](?P<exponent>[-+\u2212]?\d{{1,3}})(?!\d)
               | \ ?(?:[\u00d7x*·]|\\times|\\cdot)\ ?10(?P<tens>{_POWER})
               | (?P<power>{_POWER}) )?
         )
@@ -52,9 +54,12 @@ QUANTITY = re.compile(
 def value_of(found: re.Match[str]) -> str:
     """Of a match of QUANTITY. Times, dates and roots stay text."""
     sign = "-" if found["minus"] else ""
+    if found["hours"]:
+        return f"{int(found['hours'])}:{int(found['minutes']):02}"
     if literal := found["literal"]:
-        literal = re.sub(r"\\[dt]?frac\{(.+)\}\{(\d+)\}", r"\1/\2", literal).replace("\\pi", "π")
-        return sign + re.sub(r"^0(?=\d:)", "", re.sub(r"\\sqrt\{(\d+)\}", r"√\1", literal))
+        literal = re.sub(r"\\sqrt\{(\d+)\}", r"√\1", literal).replace("\\pi", "π")
+        literal = re.sub(r"\\[dt]?frac\{(.+)\}\{(.+)\}(.*)", r"\1\3/\2", literal)
+        return sign + re.sub(r"^0(?=\d:)|^1(?=[π√])", "", literal)
     try:
         number = _number(found) * (-1 if sign else 1)
         exact = number.denominator == 1 or Fraction(str(float(number))) != number

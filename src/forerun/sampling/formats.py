@@ -26,7 +26,6 @@ KEYWORDS = frozenset(
 
 # Where the shapes of OpenAI's, Anthropic's and llama.cpp's APIs keep a schema, or the next wrapper.
 _WRAPPERS = ("response_format", "json_schema", "schema", "function", "parameters", "input_schema")
-_WRAPPER_TYPES = ("json_schema", "json_object", "function")
 _LABELS = {"type", "name", "description", "strict"}
 
 
@@ -64,14 +63,19 @@ def format_of(response_format: Mapping[str, Any]) -> Format | None:
     while not _is_schema(given):
         strict = strict or given.get("strict") is True
         inner = [name for name in _WRAPPERS if isinstance(given.get(name), Mapping)]
-        unknown = {name for name, value in given.items() if value is not None} - _LABELS
+        # What may be a schema, in a place where it would not be enforced.
+        unknown = given.get("schema") is not None or (
+            given.get("type") != "text" and any(isinstance(v, Mapping) for v in given.values())
+        )
         if len(inner) == 1 and given.get("type") != "text":
             given = given[key := inner[0]]
         elif not given and key == "schema":
             break  # it allows any value
         elif not unknown and given.get("type") == "text":
             return None
-        elif not unknown and (given.get("type") == "json_object" or key == "json_schema"):
+        elif not unknown and (
+            given.get("type") == "json_object" or (key == "json_schema" and given.keys() <= _LABELS)
+        ):
             return Format(ANY_OBJECT)
         else:
             raise ForerunError(

@@ -120,7 +120,8 @@ def _refuse_the_unimplemented(config: Config) -> None:
     ).items():
         if config.get(key, idle) not in (idle, [], {}):
             raise ForerunError(
-                f"{key} is {config.get(key)!r:.40}, which Forerun does not implement: remove it"
+                f"{key} is {config.get(key)!r:.40}, which Forerun does not implement: remove it "
+                "there, or in a copy from `hf download --local-dir`"
             )
 
 

@@ -9,6 +9,7 @@ import json
 import math
 import re
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any
 from urllib.parse import unquote
 
@@ -22,6 +23,7 @@ _SETTINGS = {
     "key_separator": ": ",
     "json_allow_general_unicode_escapes": True,
 }
+_MOST_COMPILED = 2_000_000  # characters of schemas that writing one may have llguidance compile
 _BITS = 64  # of a rule's parameter, in which an object notes the keys that it has had
 
 _HEX = "[0-9a-fA-F]"
@@ -58,8 +60,12 @@ def json_rules(name: str, schema: Schema, option: str, ordered: bool, lenient: b
         if not lenient:
             raise ForerunError(f"{option} cannot be enforced: {fault}", option)
         schema = _enforceable(schema)
-    writer = _Writer(name, schema, ordered, lenient)
-    return "\n".join([f"{name}: {writer.rule(schema)}", *writer.lines])
+    with suppress(_TooIntricateError, RecursionError):
+        writer = _Writer(name, schema, ordered, lenient)
+        rules = "\n".join([f"{name}: {writer.rule(schema)}", *writer.lines])
+        if not _fault_in_rules(name, rules):
+            return rules
+    return f"{name}: {_compiled(schema, lenient)}"
 
 
 def answer_rules(name: str, answer: Format) -> str:
@@ -74,14 +80,19 @@ def reason_in(error: str) -> str:
 
 def _compiled(schema: Schema, lenient: bool) -> str:
     settings = _SETTINGS | {"lenient": lenient, "coerce_one_of": lenient}
+    if schema.keys() & {"pattern", "format"}:  # there \u could only spell a control character
+        settings["json_allowed_escapes"] = 'nrbtf\\"'
     return f"%json {json.dumps({**schema, 'x-guidance': settings})}"
 
 
 def _fault_in(schema: Schema, lenient: bool = True) -> str | None:
+    return _fault_in_rules("it", f"it: {_compiled(schema, lenient)}")
+
+
+def _fault_in_rules(name: str, rules: str) -> str | None:
     from llguidance import LLMatcher
 
-    grammar = f"start: it\nit: {_compiled(schema, lenient)}"
-    failed, messages = LLMatcher.validate_grammar_with_warnings(grammar)
+    failed, messages = LLMatcher.validate_grammar_with_warnings(f"start: {name}\n{rules}")
     return reason_in(messages[0]) if failed else None
 
 
@@ -148,6 +159,17 @@ def _resolved(root: Schema, reference: Any) -> Any:
     return found
 
 
+class _TooIntricateError(Exception):
+    """Such a schema is left to llguidance as a whole."""
+
+
+def _require_plain_references(schema: Schema) -> Schema:
+    """Only llguidance follows what these keywords make of a reference."""
+    if schema.get("$id") or schema.get("$anchor") or schema.get("$dynamicRef"):
+        raise _TooIntricateError
+    return schema
+
+
 class _Writer:
     """It is given only schemas that llguidance has accepted as a whole."""
 
@@ -156,8 +178,9 @@ class _Writer:
         self._prefix, self._root, self._ordered, self._lenient = prefix, root, ordered, lenient
         self._names: dict[str, str] = {}
         self._count = 0
-        # These change what a reference means, which only llguidance follows.
-        self._rebased = bool(re.search(r'"\$(anchor|dynamicRef)"|"\$ref": "[^#]', json.dumps(root)))
+        self._fits: dict[str, bool] = {}
+        self._budget = _MOST_COMPILED
+        _mapped({**root, "$id": None}, _require_plain_references)
 
     def rule(self, schema: Any) -> str:
         """The name of the rule for this schema."""
@@ -173,9 +196,8 @@ class _Writer:
         return f"{self._prefix}_{self._count}"
 
     def _body(self, schema: dict[str, Any]) -> str:
-        if self._rebased:
-            return _compiled(self._root, self._lenient)
-        if (options := self._options(schema)) is not None:
+        options = self._options(schema)
+        if options is not None and not all(option.keys() & {"const", "enum"} for option in options):
             return " | ".join(map(self.rule, options))
         kinds = schema.get("type", [*_OF_TYPE.keys() - {"integer"}])
         if not schema.keys() <= _WRITTEN_OUT or not self._all_satisfiable(schema):
@@ -202,7 +224,7 @@ class _Writer:
             if key not in schema:
                 continue
             rest = {other: value for other, value in schema.items() if other != key}
-            parts = [_resolved(self._root, schema[key])] if key == "$ref" else schema[key]
+            parts = [self._target(schema[key])] if key == "$ref" else schema[key]
             groups = [[rest, *parts]] if key == "allOf" else [[rest, part] for part in parts]
             merged = [self._merged(group) for group in groups]
             return None if None in merged or not all(map(self._satisfiable, merged)) else merged
@@ -219,21 +241,35 @@ class _Writer:
         for key, value in (item for part in parts for item in part.items() if item[0] in KEYWORDS):
             if key == "required":
                 merged[key] = [*merged.get(key, ()), *value]
-            elif key == "properties" and not value.keys() & merged.get(key, {}).keys():
-                merged[key] = {**merged.get(key, {}), **value}
+            elif key == "properties":
+                known = merged.get(key, {})
+                both = {k: {"allOf": [known[k], value[k]]} for k in value if k in known}
+                merged[key] = {**known, **value, **both}
             elif merged.setdefault(key, value) != value:
                 return None
-        same_keys = all(part.get("properties") == merged.get("properties") for part in closed)
-        return merged if same_keys else None
+        # These two keywords apply to what their own part has not listed.
+        listing = ("properties", "patternProperties")
+        same_keys = all(
+            {*part.get(k, ())} == {*merged.get(k, ())} for part in closed for k in listing
+        )
+        same_places = all(
+            p.get("prefixItems") == merged.get("prefixItems") for p in parts if "items" in p
+        )
+        return merged if same_keys and same_places else None
 
     def _followed(self, part: Any) -> Any:
         is_reference = isinstance(part, Mapping) and part.keys() & KEYWORDS == {"$ref"}
-        return _resolved(self._root, part["$ref"]) if is_reference else part
+        return self._target(part["$ref"]) if is_reference else part
+
+    def _target(self, reference: Any) -> Any:
+        if not isinstance(target := _resolved(self._root, reference), Mapping | bool):
+            raise _TooIntricateError
+        return target
 
     def _all_satisfiable(self, schema: dict[str, Any]) -> bool:
         """llguidance leaves out a part that nothing fits, where a rule for it would be an error."""
         kinds, extra = schema.get("type"), schema.get("additionalProperties", True)
-        parts = [*schema.get("properties", {}).values(), *schema.get("prefixItems", ())]
+        parts = [*schema.get("prefixItems", ())]
         parts += [part for part in (extra, schema.get("items", True)) if part is not False]
         if not isinstance(kinds, str):
             parts += [{**schema, "type": kind} for kind in kinds or (_OF_TYPE if schema else ())]
@@ -242,23 +278,43 @@ class _Writer:
     def _satisfiable(self, schema: Any) -> bool:
         if not isinstance(schema, Mapping):
             return schema is True
-        trivial = schema.keys() & KEYWORDS <= {"type"} and isinstance(schema.get("type", ""), str)
-        return trivial or not _fault_in(self._standalone(schema), self._lenient)
+        schema = {key: value for key, value in schema.items() if key in KEYWORDS}
+        if schema.keys() <= {"type"} and isinstance(schema.get("type", ""), str):
+            return True
+        if (key := json.dumps(schema)) not in self._fits:
+            self._fits[key] = not _fault_in(self._standalone(schema), self._lenient)
+        return self._fits[key]
 
     def _delegated(self, schema: Schema) -> str:
         return _compiled(self._standalone(schema), self._lenient)
 
     def _standalone(self, schema: Schema) -> Schema:
-        """With a copy of the root, if it refers to that."""
+        """With a copy of each schema that it refers to."""
+        numbers: dict[str, int] = {}
+        targets = [schema]
 
         def moved(inner: Schema) -> Schema:
-            reference = inner.get("$ref")
-            own = {key: value for key, value in inner.items() if key not in ("$id", "$schema")}
-            return own | ({"$ref": f"#/$defs/root{reference[1:]}"} if reference else {})
+            own = {k: v for k, v in inner.items() if k not in ("$id", "$defs", "definitions")}
+            if (reference := inner.get("$ref")) is not None:
+                target = self._target(reference)
+                if numbers.setdefault(reference, len(targets)) == len(targets):
+                    targets.append(target)
+                own["$ref"] = f"#/$defs/{numbers[reference]}"
+            return own
 
-        if '"$ref"' not in json.dumps(schema):
-            return schema
-        return {**_mapped(schema, moved), "$defs": {"root": _mapped(self._root, moved)}}
+        copies = []
+        for target in targets:  # which grows meanwhile
+            own = (
+                {k: v for k, v in target.items() if k in KEYWORDS}
+                if isinstance(target, Mapping)
+                else target
+            )
+            copies.append(_mapped(own, moved))
+        whole = {**copies[0], "$defs": {str(n): copy for n, copy in enumerate(copies) if n}}
+        self._budget -= len(json.dumps(whole))
+        if self._budget < 0:
+            raise _TooIntricateError
+        return whole
 
     def _array(self, schema: dict[str, Any]) -> str:
         first, item = schema.get("prefixItems", []), schema.get("items", True)
@@ -286,7 +342,8 @@ class _Writer:
             )
             for key in properties
         }
-        members = {k: f'({spellings[k]}) ": " {self.rule(v)}' for k, v in properties.items()}
+        fitting = {key: value for key, value in properties.items() if self._satisfiable(value)}
+        members = {k: f'({spellings[k]}) ": " {self.rule(v)}' for k, v in fitting.items()}
         other = None
         if extra is not False:
             name = self._new_name().upper()
@@ -294,11 +351,12 @@ class _Writer:
             self.lines.append(f'{name}: /"{_KEY_CHARACTER if listed else _CHARACTER}*"/{listed}')
             other = f'{name} ": " {self.rule(extra)}'
         fewest = schema.get("minProperties", 0)
-        if fewest > max(len(required), int(bool(members) and not self._ordered)):
+        counts = not self._ordered and fewest <= len(members) <= _BITS
+        if fewest > len(required) and not counts:
             return self._delegated(schema)
         if self._ordered or not members or len(required) > _BITS:
             return self._in_order(members, required, other)
-        return self._in_any_order(members, required, other, may_be_empty=not fewest)
+        return self._in_any_order(members, required, other, int(fewest))
 
     def _in_order(self, members: dict[str, str], required: set[str], other: str | None) -> str:
         """Two rules for each place: one for when a member has come before it, and one for none."""
@@ -313,17 +371,18 @@ class _Writer:
         return f'"{{" {first} "}}"'
 
     def _in_any_order(
-        self, members: dict[str, str], required: set[str], other: str | None, may_be_empty: bool
+        self, members: dict[str, str], required: set[str], other: str | None, fewest: int
     ) -> str:
         """Unlisted keys wait for the required ones, or a small model might never get to those."""
         first, rest = self._new_name(), self._new_name()
-        complete = f" %if is_ones([0:{len(required)}])" if required else ""
+        needs = f"is_ones([0:{len(required)}])" if required else "true"
+        complete = f" %if and({needs}, bit_count_ge(_, {fewest}))"
         ways = [(other, "_", complete)] if other else []
         for bit, key in enumerate(sorted(members, key=lambda key: key not in required)):
             noted = f"set_bit({bit})", f" %if bit_clear({bit})"
             ways.append((members[key], *(noted if bit < _BITS else ("_", ""))))
         for name, lead in ((first, ""), (rest, '", " ')):
             steps = [f"{lead}{member} {rest}::{state}{when}" for member, state, when in ways]
-            steps += [f'"}}"{complete}'] if lead or may_be_empty else []
+            steps.append(f'"}}"{complete}')
             self.lines.append(f"{name}::_ : " + "\n | ".join(steps))
         return f'"{{" {first}::0'

@@ -119,7 +119,8 @@ def _best(logits: Floats) -> int:
     ids, values = _native.top_k(logits, 1)
     if not math.isfinite(values[0]):
         raise ForerunError(
-            "no token has a finite score: the checkpoint is damaged, or every token is forbidden"
+            "no token has a finite score: the checkpoint is damaged, or every token is forbidden "
+            "by logit_bias, a schema or the model's generation_config.json"
         )
     return int(ids[0])
 

@@ -42,7 +42,7 @@ class Folder:
             ):
                 raise ForerunError(
                     f"{folder} is not empty, and {self.work} holds no training run: "
-                    "choose a new --out"
+                    "choose a new --out, or move the head's run there"
                 )
         self.out.mkdir(parents=True, exist_ok=True)
         with _locked(self.out), _locked(work if work.exists() else None):
@@ -67,7 +67,7 @@ class Folder:
         ):
             raise ForerunError(
                 f"{work} holds a run with another {other} ({earlier.get(other)!s:.80}): "
-                "choose a new --out"
+                "choose a new --out, or delete both folders"
             )
         if earlier["format"] == 1:
             same = all(map(from_target, sorted(work.glob("replies-*.safetensors"))[:1]))
@@ -76,7 +76,7 @@ class Folder:
         if not same:
             raise ForerunError(
                 f"{work} holds a run on other weights than {run['model']} has now: choose a new "
-                "--out, or give the weights and --weights that it had"
+                "--out, delete both folders, or give the weights and --weights that it had"
             )
 
     def _require_own_head(self, head_config: dict[str, Any]) -> None:

@@ -34,6 +34,7 @@ _SAVE_EVERY_S = 30
 _SHARD_BYTES = 256 << 20
 _MOST_EPOCHS = 8
 _EVALUATIONS = 5
+_MOST_SURPRISE = 1.5  # nats per token, beyond the entropy
 _MOST_STATE_ERROR = 0.05  # what another machine's rounding can explain
 
 
@@ -96,15 +97,19 @@ class _Run:
         corpus, model = Corpus([shard]), self._target.model
         for text in [*corpus.training, *corpus.held_out][:1]:
             tokens, sequence = text.tokens[:-1].tolist(), model.new_sequence()
-            if max(tokens) >= model.vocab_size or len(tokens) > model.context_length:
+            reply = text.tokens[text.prompt_length :]
+            if text.tokens.max() >= model.vocab_size or len(tokens) > model.context_length:
                 return False
-            (output,) = model.forward([Rows.chain(sequence, tokens, 1)], (FINAL,))
+            (output,) = model.forward([Rows.chain(sequence, tokens, len(reply))], (FINAL,))
             sequence.release()
             found, stored = torch.from_numpy(output.states[FINAL]), text.states[:, -model.width :]
             if found.shape != stored.shape:
                 return False
             errors = (found - stored).norm(dim=1) / found.norm(dim=1)
-            return bool(errors.median() < _MOST_STATE_ERROR)
+            # The states say nothing of the output layer, but the reply was drawn from it.
+            scores = torch.distributions.Categorical(logits=torch.from_numpy(output.logits))
+            surprise = (-scores.log_prob(reply) - scores.entropy()).mean()
+            return bool(errors.median() < _MOST_STATE_ERROR and surprise < _MOST_SURPRISE)
         return True
 
     def write_replies(self, prompts: list[Prompt] | None) -> Corpus:

@@ -7,10 +7,12 @@ to do so counts as safe.
 
 import functools
 import inspect
+import sys
 from collections.abc import Iterator
 from typing import Any
 
 import torch
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 # peft's kinds of adapter that act on each token by itself.
 _TOKENWISE = (
@@ -24,6 +26,8 @@ _KNOWN = (
     *(f"peft.tuners.{kind}." for kind in (*_TOKENWISE, "lycoris_utils")),
 )
 _ATTENTION = ("eager", "sdpa", "flex_attention", *(f"flash_attention_{n}" for n in (2, 3, 4)))
+_HELPERS = ("apply_rotary_pos_emb", "rotate_half", "eager_attention_forward", "repeat_kv")
+_SHAPED_BY_THE_PASS = ("doge", "moshi")
 _FIXED_ROPE = ("default", "linear", "yarn", "llama3", "proportional")
 
 
@@ -46,8 +50,16 @@ def hazard_in(model: Any) -> str | None:
         if module.training and _is_random_or_uncached(module):
             return f"dropout or checkpointing in {place}, which model.eval() switches off"
     config = model.config.get_text_config(decoder=True)
-    if config._attn_implementation not in _ATTENTION:
-        return f"the attention implementation {config._attn_implementation}"
+    attention = config._attn_implementation
+    registered = ALL_ATTENTION_FUNCTIONS.get(attention, torch.nn.Module.forward)
+    if attention not in _ATTENTION or not _is_known(registered):
+        return f"an attention function of its own, as {attention}"
+    if config.model_type in _SHAPED_BY_THE_PASS:
+        return f"the attention of {config.model_type}, which depends on the shape of a pass"
+    for home in {type(module).__module__ for module in model.modules()}:
+        helpers = (getattr(sys.modules.get(home), name, None) for name in _HELPERS)
+        if not all(_is_known(helper) for helper in helpers if inspect.isfunction(helper)):
+            return f"a patched function in {home}"
     kinds = {rope.get("rope_type", "default") for rope in _ropes(config)}
     unknown = kinds - {*_FIXED_ROPE, "dynamic", "longrope"}
     return f"the RoPE type {min(unknown)}" if unknown else None

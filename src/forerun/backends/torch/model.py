@@ -29,6 +29,7 @@ from forerun.checkpoints.tensors import Tensor, tensor_from_torch
 from forerun.errors import ForerunError
 
 _NAMES = {torch.float32: "f32", torch.float16: "f16", torch.bfloat16: "bf16"}
+_PEFT_STATE = ("_active_adapter", "_disable_adapters", "merged_adapters", "scaling")
 _UNLIMITED_CONTEXT = 32768  # for models that state none
 
 
@@ -51,15 +52,16 @@ class TorchModel(Model):
         )
         self.prefill_rows, self.busy_rows = (512, 32) if self.device.type == "cpu" else (1024, 64)
         base = module.get_base_model() if hasattr(module, "get_base_model") else module
-        self._picks_rows = "logits_to_keep" in inspect.signature(base.forward).parameters
+        self._parameters = inspect.signature(base.forward).parameters.keys()
+        self._picks_rows = "logits_to_keep" in self._parameters
 
     def tables(self) -> tuple[Tensor, Tensor]:
         embedding, output = self.module.get_input_embeddings(), self.module.get_output_embeddings()
         return tensor_from_torch(embedding.weight), tensor_from_torch(output.weight)
 
     def version(self) -> Hashable:
-        """No flag tells of every change to weights or adapters, but a probe's logits tell of most,
-        and the counters of writes tell of the rest."""
+        """No flag tells of every change to weights or adapters, but a probe's logits tell of most.
+        The rest is for changes to tokens or experts that the probe does not meet."""
         if not self.watched or self.hazard:
             return None
         if hazard := hazard_in(self.module):
@@ -70,7 +72,9 @@ class TorchModel(Model):
         finally:
             sequence.release()
         writes = [(p.data_ptr(), p.is_inference() or p._version) for p in self.module.parameters()]
-        return logits.tobytes(), tuple(writes)
+        rows = to_host(self.module.get_input_embeddings().weight.sum(1))
+        adapters = [[vars(m).get(name) for name in _PEFT_STATE] for m in self.module.modules()]
+        return logits.tobytes(), rows.tobytes(), tuple(writes), repr(adapters)
 
     def is_close(self, found: Floats, expected: Floats) -> bool:
         tolerance = 1e-3 if self.weights == "f32" else 0.15
@@ -179,7 +183,8 @@ class ChainSequence(Sequence):
         self.cache = cache
 
     def _keep(self, path: list[int]) -> None:
-        self.cache.crop(len(path) - len(self.pending))
+        if len(path) < len(self.pending):
+            self.cache.crop(len(path) - len(self.pending))
 
     def fork(self, length: int) -> "ChainSequence":
         fork = ChainSequence(self.tokens[:length], DynamicCache())
@@ -206,12 +211,13 @@ class ChainSequence(Sequence):
 
 
 class ChainModel(TorchModel):
-    """Makes its own masks and positions, so each sequence needs a call to itself."""
+    """Makes its own masks, so each sequence needs a call to itself."""
 
     takes_trees = False
 
     def new_sequence(self) -> ChainSequence:
-        return ChainSequence([], DynamicCache())  # with no config, it keeps every row
+        # With no config it keeps every row, so that any can be rolled back.
+        return ChainSequence([], DynamicCache(config=self._config if self.hazard else None))
 
     def run_plainly(self, hazard: str) -> None:
         """From here on it gets a whole prompt in one call, and then a token at a time."""
@@ -235,7 +241,11 @@ class ChainModel(TorchModel):
             assert isinstance(rows.sequence, ChainSequence)
             tokens = torch.tensor(rows.tokens, device=self.device)
             wanted = torch.arange(len(tokens) - rows.wanted, len(tokens), device=self.device)
-            outputs.append(Output(*self._run(tokens, wanted, taps, cache=rows.sequence.cache)))
+            inputs: dict[str, Any] = {"cache": rows.sequence.cache}
+            if "position_ids" in self._parameters:  # as `generate` does: RoBERTa's own start at 2
+                start = len(rows.sequence.tokens) + len(rows.sequence.pending)
+                inputs["position_ids"] = torch.arange(len(tokens), device=self.device)[None] + start
+            outputs.append(Output(*self._run(tokens, wanted, taps, **inputs)))
         return outputs
 
 
