@@ -222,3 +222,8 @@ class Coverage(Counter):
 
     def check(self):
         assert min(self[kind] for kind in ("accepted", "rejected", "later child")) > 0, self
+
+
+def slow(*values):
+    """A further case of a test, left to `make test-full`."""
+    return pytest.param(*values, marks=pytest.mark.slow)

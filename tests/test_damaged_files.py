@@ -9,7 +9,7 @@ import pytest
 import safetensors.numpy
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import shared_data
+from support import shared_data, slow
 
 import forerun
 
@@ -131,7 +131,12 @@ def damage_and_run(files, config, tensors, **options):
 
 
 @pytest.mark.parametrize(
-    "kind", ["mlp-untied", "mlp-tied-scaled", "medusa", "eagle1", "eagle3", "eagle3-speculators"]
+    "kind",
+    [
+        "mlp-untied",
+        "eagle3",
+        *map(slow, ["mlp-tied-scaled", "medusa", "eagle1", "eagle3-speculators"]),
+    ],
 )
 def test_any_damage_to_a_head(tmp_path, kind):
     heads = shared_data("heads")

@@ -132,6 +132,7 @@ def test_one_request_does_not_ruin_the_next(gpt2):
     assert passes(used) <= passes(eager(gpt2, LookupDrafter(), rows=16)) + 2 <= 12
 
 
+@pytest.mark.slow
 def test_a_prediction_saves_passes_and_changes_nothing(gpt2):
     options = {"max_tokens": 120, "seed": 4, "temperature": 1.0}
     plain = eager(gpt2).generate("Once", **options)

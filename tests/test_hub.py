@@ -9,7 +9,7 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
-from support import save_tiny, tiny_model, with_tokenizer
+from support import save_tiny, slow, tiny_model, with_tokenizer
 
 from forerun.checkpoints.config import Config
 from forerun.checkpoints.pairs import draft_for
@@ -135,7 +135,7 @@ def test_what_another_program_left_out_of_the_cache(hub, generate, tmp_path, mis
     ("changes", "options"),
     [
         ({"model_type": "mamba"}, []),
-        ({"model_type": "bert", "architectures": ["BertForMaskedLM"]}, []),
+        slow({"model_type": "bert", "architectures": ["BertForMaskedLM"]}, []),
         ({"model_type": "mamba"}, ["--model=our/tiny", "--juror=our/odd"]),
         ({"model_type": "mlp_speculator", "emb_dim": 8}, ["--model=TINY", "--draft=our/odd"]),
     ],

@@ -1,5 +1,5 @@
 import pytest
-from support import DISTILGPT2, SMOL
+from support import DISTILGPT2, SMOL, slow
 
 from forerun.loading import load_target
 
@@ -10,7 +10,7 @@ PROMPTS = {
 }
 
 
-@pytest.fixture(scope="module", params=["native", "torch"])
+@pytest.fixture(scope="module", params=["native", slow("torch")])
 def llm(request):
     target = load_target(SMOL, "f32", backend=request.param)
     return target.with_draft(DISTILGPT2, "f32", draft_tokens=4)

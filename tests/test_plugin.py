@@ -6,7 +6,7 @@ import weakref
 import pytest
 import torch
 import transformers
-from support import DISTILGPT2, GPT2, ROOT, SMOL, random_ids, tiny_model
+from support import DISTILGPT2, GPT2, ROOT, SMOL, random_ids, slow, tiny_model
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import forerun
@@ -70,7 +70,7 @@ def test_greedy_output_on_many_architectures(family):
     assert plugin._engine(model).target.model.takes_trees == takes_trees
 
 
-@pytest.mark.parametrize(("name", "draft"), [(SMOL, "auto"), (GPT2, DISTILGPT2)])
+@pytest.mark.parametrize(("name", "draft"), [(SMOL, "auto"), slow(GPT2, DISTILGPT2)])
 @pytest.mark.usefixtures("always_drafting")
 def test_greedy_output_on_real_models(name, draft):
     model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import logits_of, random_ids, save_tiny
+from support import logits_of, random_ids, save_tiny, slow
 
 from forerun import _native
 from forerun.backends.model import Rows
@@ -62,8 +62,14 @@ def decoded(model, tokens):
     return output.logits[0]
 
 
-@pytest.mark.parametrize("weights", ["f32", "stored", "bf16", "int8", "int4"])
-@pytest.mark.parametrize("kernels", _native.instruction_sets())
+@pytest.mark.parametrize(
+    ("kernels", "weights"),
+    [
+        slow(kernels, weights) if kernels == "portable" and weights != "f32" else (kernels, weights)
+        for kernels in _native.instruction_sets()
+        for weights in ("f32", "stored", "bf16", "int8", "int4")
+    ],
+)
 def test_any_pass_equals_plain_decoding(folders, kernels, weights, monkeypatch):
     monkeypatch.setenv("FORERUN_KERNELS", kernels)
     models = {

@@ -10,7 +10,7 @@ import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.stats import chi2
-from support import eager, logits_of, save_tiny
+from support import eager, logits_of, save_tiny, slow
 
 from forerun import ForerunError, _native
 from forerun.drafters.lookup import LookupDrafter
@@ -73,17 +73,17 @@ def goodness_of_fit(toys, drafter, **options):
     return chi2.sf(statistic, len(observed) - 1)
 
 
-@pytest.mark.parametrize("top_p", [1.0, 0.8])
+@pytest.mark.parametrize("top_p", [slow(1.0), 0.8])
 def test_exact_is_unbiased(toys, top_p):
     assert goodness_of_fit(toys, "model", temperature=1.3, top_p=top_p, top_k=0) > 1e-4
 
 
-@pytest.mark.parametrize("drafter", ["model", "lookup", "recycle"])
+@pytest.mark.parametrize("drafter", ["model", "lookup", slow("recycle")])
 def test_rejection_is_unbiased(toys, drafter):
     assert goodness_of_fit(toys, drafter, temperature=0.7, top_p=0.8, accept="rejection") > 1e-4
 
 
-@pytest.mark.parametrize("rule", ["threshold", "typical"])
+@pytest.mark.parametrize("rule", ["threshold", slow("typical")])
 def test_lossy_rules_fail_that_test_and_say_so(toys, rule, caplog):
     assert goodness_of_fit(toys, "model", temperature=0.7, top_p=0.8, accept=rule) < 1e-4
     assert ["lossy" in message for message in caplog.messages] == [True]

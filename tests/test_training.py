@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import safetensors.torch
 import torch
-from support import SMOL, tiny_model
+from support import SMOL, slow, tiny_model
 
 import forerun
 from forerun.backends.model import Rows
@@ -96,7 +96,7 @@ def test_training_unrolls_a_head_as_decoding_does(target, tmp_path, kind, monkey
     np.testing.assert_allclose(drafted[:3], scored, atol=0.1 * float(scored[0].std()))
 
 
-@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
+@pytest.mark.parametrize("how", [slow(signal.SIGINT), signal.SIGKILL])
 def test_a_run_resumes(run, target, tmp_path, how):
     arguments = ["train", "mlp", "--model", target, "--out", tmp_path / "head", "--minutes=0.2"]
     command = [sys.executable, "-m", "forerun", *arguments]
@@ -140,6 +140,7 @@ def test_prompts_from_a_file_are_split_for_holding_out(target, tmp_path, caplog)
     ]
 
 
+@pytest.mark.slow
 def test_a_chat_model_writes_its_own_prompts():
     loaded = load_target(SMOL, "int8")
     stream = Replies(loaded, (-1,), 0).write(None)
