@@ -1,6 +1,7 @@
 """When the cache is full, requests wait or are computed again, and their texts stay the same."""
 
 import pytest
+from serving import serving
 from support import eager, engine_of, random_ids, shared_data
 
 import forerun
@@ -80,3 +81,15 @@ def test_pages_stay_within_the_budget(tiny_folder):
 def test_a_request_larger_than_the_budget_runs_alone(tiny_folder):
     llm = forerun.load(tiny_folder, cache_mb=1e-6)
     assert [reply.stats.tokens for reply in llm.generate_many(RECORDS, max_tokens=9)] == [9] * 6
+
+
+@pytest.mark.parametrize(("fill_cache", "kept"), [(False, 32), (True, 60)])
+def test_a_server_fills_only_a_budget_that_was_chosen(tiny, monkeypatch, fill_cache, kept):
+    monkeypatch.setattr("forerun.server.app._IDLE_BYTES", 0)  # a tiny model would never reach it
+    with serving(eager(tiny), fill_cache=fill_cache) as served:
+        sizes = []
+        for n in range(60):
+            served.complete([n + 1, *random_ids(500, n)], max_tokens=1)
+            service_of(served.llm).worker.wait()
+            sizes.append(served.metrics()["forerun_cache_bytes"])
+    assert sizes[-1] / sizes[0] == pytest.approx(kept, abs=0.5)

@@ -34,6 +34,7 @@ class PrefixCache:
 
     def __init__(self, model: Model) -> None:
         self.idle_bytes: float = IDLE_BYTES
+        self.idle_multiple = 0  # that limit rises to this many times the largest finished sequence
         self._model = model
         self._live: dict[Sequence, Hashable] = {}  # None, if it must not be reused
         self._idle: dict[Sequence, Hashable] = {}  # the next to give up pages first
@@ -66,6 +67,7 @@ class PrefixCache:
         if origin is None or not reusable or not sequence.tokens:
             return sequence.release()
         sequence.keep([])
+        self.idle_bytes = max(self.idle_bytes, self.idle_multiple * self._size(sequence))
         self.fit(self.idle_bytes, spared=self._keep(sequence, origin))
 
     def clear(self) -> bool:

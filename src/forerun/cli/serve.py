@@ -58,7 +58,8 @@ def serve(
         if not (keys or no_api_key or (is_local and not {"*", "null"} & {*origins})):
             keys = [f"fr-{secrets.token_hex(24)}"]
             note(f"Others can reach this server, so it has made an API key: {keys[0]}", style="")
-        app = make_app(llm, loading.get("model", DEFAULT_MODEL), max_queue, keys, origins)
+        name = loading.get("model", DEFAULT_MODEL)
+        app = make_app(llm, name, max_queue, keys, origins, fill_cache="cache_mb" in loading)
         listener.listen()
         url = listening.url_of(listener)
         note(f"The page is at {url} and the API at {url}/v1", style="")

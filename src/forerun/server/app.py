@@ -21,6 +21,10 @@ from forerun.server.guard import Guard
 from forerun.server.metrics import Metrics
 from forerun.server.orders import chat_order, completion_order
 
+# Many conversations take turns, so a server keeps more of them than the library does. It fills
+# the whole budget only if the user chose it: the default one is half of the machine's memory.
+_IDLE_BYTES, _IDLE_MULTIPLE = 1 << 30, 32
+
 _SCHEMA = "#/components/schemas/{model}"
 _PAGE = {
     "/": ("index.html", "text/html"),
@@ -34,11 +38,17 @@ _PAGE_HEADERS = {
 
 
 def make_app(
-    llm: LLM, model: str, max_queue: int, api_keys: Sequence[str] = (), origins: Sequence[str] = ()
+    llm: LLM,
+    model: str,
+    max_queue: int,
+    api_keys: Sequence[str] = (),
+    origins: Sequence[str] = (),
+    fill_cache: bool = False,
 ) -> FastAPI:
     service = service_of(llm)
-    # Many conversations take turns, so finished ones may fill what the budget has to spare.
-    service.engine.target.sequences.idle_bytes = math.inf
+    sequences = service.engine.target.sequences
+    sequences.idle_bytes = math.inf if fill_cache else _IDLE_BYTES
+    sequences.idle_multiple = _IDLE_MULTIPLE
     desk = Desk(service, model, Metrics(service.engine), max_queue)
     card = {"id": model, "object": "model", "created": int(time.time()), "owned_by": "forerun"}
     app = FastAPI(title="Forerun", version=version("forerun"), docs_url=None, redoc_url=None)
