@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, cast
 
 from forerun.errors import ForerunError
+from forerun.messages import MAX_DEPTH
 from forerun.prompts import Prompt
 from forerun.sampling.options import Options
 from forerun.tables import HEAD_LINES, header_in, rows_in
@@ -17,7 +18,6 @@ from forerun.textfiles import MAX_BYTES, deeper_than, is_broken, not_text, parse
 
 Record = Mapping[str, Any]
 
-MAX_DEPTH = 128
 PROMPT_KEYS = ("prompt", "messages", "turns", "input")
 SYSTEM_KEYS = ("system", "system_prompt", "system_message", "instructions")
 

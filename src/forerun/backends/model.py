@@ -71,6 +71,11 @@ class Output:
     members: list[Floats] = field(default_factory=list)  # a jury's: each member's logits
 
 
+def probe_tokens(vocab_size: int) -> list[int]:
+    """A short text from all over the vocabulary, for trying a model out."""
+    return [vocab_size * seventh // 7 for seventh in range(1, 7)]
+
+
 def split_outputs(batch: list[Rows], logits: Floats, states: Mapping[int, Floats]) -> list[Output]:
     """From tables that hold all sequences' rows end to end."""
     outputs, row, wanted = [], 0, 0
@@ -149,6 +154,7 @@ class Model(ABC):
         self.backend, self.bytes_per_token = other.backend, other.bytes_per_token
         self.takes_trees, self.prefill_rows = other.takes_trees, other.prefill_rows
         self.busy_rows, self.page_tokens = other.busy_rows, other.page_tokens
+        self.takes_guesses, self.shares_prefixes = other.takes_guesses, other.shares_prefixes
 
     def tables(self) -> tuple[Tensor, Tensor]:
         """The embedding and output matrices, of a model that shows its hidden states."""

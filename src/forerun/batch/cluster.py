@@ -6,7 +6,7 @@ import os
 import site
 import tempfile
 from collections.abc import Callable, Generator, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
@@ -79,9 +79,7 @@ def _connected(address: str) -> Iterator[Any]:
     import ray.data
 
     settings = {"include_dashboard": False} if address == "local" else {}
-    with ExitStack() as stack:
-        if address == "local":
-            stack.enter_context(_private_home())
+    with _private_home() if address == "local" else nullcontext():
         try:
             ray.init(address, logging_level=logging.ERROR, log_to_driver=False, **settings)
         except (OSError, ValueError, RuntimeError) as error:

@@ -120,12 +120,12 @@ class Output:
     def _checked(self, text: bytes, expected: str | None) -> Result:
         with suppress(ValueError, KeyError, TypeError):
             result: Result = json.loads(text)
-            found = _STAMP.match(text)
-            if expected and found and result["line"] == Line.decode(expected).number:
+            found, line = _STAMP.match(text), expected and Line.decode(expected)
+            if line and found and result["line"] == line.number:
                 model = found[4] and found[4].decode()
                 if self.model in (None, model) and (model is None) == (found[1] == b"1"):
                     self.model = model or None
-                    if not model and "error" not in result and Line.decode(expected).has_new_keys:
+                    if not model and "error" not in result and line.has_new_keys:
                         self._misread.append(result["line"])
                     if self.date is None and "template_date" in result:
                         self.date = datetime.fromisoformat(result["template_date"])

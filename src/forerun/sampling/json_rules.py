@@ -96,6 +96,10 @@ def _fault_in_rules(name: str, rules: str) -> str | None:
     return reason_in(messages[0]) if failed else None
 
 
+def _keywords_of(schema: Schema) -> dict[str, Any]:
+    return {key: value for key, value in schema.items() if key in KEYWORDS}
+
+
 def _mapped(schema: Any, change: Callable[[Schema], Schema]) -> Any:
     """With every schema in it changed, the innermost first."""
     if not isinstance(schema, Mapping):
@@ -184,7 +188,7 @@ class _Writer:
 
     def rule(self, schema: Any) -> str:
         """The name of the rule for this schema."""
-        schema = {} if schema is True else {k: v for k, v in schema.items() if k in KEYWORDS}
+        schema = {} if schema is True else _keywords_of(schema)
         key = json.dumps(schema)
         if key not in self._names:
             name = self._names[key] = self._new_name()
@@ -238,7 +242,7 @@ class _Writer:
         if not all(isinstance(part, Mapping) for part in parts):
             return None
         closed = [part for part in parts if part.get("additionalProperties", True) is not True]
-        for key, value in (item for part in parts for item in part.items() if item[0] in KEYWORDS):
+        for key, value in (item for part in parts for item in _keywords_of(part).items()):
             if key == "required":
                 merged[key] = [*merged.get(key, ()), *value]
             elif key == "properties":
@@ -278,7 +282,7 @@ class _Writer:
     def _satisfiable(self, schema: Any) -> bool:
         if not isinstance(schema, Mapping):
             return schema is True
-        schema = {key: value for key, value in schema.items() if key in KEYWORDS}
+        schema = _keywords_of(schema)
         if schema.keys() <= {"type"} and isinstance(schema.get("type", ""), str):
             return True
         if (key := json.dumps(schema)) not in self._fits:
@@ -304,11 +308,7 @@ class _Writer:
 
         copies = []
         for target in targets:  # which grows meanwhile
-            own = (
-                {k: v for k, v in target.items() if k in KEYWORDS}
-                if isinstance(target, Mapping)
-                else target
-            )
+            own = _keywords_of(target) if isinstance(target, Mapping) else target
             copies.append(_mapped(own, moved))
         whole = {**copies[0], "$defs": {str(n): copy for n, copy in enumerate(copies) if n}}
         self._budget -= len(json.dumps(whole))

@@ -7,8 +7,8 @@ from forerun.server.tools import Toolbox
 
 def for_template(messages: list[Message], toolbox: Toolbox) -> Messages:
     """A model that is to write our form of call must see its past calls in that form too."""
-    converted = checked_messages([_converted(message) for message in messages])
-    return converted if toolbox.form.in_template else tools_in_words(converted)
+    converted = [_converted(message) for message in messages]
+    return converted if toolbox.form.in_template else tools_in_words(checked_messages(converted))
 
 
 def _converted(message: Message) -> Json:

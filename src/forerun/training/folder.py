@@ -36,14 +36,11 @@ class Folder:
         if (work / _RUN).is_file():
             self._require_same(read_json_object(work / _RUN), run, work, from_target)
             self._require_own_head(head_config)
-        for folder in () if (work / _RUN).is_file() else (self.out, self.work):
-            if folder.is_file() or any(
-                p.is_file() and p.suffix != ".part" for p in folder.rglob("*")
-            ):
-                raise ForerunError(
-                    f"{folder} is not empty, and {self.work} holds no training run: "
-                    "choose a new --out, or move the head's run there"
-                )
+        elif folder := next(filter(_holds_files, (self.out, self.work)), None):
+            raise ForerunError(
+                f"{folder} is not empty, and {self.work} holds no training run: "
+                "choose a new --out, or move the head's run there"
+            )
         self.out.mkdir(parents=True, exist_ok=True)
         with _locked(self.out), _locked(work if work.exists() else None):
             if work != self.work:
@@ -107,6 +104,10 @@ class Folder:
         """Within the budget, and leaving at least as much free as the replies take."""
         used = sum(path.stat().st_size for path in self.shards())
         return used < min(DISK_BUDGET, shutil.disk_usage(self.work).free)
+
+
+def _holds_files(path: Path) -> bool:
+    return path.is_file() or any(p.is_file() and p.suffix != ".part" for p in path.rglob("*"))
 
 
 @contextmanager

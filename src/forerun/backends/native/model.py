@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from forerun import _native
-from forerun.backends.model import Model, Output, Rows, split_outputs
+from forerun.backends.model import Model, Output, Rows, probe_tokens, split_outputs
 from forerun.backends.native.machine import Machine
 from forerun.backends.native.pages import PagedSequence, PagePool
 from forerun.backends.native.program import compile_graph
@@ -156,7 +156,7 @@ def native_graphs(
 def _suits_an_f16_cache(parts: _Parts, network: Network) -> bool:
     """bf16 has f32's range, so a sound model's keys and values can be too large or too small for
     f16. A few tokens are run with each type of cache, to see whether that changes their logits."""
-    tokens = [network.vocab_size * n // 7 for n in range(1, _PROBE_TOKENS + 1)]
+    tokens = probe_tokens(network.vocab_size)[:_PROBE_TOKENS]
     logits = []
     for half in (True, False):
         model = NativeGraph(*parts, half)

@@ -18,7 +18,6 @@ class AdaptedModel(Model):
     def __init__(self, base: TorchModel, base_name: str, adapter: Adapter) -> None:
         self._base = base
         self.take_after(base)
-        self.takes_guesses, self.shares_prefixes = base.takes_guesses, base.shares_prefixes
         self._hooks = []
         modules = dict(base.module.named_modules())
         for name, update in adapter.updates.items():

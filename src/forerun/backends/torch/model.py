@@ -19,6 +19,7 @@ from forerun.backends.model import (
     Output,
     Rows,
     Sequence,
+    probe_tokens,
     split_outputs,
 )
 from forerun.backends.torch.hazards import fixed_rope_length, hazard_in
@@ -68,7 +69,9 @@ class TorchModel(Model):
             raise ForerunError(f"the model has {hazard} since it was loaded: load it again")
         sequence = self.new_sequence()
         try:
-            logits = self.forward([Rows.chain(sequence, self.probe_tokens(), 1)])[0].logits
+            logits = self.forward([Rows.chain(sequence, probe_tokens(self.vocab_size), 1)])[
+                0
+            ].logits
         finally:
             sequence.release()
         writes = [(p.data_ptr(), p.is_inference() or p._version) for p in self.module.parameters()]
@@ -108,9 +111,6 @@ class TorchModel(Model):
         finally:
             self._config._attn_implementation = usual
 
-    def probe_tokens(self) -> list[int]:
-        return [self.vocab_size * seventh // 7 for seventh in range(1, 7)]
-
 
 class _PassCache(DynamicCache):
     def __init__(self, packed: PackedPass) -> None:
@@ -144,7 +144,7 @@ class TreeModel(TorchModel):
     def agrees_with(self, expected: Floats) -> bool:
         """Tries the probe with many masked slots between its rows. Models that go by a slot's index
         rather than by its position (ALiBi, GPT-Neo's local layers) fail this."""
-        sequence, tokens = self.new_sequence(), self.probe_tokens()
+        sequence, tokens = self.new_sequence(), probe_tokens(self.vocab_size)
         try:
             self.forward([Rows.chain(sequence, tokens[:3], 0)])
             packed = PackedPass(self.slots, [Rows.chain(sequence, tokens[3:], 3)], self.device)
@@ -224,9 +224,9 @@ class ChainModel(TorchModel):
         self.hazard, self.takes_guesses, self.shares_prefixes = hazard, False, False
         self.prefill_rows = 1 << 30
 
-    def probe(self) -> Floats:
+    def probe(self, tokens: list[int]) -> Floats:
         """The last three rows' logits for a short text, read in two parts around a wrong guess."""
-        sequence, tokens = self.new_sequence(), self.probe_tokens()
+        sequence = self.new_sequence()
         self.forward([Rows.chain(sequence, [*tokens[:3], 0], 0)])
         sequence.keep([0, 1, 2])
         parts = [part for layer in sequence.keys_and_values().values() for part in layer]

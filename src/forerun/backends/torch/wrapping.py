@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from transformers.cache_utils import get_layer_types_and_kwargs
 
-from forerun.backends.model import Floats, Rows
+from forerun.backends.model import Floats, probe_tokens
 from forerun.backends.torch.hazards import adapter_hazard_in, hazard_in
 from forerun.backends.torch.model import ChainModel, TorchModel, TreeModel
 from forerun.checkpoints.config import UnsupportedModelError
@@ -38,7 +38,7 @@ def wrap(module: Any, name: str) -> TorchModel:
     config = module.config.get_text_config(decoder=True)
     chains = ChainModel(module)
     try:
-        expected = chains.probe()
+        expected = chains.probe(probe_tokens(chains.vocab_size))
         hazard = hazard_in(module) or _lookahead_in(chains, expected)
     except Exception as error:
         if is_out_of_memory(error):
@@ -61,9 +61,7 @@ def wrap(module: Any, name: str) -> TorchModel:
 
 def _lookahead_in(chains: ChainModel, expected: Floats) -> str | None:
     """Tries the probe with another last token. A pass of the same shape rounds the same way."""
-    sequence, tokens = chains.new_sequence(), chains.probe_tokens()
-    chains.forward([Rows.chain(sequence, [*tokens[:3], 0], 0)])
-    sequence.keep([0, 1, 2])
-    found = chains.forward([Rows.chain(sequence, [*tokens[3:-1], tokens[0]], 3)])[0].logits
+    tokens = probe_tokens(chains.vocab_size)
+    found = chains.probe([*tokens[:-1], tokens[0]])
     causal = chains.is_close(np.nan_to_num(found[:2]), np.nan_to_num(expected[:2]))
     return None if causal else "attention that looks ahead"
