@@ -145,6 +145,7 @@ def test_a_table(tmp_path, name, delimiter, encoding, title, heading):
         ),
         ("a.txt", "Translate\thello\nTranslate\tbye", [{"prompt": "Translate\thello"}, ANY]),
         ("a", "id,prompt\n1,One, two\n2,b", [None, {"id": "2", "prompt": "b"}]),
+        ("a.csv", "prompt,max_output_tokens\na,5", [{"prompt": "a", "max_output_tokens": 5}]),
         ("a.csv", "prompt,raw\na,TRUE", [{"prompt": "a", "raw": True}]),
         ("a", "- one\n- two", [{"prompt": "- one"}, ANY]),
         ("a", "one\ntw\0o", [{"prompt": "one"}, {"prompt": "tw\0o"}]),

@@ -20,6 +20,7 @@ Record = Mapping[str, Any]
 
 PROMPT_KEYS = ("prompt", "messages", "turns", "input")
 SYSTEM_KEYS = ("system", "system_prompt", "system_message", "instructions")
+MAX_TOKENS_KEYS = ("max_tokens", "max_new_tokens", "max_completion_tokens", "max_output_tokens")
 
 _LINES = (".jsonl", ".ndjson")
 _ARRAY = re.compile(r'\s*\[\s*($|[{"\[\]])')  # not "[INST] ..." or "[1] ..."
@@ -37,7 +38,7 @@ _UNREAD = {".yaml": "YAML", ".yml": "YAML", ".toml": "TOML", ".xml": "XML", ".ht
 _OPTIONS = {option.name: option.default for option in fields(Options)}
 _TEXT_COLUMNS = {"id", "prompt", "input", "task", "category", "stop", *SYSTEM_KEYS}
 _TEXT_COLUMNS |= {name for name, default in _OPTIONS.items() if isinstance(default, str)}
-_JSON_COLUMNS = {"raw", "max_new_tokens", "max_completion_tokens", *_OPTIONS} - _TEXT_COLUMNS
+_JSON_COLUMNS = {"raw", *MAX_TOKENS_KEYS, *_OPTIONS} - _TEXT_COLUMNS
 
 Lines = Iterator[tuple[int, str]]
 

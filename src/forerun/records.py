@@ -13,7 +13,7 @@ from forerun.engine.events import Reply
 from forerun.engine.job import Request
 from forerun.engine.scheduler import MAX_RUNNING
 from forerun.errors import ForerunError
-from forerun.promptfiles import PROMPT_KEYS, SYSTEM_KEYS, Record, conversation_of
+from forerun.promptfiles import MAX_TOKENS_KEYS, PROMPT_KEYS, SYSTEM_KEYS, Record, conversation_of
 from forerun.sampling.formats import format_of
 from forerun.sampling.options import Options, checked, whole_number
 from forerun.service import Service
@@ -22,9 +22,7 @@ from forerun.thoughts import CLOSING
 
 MAX_CONCURRENCY = 1024
 OPTIONS = frozenset(option.name for option in fields(Options))
-
-_MAX_TOKENS = ("max_tokens", "max_new_tokens", "max_completion_tokens", "max_output_tokens")
-KEYS = OPTIONS | {"id", "raw", *PROMPT_KEYS, *SYSTEM_KEYS, *_MAX_TOKENS}
+KEYS = OPTIONS | {"id", "raw", *PROMPT_KEYS, *SYSTEM_KEYS, *MAX_TOKENS_KEYS}
 
 # Elsewhere these change the question or the answer, so skipping them would answer another question.
 # Each has the value at which it does nothing, beside an empty one.
@@ -57,7 +55,7 @@ def request_of(
     if options.get("seed") is not None:
         options["seed"] = seed_for(checked("seed", options["seed"], 0), number)
     options |= {key: record[key] for key in OPTIONS if record.get(key) is not None}
-    if limits := [record[key] for key in _MAX_TOKENS if record.get(key) is not None]:
+    if limits := [record[key] for key in MAX_TOKENS_KEYS if record.get(key) is not None]:
         if any(limit != limits[0] for limit in limits):
             raise ForerunError("max_tokens is given twice, under two names: give one")
         options["max_tokens"] = limits[0]
