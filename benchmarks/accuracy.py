@@ -8,8 +8,8 @@ import torch
 import workload
 from transformers import AutoModelForCausalLM
 
+from forerun.api.loading import load_target
 from forerun.backends.model import Rows
-from forerun.loading import load_target
 
 LENGTH = 384
 

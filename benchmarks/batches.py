@@ -11,8 +11,8 @@ from pathlib import Path
 import workload
 from workload import DRAFT, TARGET
 
-from forerun.llm import service_of
-from forerun.loading import load_target
+from forerun.api.llm import service_of
+from forerun.api.loading import load_target
 
 TOKENS = 64
 PEER_STEPS = 12  # each costs the same

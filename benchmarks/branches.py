@@ -7,7 +7,7 @@ import torch
 from transformers import AutoModelForCausalLM
 from workload import TARGET
 
-from forerun.loading import load_target
+from forerun.api.loading import load_target
 
 QUESTIONS = [
     "A shop sells pens at 3 for $2 and pads at $1.50 each. What do 12 pens and 5 pads cost?",

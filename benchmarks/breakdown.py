@@ -7,9 +7,9 @@ from collections import Counter
 import workload
 from workload import TARGET, TOKENS
 
+from forerun.api.llm import service_of
+from forerun.api.loading import load_target
 from forerun.drafters.model import ModelDrafter
-from forerun.llm import service_of
-from forerun.loading import load_target
 
 
 class Timers:

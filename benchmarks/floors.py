@@ -21,12 +21,12 @@ import workload
 from workload import DRAFT, ROOT, TARGET
 
 import forerun
-from forerun.checkpoints.hub import locate
-from forerun.llm import service_of
-from forerun.loading import load_target
-from forerun.measuring.bench import DEFAULTS, PLAIN, run_cases, summarize
-from forerun.measuring.passes import time_passes
-from forerun.measuring.workload import BUILT_IN, Case
+from forerun.api.llm import service_of
+from forerun.api.loading import load_target
+from forerun.api.workload import BUILT_IN, Case
+from forerun.bench.bench import DEFAULTS, PLAIN, run_cases, summarize
+from forerun.bench.passes import time_passes
+from forerun.formats.hub import locate
 
 CHECKS = {}
 missed = []

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import workload
 
-from forerun.loading import load_target
-from forerun.measuring.bench import PLAIN, run_cases, summarize
+from forerun.api.loading import load_target
+from forerun.bench.bench import PLAIN, run_cases, summarize
 
 
 def main():

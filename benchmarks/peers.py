@@ -16,9 +16,9 @@ from pathlib import Path
 import workload
 from workload import DRAFT, ROOT, TARGET, TOKENS
 
-from forerun.loading import load_target
-from forerun.measuring.plot import plot_speeds
-from forerun.measuring.workload import BUILT_IN
+from forerun.api.loading import load_target
+from forerun.api.workload import BUILT_IN
+from forerun.bench.plot import plot_speeds
 
 HOME = ROOT / "build/peers"
 PACKAGES = {

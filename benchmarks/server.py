@@ -15,8 +15,8 @@ import workload
 from workload import DRAFT, ROOT, TARGET
 
 import forerun
-from forerun.llm import service_of
-from forerun.loading import load_target
+from forerun.api.llm import service_of
+from forerun.api.loading import load_target
 
 sys.path.append(str(ROOT / "tests"))
 from serving import serving, serving_command

@@ -8,8 +8,8 @@ from collections import Counter
 from pathlib import Path
 
 from forerun import _native
-from forerun.loading import Loaded
-from forerun.measuring.workload import Case, read_cases
+from forerun.api.loading import Loaded
+from forerun.api.workload import Case, read_cases
 
 TARGET = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 DRAFT = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -7,9 +7,9 @@ import pytest
 from hypothesis import HealthCheck, settings
 from support import GPT2, SMOL, FreeRows, save_tiny
 
+from forerun.api.loading import load_target
 from forerun.cli import main
-from forerun.engine.planner import Planner
-from forerun.loading import load_target
+from forerun.engine.planner.planner import Planner
 
 settings.register_profile(
     "seeded",
@@ -49,7 +49,7 @@ def smol():
 def always_drafting(monkeypatch):
     """Left to itself the planner times the machine, and on a busy one may rightly draft nothing."""
     planner = partial(Planner, costs=FreeRows(8), clock=lambda: 0.0)
-    monkeypatch.setattr("forerun.loading.Planner", planner)
+    monkeypatch.setattr("forerun.api.loading.Planner", planner)
 
 
 @pytest.fixture

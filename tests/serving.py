@@ -11,7 +11,7 @@ import httpx
 import openai
 from prometheus_client.parser import text_string_to_metric_families
 
-from forerun.llm import LLM
+from forerun.api.llm import LLM
 from forerun.server import listening
 from forerun.server.app import make_app
 

@@ -11,15 +11,15 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from forerun.api.llm import LLM, service_of
+from forerun.api.service import Service
 from forerun.backends.model import Rows
-from forerun.engine.costs import MAX_ROWS
 from forerun.engine.drafter import Drafter
 from forerun.engine.loop import Engine
-from forerun.engine.planner import Planner
-from forerun.llm import LLM, service_of
-from forerun.service import Service
-from forerun.targets.jury import Jury
-from forerun.targets.target import Target
+from forerun.engine.planner.cost_model import MAX_ROWS
+from forerun.engine.planner.planner import Planner
+from forerun.engine.target import Target
+from forerun.jury.target import Jury
 
 ROOT = Path(__file__).resolve().parents[1]
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -4,13 +4,13 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from forerun.api.llm import LLM
+    from forerun.api.loading import load
+    from forerun.bench.estimates import Estimate, estimate
+    from forerun.common.errors import ForerunError
     from forerun.engine.draft import Draft
     from forerun.engine.drafter import Context, Drafter, Outcome
     from forerun.engine.events import Event, Reply, Stats
-    from forerun.errors import ForerunError
-    from forerun.llm import LLM
-    from forerun.loading import load
-    from forerun.measuring.estimates import Estimate, estimate
     from forerun.reasoning.scoring import Reasoning
 
 __all__ = [
@@ -30,14 +30,14 @@ __all__ = [
 ]
 
 _HOMES = (
-    "errors",
+    "common.errors",
     "engine.events",
     "engine.drafter",
     "engine.draft",
     "reasoning.scoring",
-    "llm",
-    "loading",
-    "measuring.estimates",
+    "api.llm",
+    "api.loading",
+    "bench.estimates",
 )
 
 

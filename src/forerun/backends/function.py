@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
+from forerun.backends.callables import Caller, Tokens
 from forerun.backends.model import Floats, Model, Output, Rows, Sequence
-from forerun.callables import Caller, Tokens
-from forerun.checkpoints.tokenizer import Tokenizer
-from forerun.errors import ForerunError, log
-from forerun.sampling.options import MAX_VOCABULARY, whole_number
+from forerun.common.errors import ForerunError, log
+from forerun.common.validation import MAX_VOCABULARY, whole_number
+from forerun.tokenizer.tokenizer import Tokenizer
 
 
 class _Text(Sequence):

@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
-from forerun.checkpoints.graph import ATTENTION as ATTENTION
-from forerun.checkpoints.graph import FINAL as FINAL
-from forerun.checkpoints.tensors import Tensor
-from forerun.errors import ForerunError
+from forerun.common.errors import ForerunError
+from forerun.formats.tensors import Tensor
+from forerun.models.graph import ATTENTION as ATTENTION
+from forerun.models.graph import FINAL as FINAL
 
 Floats = NDArray[np.float32]
 

@@ -11,14 +11,14 @@ from forerun.backends.model import Model
 from forerun.backends.native.machine import Machine, available_memory
 from forerun.backends.native.model import NativeModel, native_graphs
 from forerun.backends.native.weights import require_memory
-from forerun.checkpoints.adapters import Adapter
-from forerun.checkpoints.config import UnsupportedModelError
-from forerun.checkpoints.decoder import decoder_graph
-from forerun.checkpoints.families import describe
-from forerun.checkpoints.graph import Graph
-from forerun.checkpoints.source import Source
-from forerun.checkpoints.tensors import Tensors
-from forerun.errors import ForerunError, MachineError, is_out_of_memory, log, missing_extra
+from forerun.backends.source import Source
+from forerun.common.errors import ForerunError, MachineError, is_out_of_memory, log, missing_extra
+from forerun.formats.config import UnsupportedModelError
+from forerun.formats.lora import Adapter
+from forerun.formats.tensors import Tensors
+from forerun.models.decoder import decoder_graph
+from forerun.models.families import describe
+from forerun.models.graph import Graph
 
 BACKENDS = ("auto", "native", "torch")
 QUANTISED = ("int8", "int4")

@@ -12,10 +12,10 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from forerun.api.llm import LLM
+from forerun.api.loading import load
 from forerun.batch.task import Result, Task
-from forerun.errors import ForerunError, first_line
-from forerun.llm import LLM
-from forerun.loading import load
+from forerun.common.errors import ForerunError, first_line
 
 _BLOCK_LINES = 16, 128  # a block is what a worker takes at once, and what its death wastes
 

@@ -9,10 +9,10 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, fields
 from typing import IO, Any
 
+from forerun.api.prompt_files import Record
+from forerun.api.records import KEYS
+from forerun.common.errors import ForerunError
 from forerun.engine.events import Reply
-from forerun.errors import ForerunError
-from forerun.promptfiles import Record
-from forerun.records import KEYS
 
 # A line's other keys are carried into its result, with a prefix if the result has such a key.
 _RESULT_KEYS = {

@@ -17,7 +17,7 @@ from typing import BinaryIO
 
 from forerun.batch.lines import Input, Line
 from forerun.batch.task import Result, Task
-from forerun.errors import ForerunError, log
+from forerun.common.errors import ForerunError, log
 
 FORMAT = 2
 _STAMP = re.compile(rb'\{"batch": "(\d+)-(\w+)-(\w+)(?:-(\w+))?", ')

@@ -11,18 +11,18 @@ from itertools import tee
 from pathlib import Path
 from typing import Any
 
+from forerun.api import fingerprints
+from forerun.api.drafter_loading import DRAFT_WORDS
+from forerun.api.llm import LLM, service_of
+from forerun.api.loading import DEFAULT_MODEL
+from forerun.api.records import concurrency_for, request_of, unfinished_json
+from forerun.backends.source import Source, read_member
 from forerun.batch.lines import Line
-from forerun.checkpoints import fingerprints
-from forerun.checkpoints.adapters import Adapter
-from forerun.checkpoints.heads import head_kind
-from forerun.checkpoints.source import Source, read_member
-from forerun.drafting import DRAFT_WORDS
+from forerun.common.errors import ForerunError, MachineError
 from forerun.engine.events import Reply
-from forerun.engine.job import Request
-from forerun.errors import ForerunError, MachineError
-from forerun.llm import LLM, service_of
-from forerun.loading import DEFAULT_MODEL
-from forerun.records import concurrency_for, request_of, unfinished_json
+from forerun.engine.request import Request
+from forerun.formats.heads import head_kind
+from forerun.formats.lora import Adapter
 
 Result = dict[str, Any]
 

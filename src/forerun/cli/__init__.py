@@ -17,7 +17,7 @@ from forerun.cli.reason import reason
 from forerun.cli.serve import serve
 from forerun.cli.terminal import note, show_notices
 from forerun.cli.train import train
-from forerun.errors import ForerunError
+from forerun.common.errors import ForerunError
 
 
 class _Command(TyperCommand):

@@ -11,16 +11,16 @@ from typing import Annotated
 
 import typer
 
+from forerun.api.prompt_files import read_records, records_in
+from forerun.api.records import MAX_CONCURRENCY
 from forerun.batch.cluster import run_on_ray
 from forerun.batch.lines import spooled
 from forerun.batch.output import opened
 from forerun.batch.task import Task
 from forerun.cli import options
 from forerun.cli.terminal import note, progress
-from forerun.errors import ForerunError, require_extra
-from forerun.promptfiles import read_records, records_in
-from forerun.records import MAX_CONCURRENCY
-from forerun.textfiles import stream_lines
+from forerun.common.errors import ForerunError, require_extra
+from forerun.common.textfiles import stream_lines
 
 
 @options.with_shared_options

@@ -9,12 +9,12 @@ import typer
 from rich import box
 from rich.table import Column, Table
 
+from forerun.api.loading import DEFAULT_MODEL, load_target
+from forerun.api.workload import BUILT_IN, read_cases
+from forerun.bench.bench import PLAIN, Report, run_cases, summarize
+from forerun.bench.plot import check_plot, plot_speeds
 from forerun.cli import options
 from forerun.cli.terminal import console, note, printable, progress
-from forerun.loading import DEFAULT_MODEL, load_target
-from forerun.measuring.bench import PLAIN, Report, run_cases, summarize
-from forerun.measuring.plot import check_plot, plot_speeds
-from forerun.measuring.workload import BUILT_IN, read_cases
 
 _DEPTHS_SHOWN = 8
 _DRAFT_OPTIONS = ("draft_weights", "draft_tokens")

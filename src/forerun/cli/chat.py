@@ -4,14 +4,14 @@ import sys
 from collections.abc import Iterator
 from contextlib import closing
 
+from forerun.api.llm import LLM, service_of
 from forerun.cli import options
 from forerun.cli.conversation import Conversation
 from forerun.cli.replies import explain_marks, printer_for
 from forerun.cli.terminal import note
-from forerun.errors import ForerunError
-from forerun.llm import LLM, service_of
-from forerun.prompts import Prompt
-from forerun.textfiles import stream_lines
+from forerun.common.errors import ForerunError
+from forerun.common.textfiles import stream_lines
+from forerun.tokenizer.prompts import Prompt
 
 _HELP = "Ctrl-C stops a reply, /clear starts afresh, and quit or Ctrl-D leaves."
 _FAREWELLS = ("quit", "exit", "q", "/quit", "/exit")

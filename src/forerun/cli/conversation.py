@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
-from forerun.errors import log
-from forerun.llm import LLM
-from forerun.prompts import PromptTooLongError
-from forerun.records import seed_for
+from forerun.api.llm import LLM
+from forerun.api.records import seed_for
+from forerun.common.errors import log
+from forerun.tokenizer.prompts import PromptTooLongError
 
 _REPLY_ROOM = 1024  # tokens, or a quarter of a short context
 

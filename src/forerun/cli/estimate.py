@@ -6,9 +6,9 @@ from typing import Annotated
 
 import typer
 
+from forerun.bench import estimates
 from forerun.cli import options
 from forerun.cli.terminal import progress
-from forerun.measuring import estimates
 
 
 def _number(text: str) -> typer.models.OptionInfo:

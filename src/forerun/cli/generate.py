@@ -11,14 +11,14 @@ from typing import Annotated
 
 import typer
 
+from forerun.api.records import unfinished_json
 from forerun.cli import options
 from forerun.cli.replies import explain_marks, printer_for
 from forerun.cli.terminal import counted, note, note_statistics
+from forerun.common.errors import ForerunError
+from forerun.common.textfiles import read_stream
 from forerun.engine.events import Reply
-from forerun.errors import ForerunError
-from forerun.prompts import Prompt
-from forerun.records import unfinished_json
-from forerun.textfiles import read_stream
+from forerun.tokenizer.prompts import Prompt
 
 _PATIENCE_S = 2
 

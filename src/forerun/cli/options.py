@@ -9,15 +9,16 @@ from typing import Annotated, Any
 
 import typer
 
+from forerun.api.drafter_loading import DRAFT_WORDS
+from forerun.api.llm import LLM
+from forerun.api.loading import DEFAULT_MODEL, WEIGHTS, load
 from forerun.backends.placement import BACKENDS
 from forerun.cli.terminal import note
-from forerun.drafting import DRAFT_WORDS
-from forerun.errors import ForerunError
-from forerun.llm import LLM
-from forerun.loading import DEFAULT_MODEL, WEIGHTS, load
-from forerun.sampling.formats import format_of
-from forerun.sampling.options import ACCEPT_RULES, MAX_VOCABULARY, resolve
-from forerun.textfiles import parse_json, read_json_object, read_text
+from forerun.common.errors import ForerunError
+from forerun.common.textfiles import parse_json, read_json_object, read_text
+from forerun.common.validation import MAX_VOCABULARY
+from forerun.sampling.options import ACCEPT_RULES, resolve
+from forerun.sampling.response_format import format_of
 
 Given = dict[str, Any]
 Command = Callable[..., Any]

@@ -13,12 +13,13 @@ from forerun.cli import options
 from forerun.cli.generate import names_a_file, read_prompt
 from forerun.cli.replies import ReplyPrinter
 from forerun.cli.terminal import console, live_lines, note, printable
+from forerun.common.errors import ForerunError
+from forerun.common.validation import MAX_VOCABULARY
 from forerun.engine.events import Event
-from forerun.errors import ForerunError
 from forerun.reasoning.answers import KINDS
 from forerun.reasoning.branching import DEFAULT_TOKENS, Method
 from forerun.reasoning.scoring import Reasoning
-from forerun.sampling.options import MAX_VOCABULARY, resolve
+from forerun.sampling.options import resolve
 
 
 def _option(text: str, metavar: str) -> Any:

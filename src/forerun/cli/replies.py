@@ -6,11 +6,11 @@ from typing import Any
 
 from rich.style import Style
 
+from forerun.api.llm import LLM
 from forerun.cli.terminal import console, note, note_statistics, printable
 from forerun.engine.events import Event, Reply
-from forerun.llm import LLM
-from forerun.prompts import Prompt
-from forerun.thoughts import CLOSING, OPENING
+from forerun.tokenizer.prompts import Prompt
+from forerun.tokenizer.thoughts import CLOSING, OPENING
 
 # Each kind of text: its style on a terminal, and the marks around it elsewhere.
 _LOOKS = {

@@ -8,11 +8,11 @@ from typing import Annotated
 
 import typer
 
+from forerun.api.loading import DEFAULT_MODEL
 from forerun.cli import options
 from forerun.cli.terminal import note
-from forerun.errors import ForerunError, require_extra
-from forerun.loading import DEFAULT_MODEL
-from forerun.textfiles import read_text
+from forerun.common.errors import ForerunError, require_extra
+from forerun.common.textfiles import read_text
 
 
 @options.with_shared_options

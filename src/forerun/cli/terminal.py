@@ -12,8 +12,8 @@ from rich.live import Live
 from rich.progress import MofNCompleteColumn, Progress
 from rich.text import Text
 
+from forerun.common.errors import log
 from forerun.engine.events import Event, Reply
-from forerun.errors import log
 
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 

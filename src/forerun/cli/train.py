@@ -6,12 +6,12 @@ from typing import Annotated, Literal
 
 import typer
 
+from forerun.api.loading import DEFAULT_MODEL
 from forerun.backends.placement import has_torch_extra
 from forerun.cli import options
 from forerun.cli.terminal import note
-from forerun.errors import missing_extra
-from forerun.loading import DEFAULT_MODEL
-from forerun.sampling.options import real_number, whole_number
+from forerun.common.errors import missing_extra
+from forerun.common.validation import real_number, whole_number
 
 
 @options.with_shared_options

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from forerun.backends.model import FINAL, Floats, Model, Rows, Sequence
-from forerun.backends.prefixes import PrefixCache
+from forerun.backends.prefix_cache import PrefixCache
 from forerun.engine.draft import Draft
 from forerun.engine.drafter import Context, Drafter
 

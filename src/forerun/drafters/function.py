@@ -4,11 +4,11 @@ from collections.abc import Callable
 from itertools import islice
 from typing import Any
 
-from forerun.callables import Caller, Tokens
-from forerun.checkpoints.tokenizer import Tokenizer
+from forerun.backends.callables import Caller, Tokens
 from forerun.engine.draft import Draft
 from forerun.engine.drafter import Drafter
 from forerun.sampling.options import MAX_DRAFT_TOKENS
+from forerun.tokenizer.tokenizer import Tokenizer
 
 _CONFIDENCE = 0.7  # the planner learns the real figure
 

@@ -5,14 +5,14 @@ from numpy.typing import NDArray
 
 from forerun.backends.model import Model
 from forerun.backends.placement import Placement
-from forerun.checkpoints import head_graphs
-from forerun.checkpoints.graph import Embed
-from forerun.checkpoints.heads import Head
-from forerun.checkpoints.tensors import Tensors
+from forerun.common.errors import ForerunError
 from forerun.drafters.eagle import EagleDrafter
-from forerun.drafters.staged import StagedDrafter
+from forerun.drafters.medusa_mlp import StagedDrafter
 from forerun.engine.drafter import Drafter
-from forerun.errors import ForerunError
+from forerun.formats.heads import Head
+from forerun.formats.tensors import Tensors
+from forerun.models import head_graphs
+from forerun.models.graph import Embed
 
 
 def head_drafter(

@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 
 from forerun.backends.model import Model, Rows, Sequence
-from forerun.backends.prefixes import PrefixCache
-from forerun.drafters.hindsight import Hindsight
+from forerun.backends.prefix_cache import PrefixCache
+from forerun.drafters.logit_correction import Hindsight
 from forerun.engine.draft import Draft
 from forerun.engine.drafter import Context, Drafter, Outcome
 

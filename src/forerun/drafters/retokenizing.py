@@ -8,12 +8,12 @@ import numpy as np
 
 from forerun import _native
 from forerun.backends.model import Floats, Model, Rows, Sequence
-from forerun.backends.prefixes import PrefixCache, common_length
-from forerun.checkpoints.tokenizer import Tokenizer
+from forerun.backends.prefix_cache import PrefixCache, common_length
 from forerun.drafters.model import window_start
+from forerun.engine.detokenizer import TextStream
 from forerun.engine.draft import Draft
 from forerun.engine.drafter import Context, Drafter
-from forerun.engine.text import TextStream
+from forerun.tokenizer.tokenizer import Tokenizer
 
 _WINDOW = 768  # of the target's tokens
 _CANDIDATES = 8

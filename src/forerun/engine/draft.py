@@ -5,8 +5,8 @@ from collections.abc import Callable
 import numpy as np
 
 from forerun.backends.model import Floats
-from forerun.engine.calibration import Votes
 from forerun.engine.drafter import Context, Drafter
+from forerun.engine.planner.calibration import Votes
 from forerun.engine.tree import Tree
 from forerun.sampling.accept import DRAFT_STREAM
 from forerun.sampling.grammar import Grammar, Mask, masked

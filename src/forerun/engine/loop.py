@@ -9,14 +9,14 @@ from dataclasses import replace
 from functools import partial
 
 from forerun.backends.model import Output, Rows
+from forerun.common.errors import is_out_of_memory
 from forerun.engine.drafter import Outcome
 from forerun.engine.events import Event, Pass
-from forerun.engine.job import Job
-from forerun.engine.planner import Planner
+from forerun.engine.planner.planner import Planner
+from forerun.engine.request import Job
 from forerun.engine.scheduler import MAX_RUNNING, admit, schedule
+from forerun.engine.target import Target
 from forerun.engine.tree import Plan, Tree
-from forerun.errors import is_out_of_memory
-from forerun.targets.target import Target
 
 
 class Engine:

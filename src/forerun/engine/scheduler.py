@@ -2,9 +2,9 @@
 
 from collections.abc import Callable
 
-from forerun.backends.prefixes import common_length
-from forerun.engine.job import Job
-from forerun.targets.target import Target
+from forerun.backends.prefix_cache import common_length
+from forerun.engine.request import Job
+from forerun.engine.target import Target
 
 MAX_RUNNING = 64
 _WORTH_SHARING = 16  # tokens of a common prefix that are worth waiting a pass for

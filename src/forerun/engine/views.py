@@ -3,7 +3,7 @@
 import math
 
 from forerun.engine.events import Event, JuryTrace
-from forerun.targets.target import Scores
+from forerun.engine.target import Scores
 
 
 def votes_for(scores: Scores, token: int) -> dict[str, float] | None:

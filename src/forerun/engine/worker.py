@@ -12,10 +12,10 @@ import weakref
 from collections.abc import Callable
 from contextlib import suppress
 
-from forerun.engine.job import Job
+from forerun.common.errors import MachineError, is_out_of_memory
+from forerun.common.forks import forks_wait
 from forerun.engine.loop import Engine
-from forerun.errors import MachineError, is_out_of_memory
-from forerun.forks import forks_wait
+from forerun.engine.request import Job
 
 _workers: "weakref.WeakSet[Worker]" = weakref.WeakSet()
 

@@ -2,12 +2,12 @@
 custom_generate=forerun.hf.assisted(draft))`."""
 
 from forerun.backends.placement import has_torch_extra
-from forerun.errors import missing_extra
+from forerun.common.errors import missing_extra
 
 if not has_torch_extra():
     raise missing_extra("forerun.hf", "torch")
 
-from forerun.checkpoints.heads import load_head
+from forerun.formats.heads import load_head
 from forerun.hf.plugin import assisted, generate
 
 __all__ = ["assisted", "generate", "load_head"]

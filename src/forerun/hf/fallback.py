@@ -15,7 +15,7 @@ from transformers.cache_utils import (
 from transformers.generation.utils import GENERATION_MODES_MAPPING
 
 from forerun.backends.torch.hazards import fixed_rope_length, hazard_in, homes_of
-from forerun.errors import ForerunError
+from forerun.common.errors import ForerunError
 
 _MODES = ("greedy_search", "sample", "assisted_generation")
 _UNDERSTOOD = {

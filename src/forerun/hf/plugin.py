@@ -12,18 +12,18 @@ from typing import Any
 import torch
 from transformers import GenerationMixin, StoppingCriteriaList, StopStringCriteria
 
+from forerun.api.llm import service_of
+from forerun.api.loading import Loaded, check_draft_options
 from forerun.backends.placement import Placement
+from forerun.backends.source import Source, is_loaded_model
 from forerun.backends.torch.model import TorchModel
-from forerun.checkpoints.config import UnsupportedModelError
-from forerun.checkpoints.source import Source, is_loaded_model
+from forerun.common.errors import ForerunError, log
 from forerun.engine.events import Stats
 from forerun.engine.loop import Engine
-from forerun.errors import ForerunError, log
+from forerun.formats.config import UnsupportedModelError
 from forerun.hf.fallback import generate_plainly, mask_of, obstacle_in
 from forerun.hf.results import result_of
 from forerun.hf.run import Run
-from forerun.llm import service_of
-from forerun.loading import Loaded, check_draft_options
 from forerun.sampling.generation_config import GenerationConfig
 
 

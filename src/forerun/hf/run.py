@@ -12,11 +12,11 @@ from typing import Any
 import torch
 
 from forerun.backends.model import Floats, Rows, Sequence
-from forerun.backends.prefixes import common_length
+from forerun.backends.prefix_cache import common_length
+from forerun.common.forks import forks_allowed, forks_wait
 from forerun.engine.events import Event
-from forerun.engine.job import Job, Request
 from forerun.engine.loop import Engine
-from forerun.forks import forks_allowed, forks_wait
+from forerun.engine.request import Job, Request
 from forerun.hf.caches import sequence_from
 from forerun.sampling.options import Options
 

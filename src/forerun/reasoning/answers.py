@@ -5,10 +5,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
-from forerun.errors import ForerunError
+from forerun.common.errors import ForerunError
 from forerun.reasoning.quantities import QUANTITY, value_of
 from forerun.reasoning.questions import kind_for, next_questions
-from forerun.thoughts import CLOSING, OPENING
+from forerun.tokenizer.thoughts import CLOSING, OPENING
 
 KINDS = ("auto", "number", "choice", "boxed", "whole")
 MAX_PATTERN_LENGTH = 1000

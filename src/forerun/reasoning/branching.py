@@ -12,10 +12,11 @@ from typing import Any
 import numpy as np
 
 from forerun.backends.model import ATTENTION, Floats
+from forerun.common.errors import ForerunError
+from forerun.common.validation import real_number, whole_number
 from forerun.engine.events import Event, Reply
-from forerun.engine.job import Request
+from forerun.engine.request import Request
 from forerun.engine.scheduler import MAX_RUNNING
-from forerun.errors import ForerunError
 from forerun.reasoning.answers import Answer, Finder
 from forerun.reasoning.scoring import (
     Branch,
@@ -25,8 +26,7 @@ from forerun.reasoning.scoring import (
     most_confident,
     path_score,
 )
-from forerun.sampling.options import real_number, whole_number
-from forerun.thoughts import OPENING, Thoughts
+from forerun.tokenizer.thoughts import OPENING, Thoughts
 
 DEFAULT_TOKENS = 512
 MAX_OPENING = 10  # tokens

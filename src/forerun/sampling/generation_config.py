@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from forerun.checkpoints.config import Config
-from forerun.errors import ForerunError
-from forerun.sampling.options import MAX_VOCABULARY, checked, whole_number
+from forerun.common.errors import ForerunError
+from forerun.common.validation import MAX_VOCABULARY, whole_number
+from forerun.formats.config import Config
+from forerun.sampling.options import checked
 from forerun.sampling.processors import Floats
 
 _SAMPLING = ("temperature", "top_k", "top_p", "min_p")

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
-from forerun.checkpoints.tokenizer import Tokenizer
-from forerun.errors import ForerunError, first_line
+from forerun.common.errors import ForerunError, first_line
 from forerun.sampling.json_rules import reason_in
 from forerun.sampling.processors import Floats
-from forerun.thoughts import CLOSING, OPENING, Thoughts
+from forerun.tokenizer.thoughts import CLOSING, OPENING, Thoughts
+from forerun.tokenizer.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer

@@ -13,8 +13,8 @@ from contextlib import suppress
 from typing import Any
 from urllib.parse import unquote
 
-from forerun.errors import ForerunError
-from forerun.sampling.formats import KEYWORDS, Format, Schema
+from forerun.common.errors import ForerunError
+from forerun.sampling.response_format import KEYWORDS, Format, Schema
 
 # Free white space lets a small model write it for ever.
 _SETTINGS = {

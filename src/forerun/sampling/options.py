@@ -2,22 +2,20 @@
 
 import difflib
 import math
-import reprlib
 import secrets
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
-from numbers import Integral, Real
 from typing import Any
 
-from forerun.errors import ForerunError
-from forerun.sampling.formats import format_of
+from forerun.common.errors import ForerunError
+from forerun.common.validation import invalid, real_number, whole_number
+from forerun.sampling.response_format import format_of
 
 ACCEPT_RULES = ("exact", "rejection", "typical", "threshold")
 MAX_STOPS = 64
 MAX_STOP_LENGTH = 1024
 MAX_LOGPROBS = 100
 MAX_DRAFT_TOKENS = 64
-MAX_VOCABULARY = 1 << 24
 
 # Lowest value, highest value, and whether the lowest itself is allowed.
 _REAL_RANGES = {
@@ -77,20 +75,6 @@ def resolve(given: Mapping[str, Any], defaults: Mapping[str, Any], vocab_size: i
     return Options(**{name: checked(name, value, vocab_size) for name, value in values.items()})
 
 
-def whole_number(name: str, value: Any, low: int, high: int) -> int:
-    if isinstance(value, bool) or not isinstance(value, Integral) or not low <= int(value) <= high:
-        raise _wrong(name, f"a whole number from {low} to {high}", value)
-    return int(value)
-
-
-def real_number(name: str, value: Any, low: float, high: float, with_low: bool = True) -> float:
-    number: Any = value if isinstance(value, Real) and not isinstance(value, bool) else math.nan
-    if not (low <= number <= high and (with_low or number > low)):
-        limits = f"from {low:g} to {high:g}" if with_low else f"above {low:g} and at most {high:g}"
-        raise _wrong(name, f"a number {limits}", value)
-    return float(number)
-
-
 def checked(name: str, value: Any, vocab_size: int) -> Any:
     if name == "logprobs" and isinstance(value, bool):
         return 0 if value else None
@@ -122,7 +106,7 @@ def checked(name: str, value: Any, vocab_size: int) -> Any:
         "response_format": 'a mapping such as {"type": "json_object"}',
         "chat_template_kwargs": "a mapping",
     }
-    raise _wrong(name, expected[name], value)
+    raise invalid(name, expected[name], value)
 
 
 def _stops(stops: list[Any]) -> tuple[str, ...]:
@@ -130,7 +114,7 @@ def _stops(stops: list[Any]) -> tuple[str, ...]:
         raise ForerunError(f"stop has {len(stops)} strings; the limit is {MAX_STOPS}", "stop")
     for stop in stops:
         if not isinstance(stop, str) or not 0 < len(stop) <= MAX_STOP_LENGTH:
-            raise _wrong("each stop", f"a string of 1 to {MAX_STOP_LENGTH} characters", stop)
+            raise invalid("each stop", f"a string of 1 to {MAX_STOP_LENGTH} characters", stop)
     return tuple(stops)
 
 
@@ -139,9 +123,3 @@ def _bias(token: Any, bias: Any, vocab_size: int) -> tuple[int, float]:
         token = int(token)
     token = whole_number("each key of logit_bias", token, 0, vocab_size - 1)
     return token, bias if bias == -math.inf else real_number("each logit_bias", bias, -1e9, 1e9)
-
-
-def _wrong(name: str, expected: str, value: Any) -> ForerunError:
-    huge = isinstance(value, int) and value.bit_length() > 200  # Python refuses to print those
-    shown = "that" if huge else reprlib.repr(value)[:60]
-    return ForerunError(f"{name} must be {expected}, not {shown}", option=name.split()[-1])

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from forerun import _native
-from forerun.errors import ForerunError
+from forerun.common.errors import ForerunError
 from forerun.sampling.options import Options
 from forerun.sampling.processors import Floats
 

@@ -13,13 +13,13 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import Response
 
-from forerun.llm import LLM, service_of
-from forerun.server.bodies import Body, ChatBody, CompletionBody, Json
+from forerun.api.llm import LLM, service_of
 from forerun.server.errors import ApiError, json_response
-from forerun.server.exchange import Desk, Exchange
 from forerun.server.guard import Guard
+from forerun.server.handler import Desk, Exchange
 from forerun.server.metrics import Metrics
-from forerun.server.orders import chat_order, completion_order
+from forerun.server.protocol import Body, ChatBody, CompletionBody, Json
+from forerun.server.requests import chat_order, completion_order
 
 # Many conversations take turns, so a server keeps more of them than the library does. It fills
 # the whole budget only if the user chose it: the default one is half of the machine's memory.

@@ -5,11 +5,11 @@ import secrets
 from abc import ABC, abstractmethod
 from dataclasses import asdict
 
-from forerun.checkpoints.tokenizer import Tokenizer
 from forerun.engine.events import Event, Logprob, Reply
-from forerun.engine.job import Request
-from forerun.server.bodies import Json
+from forerun.engine.request import Request
+from forerun.server.protocol import Json
 from forerun.server.splitting import Piece, Splitter
+from forerun.tokenizer.tokenizer import Tokenizer
 
 _VERY_UNLIKELY = -9999.0  # JSON has no infinity
 

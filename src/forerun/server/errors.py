@@ -8,8 +8,8 @@ from pydantic import ValidationError
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
-from forerun.errors import ForerunError, MachineError, log
-from forerun.prompts import PromptTooLongError
+from forerun.common.errors import ForerunError, MachineError, log
+from forerun.tokenizer.prompts import PromptTooLongError
 
 RETRY_AFTER_S = 2
 

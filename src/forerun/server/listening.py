@@ -6,7 +6,7 @@ import socket
 import uvicorn
 from fastapi import FastAPI
 
-from forerun.errors import ForerunError
+from forerun.common.errors import ForerunError
 
 STALL_MS = 60_000  # then the kernel drops a client that has stopped reading
 

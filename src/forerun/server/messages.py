@@ -1,8 +1,8 @@
 """OpenAI's messages, as the library takes them."""
 
-from forerun.messages import Messages, checked_messages, tools_in_words
-from forerun.server.bodies import Json, Message, text_of
+from forerun.server.protocol import Json, Message, text_of
 from forerun.server.tools import Toolbox
+from forerun.tokenizer.messages import Messages, checked_messages, tools_in_words
 
 
 def for_template(messages: list[Message], toolbox: Toolbox) -> Messages:

@@ -2,8 +2,8 @@
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
-from forerun.engine.job import Job
 from forerun.engine.loop import Engine
+from forerun.engine.request import Job
 
 _TOTALS = {
     "prompt_tokens": ("prompt_tokens", "Tokens of prompts"),

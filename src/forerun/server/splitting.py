@@ -5,9 +5,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from forerun.engine.text import StopStrings, overlap_start
+from forerun.engine.detokenizer import StopStrings, overlap_start
 from forerun.server.tools import Toolbox
-from forerun.thoughts import CLOSING, OPENING, Thoughts
+from forerun.tokenizer.thoughts import CLOSING, OPENING, Thoughts
 
 
 @dataclass(frozen=True)

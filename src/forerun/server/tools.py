@@ -4,10 +4,7 @@ import json
 import re
 from dataclasses import dataclass
 
-from forerun.checkpoints.tokenizer import Tokenizer
-from forerun.errors import ForerunError
-from forerun.messages import CALL_CLOSING, CALL_OPENING
-from forerun.sampling.formats import ANY_OBJECT, Format, Schema, checked_schema
+from forerun.common.errors import ForerunError
 from forerun.sampling.grammar import (
     ANYTHING,
     SPACE,
@@ -16,8 +13,11 @@ from forerun.sampling.grammar import (
     text_without,
 )
 from forerun.sampling.json_rules import answer_rules, json_rules
-from forerun.server.bodies import ChatBody, Function, Json
+from forerun.sampling.response_format import ANY_OBJECT, Format, Schema, checked_schema
 from forerun.server.errors import ApiError
+from forerun.server.protocol import ChatBody, Function, Json
+from forerun.tokenizer.messages import CALL_CLOSING, CALL_OPENING
+from forerun.tokenizer.tokenizer import Tokenizer
 
 _NO_ARGUMENTS: Schema = {"type": "object", "additionalProperties": False}
 

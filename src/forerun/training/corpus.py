@@ -9,9 +9,9 @@ import safetensors.torch
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from forerun.errors import ForerunError, first_line
+from forerun.common.errors import ForerunError, first_line
+from forerun.training.data_generation import Example
 from forerun.training.folder import write_whole
-from forerun.training.replies import Example
 
 _HELD_OUT_SHARE = 16
 _MOST_HELD_OUT = 32

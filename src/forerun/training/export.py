@@ -6,10 +6,10 @@ from pathlib import Path
 import safetensors.torch
 import torch
 
-from forerun.checkpoints.head_graphs import TargetShape
-from forerun.errors import log
+from forerun.common.errors import log
+from forerun.models.head_graphs import TargetShape
 from forerun.training.folder import Folder, write_json, write_whole
-from forerun.training.students import Student
+from forerun.training.heads import Student
 
 _TITLES = {"mlp": "MLPSpeculator", "medusa": "Medusa", "eagle3": "EAGLE-3"}
 

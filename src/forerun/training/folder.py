@@ -10,8 +10,8 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-from forerun.errors import ForerunError, first_line, log
-from forerun.textfiles import read_json_object
+from forerun.common.errors import ForerunError, first_line, log
+from forerun.common.textfiles import read_json_object
 
 FORMAT = 2
 DISK_BUDGET = 16 << 30  # for replies and their hidden states

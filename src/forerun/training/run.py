@@ -12,20 +12,20 @@ from typing import Any
 
 import torch
 
+from forerun.api import fingerprints
+from forerun.api.loading import Loaded, load_target
+from forerun.api.workload import read_cases
 from forerun.backends.model import FINAL, Rows
 from forerun.backends.torch.loading import usable_device
-from forerun.checkpoints import fingerprints
-from forerun.checkpoints.config import Config
-from forerun.checkpoints.head_graphs import TargetShape, design_of
-from forerun.errors import ForerunError, first_line, log
-from forerun.loading import Loaded, load_target
-from forerun.measuring.workload import read_cases
-from forerun.prompts import Prompt, PromptTooLongError
+from forerun.common.errors import ForerunError, first_line, log
+from forerun.formats.config import Config
+from forerun.models.head_graphs import TargetShape, design_of
+from forerun.tokenizer.prompts import Prompt, PromptTooLongError
 from forerun.training.corpus import Corpus, write_shard
+from forerun.training.data_generation import MAX_PROMPT_TOKENS, Example, Replies
 from forerun.training.export import write_card, write_head
 from forerun.training.folder import Folder, write_whole
-from forerun.training.replies import MAX_PROMPT_TOKENS, Example, Replies
-from forerun.training.students import STUDENTS
+from forerun.training.heads import STUDENTS
 from forerun.training.trainer import Trainer
 
 MAX_PROMPTS = 1_000_000

@@ -10,12 +10,12 @@ from torch.nn import functional
 
 from forerun.backends.model import Model
 from forerun.backends.torch.graphs import Feed, evaluate
-from forerun.checkpoints.config import Config
-from forerun.checkpoints.graph import Attend
-from forerun.checkpoints.head_graphs import TargetShape, design_of
+from forerun.formats.config import Config
+from forerun.models.graph import Attend
+from forerun.models.head_graphs import TargetShape, design_of
 from forerun.training.corpus import Batch, Corpus, Text, batches, collate
+from forerun.training.heads import DEPTH, STUDENTS
 from forerun.training.muon import Muon
-from forerun.training.students import DEPTH, STUDENTS
 
 Tensor = torch.Tensor
 

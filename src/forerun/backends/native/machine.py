@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 
 from forerun import _native
-from forerun.errors import ForerunError
+from forerun.common.errors import ForerunError
 
 CGROUP_ROOT = Path("/sys/fs/cgroup")
 

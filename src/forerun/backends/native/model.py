@@ -14,13 +14,13 @@ from forerun.backends.native.machine import Machine
 from forerun.backends.native.pages import PagedSequence, PagePool
 from forerun.backends.native.program import compile_graph
 from forerun.backends.native.weights import pack, require_memory, stored_format
-from forerun.checkpoints.adapters import Adapter
-from forerun.checkpoints.decoder import decoder_graph, update_name
-from forerun.checkpoints.families import Network, describe
-from forerun.checkpoints.graph import Graph, Matrix
-from forerun.checkpoints.source import Source
-from forerun.checkpoints.tensors import Tensor, Tensors, notice_unused
-from forerun.errors import ForerunError
+from forerun.backends.source import Source
+from forerun.common.errors import ForerunError
+from forerun.formats.lora import Adapter
+from forerun.formats.tensors import Tensor, Tensors, notice_unused
+from forerun.models.decoder import decoder_graph, update_name
+from forerun.models.families import Network, describe
+from forerun.models.graph import Graph, Matrix
 
 _Parts = tuple[Graph, Mapping[Matrix, _native.Matrix], Tensors, str, Machine]
 

@@ -4,7 +4,7 @@ from collections import Counter
 
 from forerun import _native
 from forerun.backends.model import Sequence
-from forerun.errors import ForerunError
+from forerun.common.errors import ForerunError
 
 # Trees often reach into a page that the kept path does not; mapping it anew each pass is slow.
 _SPARE_PAGES = 2

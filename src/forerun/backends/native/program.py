@@ -8,9 +8,9 @@ import numpy as np
 from forerun import _native
 from forerun.backends.model import Floats
 from forerun.backends.native.machine import Machine
-from forerun.checkpoints import graph as g
-from forerun.checkpoints.rope import Rotation
-from forerun.checkpoints.tensors import Tensors
+from forerun.formats.tensors import Tensors
+from forerun.models import graph as g
+from forerun.models.rope import Rotation
 
 
 def compile_graph(

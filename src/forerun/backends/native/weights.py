@@ -9,10 +9,10 @@ from numpy.typing import NDArray
 
 from forerun import _native
 from forerun.backends.native.machine import Machine, available_memory
-from forerun.checkpoints.config import Config
-from forerun.checkpoints.graph import Graph, Matrix
-from forerun.checkpoints.tensors import Tensor, Tensors
-from forerun.errors import ForerunError
+from forerun.common.errors import ForerunError
+from forerun.formats.config import Config
+from forerun.formats.tensors import Tensor, Tensors
+from forerun.models.graph import Graph, Matrix
 
 _BITS = {"f32": 32, "f16": 16, "bf16": 16, "int8": 8.5, "int4": 4.5}
 _STORED = {"float16": "f16", "bfloat16": "bf16"}

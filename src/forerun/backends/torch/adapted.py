@@ -10,8 +10,8 @@ import torch
 
 from forerun.backends.model import Model, Output, Rows, Sequence
 from forerun.backends.torch.model import TorchModel
-from forerun.checkpoints.adapters import Adapter
-from forerun.checkpoints.tensors import Tensor
+from forerun.formats.lora import Adapter
+from forerun.formats.tensors import Tensor
 
 
 class AdaptedModel(Model):

@@ -11,9 +11,9 @@ from torch.nn import functional
 from forerun.backends.model import Model, Output, Rows, split_outputs
 from forerun.backends.torch.model import to_host
 from forerun.backends.torch.slots import PackedPass, SlotPool, SlotSequence
-from forerun.checkpoints import graph as g
-from forerun.checkpoints.rope import Rotation
-from forerun.checkpoints.tensors import Tensors
+from forerun.formats.tensors import Tensors
+from forerun.models import graph as g
+from forerun.models.rope import Rotation
 
 Tensor = torch.Tensor
 

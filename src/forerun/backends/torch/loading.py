@@ -8,10 +8,10 @@ import torch
 import transformers
 
 from forerun.backends.native.machine import available_memory
+from forerun.backends.source import Source
 from forerun.backends.torch.wrapping import check_architecture
-from forerun.checkpoints.source import Source
-from forerun.checkpoints.tensors import notice_unused
-from forerun.errors import ForerunError, first_line, is_out_of_memory
+from forerun.common.errors import ForerunError, first_line, is_out_of_memory
+from forerun.formats.tensors import notice_unused
 
 DTYPES: dict[str, Any] = {"stored": "auto", "f32": torch.float32, "bf16": torch.bfloat16}
 _WORKING_BYTES = 512 << 20  # activations, and the cache of a short conversation

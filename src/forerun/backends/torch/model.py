@@ -24,10 +24,10 @@ from forerun.backends.model import (
 )
 from forerun.backends.torch.hazards import fixed_rope_length, hazard_in
 from forerun.backends.torch.slots import PackedPass, SlotPool, SlotSequence
-from forerun.checkpoints.config import Config
-from forerun.checkpoints.rope import context_length
-from forerun.checkpoints.tensors import Tensor, tensor_from_torch
-from forerun.errors import ForerunError
+from forerun.common.errors import ForerunError
+from forerun.formats.config import Config
+from forerun.formats.tensors import Tensor, tensor_from_torch
+from forerun.models.rope import context_length
 
 _NAMES = {torch.float32: "f32", torch.float16: "f16", torch.bfloat16: "bf16"}
 _PEFT_STATE = ("_active_adapter", "_disable_adapters", "merged_adapters", "scaling")

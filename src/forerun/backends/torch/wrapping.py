@@ -8,8 +8,8 @@ from transformers.cache_utils import get_layer_types_and_kwargs
 from forerun.backends.model import Floats, probe_tokens
 from forerun.backends.torch.hazards import adapter_hazard_in, hazard_in
 from forerun.backends.torch.model import ChainModel, TorchModel, TreeModel
-from forerun.checkpoints.config import UnsupportedModelError
-from forerun.errors import first_line, is_out_of_memory
+from forerun.common.errors import first_line, is_out_of_memory
+from forerun.formats.config import UnsupportedModelError
 
 _MASKABLE = {"full_attention", "sliding_attention"}
 

@@ -1,0 +1,148 @@
+"""Turns the `draft` option into drafters."""
+
+import filecmp
+import os
+import runpy
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from forerun.backends.callables import Caller
+from forerun.backends.model import Model
+from forerun.backends.placement import Placement
+from forerun.backends.source import Source, is_loaded_model
+from forerun.common.errors import ForerunError, first_line, log
+from forerun.drafters.function import FunctionDrafter
+from forerun.drafters.heads import head_drafter
+from forerun.drafters.lookup import LookupDrafter
+from forerun.drafters.model import ModelDrafter
+from forerun.drafters.recycle import RecycleDrafter
+from forerun.drafters.retokenizing import RetokenizingDrafter
+from forerun.engine.drafter import Drafter
+from forerun.formats.heads import Head, head_kind, read_head
+from forerun.jury.drafter import DrawnJuror
+from forerun.models.head_graphs import TargetShape, check_config
+from forerun.models.pairs import draft_for
+from forerun.tokenizer.tokenizer import Tokenizer
+
+_BUILT_IN = {"lookup": LookupDrafter, "recycle": RecycleDrafter}
+DRAFT_WORDS = ("auto", "none", *_BUILT_IN, "juror")  # any other is a name or a path
+
+Named = dict[str, Drafter]  # by the names that the user is shown
+
+
+@dataclass(frozen=True)
+class Drafting:
+    """The target that is to be drafted for, and the options that apply to all drafters."""
+
+    model: Model
+    source: Source | None  # None for a function
+    tokenizer: Tokenizer | None
+    placement: Placement
+    caller: Caller
+    members: list[str]  # of a jury
+    weights: str | None
+    draft_tokenizer: Any = None
+
+    def drafters(self, draft: Any) -> Named:
+        choices: Sequence[Any] = draft if isinstance(draft, list | tuple) else [draft]
+        if "none" in choices and len(choices) > 1:
+            raise ForerunError("draft none cannot be combined with another drafter")
+        named: Named = {}
+        for choice in choices:
+            for name, drafter in self._drafters(choice).items():
+                if name in named and not isinstance(choice, str):
+                    name = f"{name} {len(named) + 1}"
+                named[name] = drafter
+        return named
+
+    def _drafters(self, choice: Any) -> Named:
+        if choice is None or choice == "none":
+            return {}
+        if choice == "auto":
+            return self._automatic()
+        if isinstance(choice, str) and choice in _BUILT_IN:
+            return {choice: _BUILT_IN[choice]()}
+        if isinstance(choice, str) and choice.partition(":")[0] == "juror":
+            return self._juror(choice.partition(":")[2])
+        if isinstance(choice, str) and choice.rpartition(":")[0].endswith(".py"):
+            choice = _from_file(*choice.rsplit(":", 1))
+        if isinstance(choice, type):
+            choice = _instance(choice)
+        if callable(choice) and not (is_loaded_model(choice) or isinstance(choice, Drafter)):
+            choice = FunctionDrafter(choice, self.tokenizer, self.caller)
+        if isinstance(choice, Drafter):
+            self.model.check_taps(choice.reads, choice.name)
+            return {choice.name: choice}
+        if isinstance(choice, Head):
+            return self._head(choice)
+        source = Source.of(choice, "draft", self.draft_tokenizer)
+        if source.checkpoint and self.model.layers and (kind := head_kind(source.config)):
+            shape = TargetShape(self.model.vocab_size, self.model.width, self.model.layers)
+            check_config(kind, source.config, shape)
+        head = source.checkpoint and read_head(source.checkpoint, source.config)
+        return self._head(head) if head else self._model(source)
+
+    def _juror(self, name: str) -> Named:
+        if not self.members or name not in ("", *self.members):
+            known = f"its members are {', '.join(self.members)}" if self.members else "give --juror"
+            raise ForerunError(f"the draft must be a member of the jury: {known}")
+        if name:
+            return {f"juror {name}": ModelDrafter(self.model.member(self.members.index(name)))}
+        return {
+            f"juror {n}, if drawn": DrawnJuror(self.model, i) for i, n in enumerate(self.members)
+        }
+
+    def _head(self, head: Head) -> Named:
+        drafter, weights = head_drafter(head, self.model, self.placement, self.weights)
+        return {f"{head.name} ({head.kind}, {weights})": drafter}
+
+    def _automatic(self) -> Named:
+        chats = bool(self.tokenizer and self.tokenizer.template)
+        if self.source and (name := draft_for(self.source.config, chats)):
+            try:
+                return self._drafters(name) | {"lookup": LookupDrafter()}
+            except ForerunError as error:
+                log.warning(f"drafting by lookup, since the usual draft cannot be had: {error}")
+        return {"lookup": LookupDrafter(), "recycle": RecycleDrafter()}
+
+    def _model(self, source: Source) -> Named:
+        placement, weights = self.placement.for_draft(self.weights, source)
+        ours = self.tokenizer
+        theirs = source.tokenizer if ours and not self._same_tokenizer_file(source) else None
+        model = placement.open(source, weights, "--draft-weights")
+        name = f"{(source.adapter or source).name} ({model.weights})"
+        if ours and theirs and theirs.vocabulary() != ours.vocabulary():
+            return {f"{name} through text": RetokenizingDrafter(model, theirs, ours)}
+        return {name: ModelDrafter(model)}
+
+    def _same_tokenizer_file(self, draft: Source) -> bool:
+        """Far quicker than comparing vocabularies."""
+        files = [
+            file
+            for source in (self.source, draft)
+            if source and source.checkpoint and source.given_tokenizer is None
+            if (file := source.checkpoints[-1].file("tokenizer.json"))
+        ]
+        return len(files) == 2 and filecmp.cmp(files[0], files[1], shallow=False)
+
+
+def _from_file(file: str, name: str) -> Any:
+    """This runs the user's own code, at their word. Nothing in a checkpoint can lead here."""
+    if not Path(file).expanduser().is_file():
+        raise ForerunError(f"there is no file {file}")
+    try:
+        names = runpy.run_path(os.path.expanduser(file), run_name=Path(file).stem)
+    except Exception as error:
+        raise ForerunError(f"{file} failed: {type(error).__name__}: {first_line(error)}") from error
+    if not (callable(names.get(name)) or isinstance(names.get(name), Drafter)):
+        raise ForerunError(f"{file} has no Drafter or function named {name!r}")
+    return names[name]
+
+
+def _instance(kind: type) -> Any:
+    try:
+        return kind()
+    except Exception as error:
+        raise ForerunError(f"cannot make a {kind.__name__}: {first_line(error)}") from error

@@ -1,0 +1,179 @@
+"""A loaded model: the library's front door to the loop."""
+
+from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Mapping, Sequence
+from contextlib import aclosing, closing
+from dataclasses import fields, replace
+from numbers import Integral
+from typing import Any
+
+from forerun.api.prompt_files import Record
+from forerun.api.records import concurrency_for, request_of
+from forerun.api.service import Service
+from forerun.backends.model import FINAL
+from forerun.common.errors import ForerunError
+from forerun.engine.events import Event, Reply
+from forerun.engine.request import Request
+from forerun.reasoning.branching import DEFAULT_TOKENS, MAX_OPENING, Branching, Method
+from forerun.reasoning.scoring import Reasoning
+from forerun.sampling.options import checked
+from forerun.sampling.response_format import format_of
+from forerun.tokenizer.messages import checked_messages
+from forerun.tokenizer.prompts import Prompt
+
+
+class LLM:
+    """Made by `forerun.load`. Safe to call from several threads or tasks, whose requests share
+    passes."""
+
+    def __init__(self, service: Service, description: str) -> None:
+        self.description = description
+        self.context_length = service.encoder.context_length
+        self.has_tokenizer = service.tokenizer is not None
+        self.has_chat_template = bool(service.tokenizer and service.tokenizer.template)
+        self._service = service
+
+    def generate(
+        self, prompt: Prompt, *, raw: bool = False, trace: bool = False, **options: Any
+    ) -> Reply:
+        """The whole reply. docs/reference.md lists the options."""
+        *_, last = self.stream(prompt, raw=raw, trace=trace, drafts=False, **options)
+        assert last.reply
+        return last.reply
+
+    def stream(
+        self,
+        prompt: Prompt,
+        *,
+        raw: bool = False,
+        trace: bool = False,
+        drafts: bool = False,
+        **options: Any,
+    ) -> Generator[Event, None, None]:
+        """An event per kept token; the last carries the reply. Closing it stops the work."""
+        return self._events(self._request(prompt, options, raw, trace, drafts))
+
+    async def agenerate(
+        self, prompt: Prompt, *, raw: bool = False, trace: bool = False, **options: Any
+    ) -> Reply:
+        stream = self.astream(prompt, raw=raw, trace=trace, drafts=False, **options)
+        async with aclosing(stream) as events:
+            (reply,) = [event.reply async for event in events if event.reply]
+        return reply
+
+    def astream(
+        self,
+        prompt: Prompt,
+        *,
+        raw: bool = False,
+        trace: bool = False,
+        drafts: bool = False,
+        **options: Any,
+    ) -> AsyncGenerator[Event, None]:
+        """Cancelling the task that reads it stops the work."""
+        return self._async_events(self._request(prompt, options, raw, trace, drafts))
+
+    def generate_many(
+        self,
+        prompts: Iterable[Prompt | Record],
+        *,
+        concurrency: int | None = None,
+        raw: bool = False,
+        **options: Any,
+    ) -> list[Reply]:
+        """The replies, in order. An item can also be a mapping, like a line of a batch file."""
+        if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
+            raise ForerunError("generate_many takes a list of prompts")
+        concurrency = concurrency_for(self._service, concurrency)
+        requests, replies = [], []
+        for number, item in enumerate(prompts, 1):  # all first, so that a mistake wastes no work
+            try:
+                record = item if isinstance(item, Mapping) else {"prompt": item}
+                requests.append(request_of(self._service, record, number, options, raw))
+            except ForerunError as error:
+                raise ForerunError(f"prompt {number}: {error}") from None
+        with closing(self._service.run_in_order(requests, concurrency)) as results:
+            for number, result in enumerate(results, 1):
+                if isinstance(result, ForerunError):
+                    raise ForerunError(f"prompt {number}: {result}") from result
+                replies.append(result)
+        return replies
+
+    def reason(
+        self,
+        prompt: Prompt,
+        *,
+        raw: bool = False,
+        max_tokens: int = DEFAULT_TOKENS,
+        stop: str | Sequence[str] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        cache_salt: str | None = None,
+        progress: Callable[[int, Event], None] = lambda branch, event: None,
+        **method: Any,
+    ) -> Reasoning:
+        """Chain-of-thought decoding. docs/reasoning.md lists the options."""
+        if unknown := method.keys() - {option.name for option in fields(Method)}:
+            raise ForerunError(f"reason has no option {min(unknown)!r:.60}")
+        given = {
+            "max_tokens": max_tokens,
+            "stop": stop,
+            "chat_template_kwargs": chat_template_kwargs,
+            "cache_salt": cache_salt,
+        }
+        greedy = {"temperature": 0, "repetition_penalty": 1, "seed": 0}
+        request = self._service.request(prompt, given | greedy, raw)
+        if method.get("select") == "entropy":
+            self._service.engine.target.model.check_taps((FINAL,), "select entropy")
+        if len(request.prompt) + MAX_OPENING + 1 >= self.context_length:
+            raise ForerunError(
+                "the prompt leaves no room to reason in the model's context: shorten it"
+            )
+        question = self._question(prompt) if self.has_tokenizer else ""
+        return Branching(self._service.run, request, question, Method(**method), progress).reason()
+
+    def encode(
+        self,
+        prompt: Prompt,
+        *,
+        raw: bool = False,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        response_format: Mapping[str, Any] | None = None,
+    ) -> list[int]:
+        """The token ids that the model would read."""
+        answer = format_of(checked("response_format", response_format or {"type": "text"}, 0))
+        instructions = answer.instructions if answer else ()
+        return self._service.encoder.encode(
+            prompt, raw, chat_template_kwargs or {}, instructions
+        ).ids
+
+    def decode(self, token_ids: Sequence[int]) -> str:
+        """Special tokens included."""
+        return self._service.encoder.decode(token_ids)
+
+    def _question(self, prompt: Any) -> str:
+        """The caller's last words, without the template's."""
+        if isinstance(prompt, str):
+            return prompt
+        if isinstance(prompt[0], Integral):
+            return self.decode(prompt)
+        said = [m["content"] for m in checked_messages(prompt) if m["role"] == "user"]
+        return str(said[-1]) if said else ""
+
+    def _request(
+        self, prompt: Prompt, options: Mapping[str, Any], raw: bool, trace: bool, drafts: bool
+    ) -> Request:
+        return replace(self._service.request(prompt, options, raw), trace=trace, show_drafts=drafts)
+
+    def _events(self, request: Request) -> Generator[Event, None, None]:
+        with closing(self._service.run([request])) as events:
+            yield from (event for _, event in events)
+
+    async def _async_events(self, request: Request) -> AsyncGenerator[Event, None]:
+        with self._service.run_async([request]) as run:
+            async for burst in run.bursts():
+                for _, event in burst:
+                    yield event
+
+
+def service_of(llm: LLM) -> Service:
+    """For the rest of Forerun. It is not public."""
+    return llm._service

@@ -1,0 +1,192 @@
+"""Puts a target, its drafters and a planner together from the model options."""
+
+import math
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from forerun.api.drafter_loading import Drafting
+from forerun.api.llm import LLM
+from forerun.api.service import Service
+from forerun.backends.callables import Caller
+from forerun.backends.function import FunctionModel
+from forerun.backends.model import Model
+from forerun.backends.native.machine import Machine
+from forerun.backends.placement import BACKENDS, Placement
+from forerun.backends.source import Source, is_loaded_model
+from forerun.common.errors import ForerunError, log
+from forerun.common.validation import real_number, whole_number
+from forerun.drafters.prediction import PredictionDrafter
+from forerun.engine.loop import Engine
+from forerun.engine.planner.planner import Planner
+from forerun.engine.target import Target
+from forerun.jury.loading import seat
+from forerun.jury.target import Jury, Rule
+from forerun.sampling.generation_config import GenerationConfig
+from forerun.sampling.options import MAX_DRAFT_TOKENS
+from forerun.tokenizer.tokenizer import Tokenizer
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+WEIGHTS = ("stored", "f32", "bf16", "int8", "int4")
+
+Name = str | os.PathLike[str]
+
+
+def load(
+    model: Any = DEFAULT_MODEL,
+    tokenizer: Any = None,
+    *,
+    revision: str | None = None,
+    draft: Any = "auto",
+    weights: str = "stored",
+    draft_weights: str | None = None,
+    draft_tokens: int | None = None,
+    backend: str = "auto",
+    device: str | None = None,
+    threads: int | None = None,
+    cache_mb: float | None = None,
+    jurors: Sequence[Any] = (),
+    jury_rule: str | None = None,
+    beta: float | None = None,
+    veto_below: float | None = None,
+    abstain_below: float | None = None,
+) -> LLM:
+    """Loads a model and what drafts for it. docs/reference.md describes the options."""
+    check_draft_options(draft_weights, draft_tokens)
+    rule = {
+        "jury_rule": jury_rule,
+        "beta": beta,
+        "veto_below": veto_below,
+        "abstain_below": abstain_below,
+    }
+    target = load_target(
+        model, weights, threads, backend, device, tokenizer, jurors, cache_mb, revision, **rule
+    )
+    return target.with_draft(draft, draft_weights, draft_tokens)
+
+
+def load_target(
+    model: Any,
+    weights: str = "stored",
+    threads: int | None = None,
+    backend: str = "auto",
+    device: str | None = None,
+    tokenizer: Any = None,
+    jurors: Sequence[Any] = (),
+    cache_mb: float | None = None,
+    revision: str | None = None,
+    **jury: Any,
+) -> "Loaded":
+    if cache_mb is not None:
+        real_number("cache_mb", cache_mb, 0, math.inf, with_low=False)
+    jurors = jurors if isinstance(jurors, list | tuple) else [jurors]
+    judged = bool(jurors) or any(value is not None for value in jury.values())
+    rule = Rule.of(jury.pop("jury_rule", None), **jury)
+    _check_choice("weights", weights, WEIGHTS)
+    _check_choice("backend", backend, BACKENDS)
+    if callable(model) and not is_loaded_model(model):
+        if (weights, backend, device, revision) != ("stored", "auto", None, None) or judged:
+            raise ForerunError(
+                "a function runs as it is: give no revision, weights, backend, device or jury"
+            )
+        words, caller = None if tokenizer is None else Tokenizer.of(tokenizer), Caller()
+        name = getattr(model, "__name__", type(model).__name__)
+        placement = Placement(Machine.detect(threads), None)
+        return Loaded(
+            FunctionModel(model, words, caller),
+            name,
+            None,
+            words,
+            GenerationConfig(),
+            placement,
+            cache_mb,
+            caller,
+        )
+    source = Source.of(model, "model", tokenizer, revision)
+    placement = Placement.choose(source, backend, device, weights, threads)
+    words, generation = source.tokenizer, GenerationConfig.read(source.generation_config())
+
+    def open_on(placement: Placement) -> Loaded:
+        if judged:
+            opened, names = seat(source, jurors, placement, weights)
+            name = f"{' + '.join(names)}, under {rule.name}"
+        else:
+            placement.check(source, weights, "--weights")
+            opened, names = placement.open(source, weights, "--weights"), []
+            name = (source.adapter or source).name
+        if not opened.takes_guesses:
+            log.warning(f"{name} runs on {opened.backend}")
+        return Loaded(
+            opened, name, source, words, generation, placement, cache_mb, members=names, rule=rule
+        )
+
+    try:
+        return open_on(placement)
+    except ForerunError as error:
+        if not placement.optional:
+            raise
+        problem = str(error).partition(": choose")[0]
+    loaded = open_on(Placement.choose(source, backend, "cpu", weights, threads))
+    log.warning(f"running on the CPU, since the GPU failed: {problem}")
+    return loaded
+
+
+@dataclass(frozen=True)
+class Loaded:
+    """A target's weights and files. Several engines can share them."""
+
+    model: Model
+    name: str
+    source: Source | None
+    tokenizer: Tokenizer | None
+    generation_config: GenerationConfig
+    placement: Placement
+    cache_mb: float | None = None
+    caller: Caller = field(default_factory=Caller)
+    members: list[str] = field(default_factory=list)  # of a jury
+    rule: Rule = field(default_factory=Rule)
+
+    def with_draft(
+        self,
+        draft: Any,
+        draft_weights: str | None = None,
+        draft_tokens: int | None = None,
+        draft_tokenizer: Any = None,
+    ) -> LLM:
+        check_draft_options(draft_weights, draft_tokens)
+        named = Drafting(
+            self.model,
+            self.source,
+            self.tokenizer,
+            self.placement,
+            self.caller,
+            self.members,
+            draft_weights,
+            draft_tokenizer,
+        ).drafters(draft)
+        drafters = [PredictionDrafter(), *named.values()] if named else []
+        target = Jury(self.model, self.members, self.rule) if self.members else Target(self.model)
+        budget = (
+            self.placement.free_memory() / 2 if self.cache_mb is None else self.cache_mb * 2**20
+        )
+        engine = Engine(target, Planner(self.model, drafters, draft_tokens), budget)
+        description = (
+            f"{self.name} ({self.model.weights}), "
+            f"draft: {' + '.join(named) or 'none'}, back end: {self.model.backend}"
+        )
+        return LLM(
+            Service(engine, self.tokenizer, self.generation_config, self.caller), description
+        )
+
+
+def check_draft_options(draft_weights: str | None, draft_tokens: int | None) -> None:
+    if draft_tokens is not None:
+        whole_number("draft_tokens", draft_tokens, 0, MAX_DRAFT_TOKENS)
+    if draft_weights is not None:
+        _check_choice("draft_weights", draft_weights, WEIGHTS)
+
+
+def _check_choice(option: str, value: Any, choices: Sequence[str]) -> None:
+    if value not in choices:
+        raise ForerunError(f"{option} must be one of {', '.join(choices)}, not {value!r:.60}")

@@ -1,0 +1,179 @@
+"""Files of prompts: JSON Lines, a JSON array, a table, or plain text with a prompt per line."""
+
+import re
+import reprlib
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import fields
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any, cast
+
+from forerun.api.tables import HEAD_LINES, header_in, rows_in
+from forerun.common.errors import ForerunError
+from forerun.common.textfiles import (
+    MAX_BYTES,
+    deeper_than,
+    is_broken,
+    not_text,
+    parse_json,
+    read_lines,
+)
+from forerun.sampling.options import Options
+from forerun.tokenizer.messages import MAX_DEPTH
+from forerun.tokenizer.prompts import Prompt
+
+Record = Mapping[str, Any]
+
+PROMPT_KEYS = ("prompt", "messages", "turns", "input")
+SYSTEM_KEYS = ("system", "system_prompt", "system_message", "instructions")
+MAX_TOKENS_KEYS = ("max_tokens", "max_new_tokens", "max_completion_tokens", "max_output_tokens")
+
+_LINES = (".jsonl", ".ndjson")
+_ARRAY = re.compile(r'\s*\[\s*($|[{"\[\]])')  # not "[INST] ..." or "[1] ..."
+_SURELY_ONE_VALUE = re.compile(r"\s*([\[{]\s*$|\[\s*\{)")
+_OBJECT = re.compile(r'\s*\{\s*($|"|\})')
+_YAML = re.compile(
+    r"(#.*\s+)*(%YAML|---\s*\n\s*(- |\w+:)|- +prompt:|\w+:\s*\n\s*- "
+    r"|(- +[a-z_]+|prompts?|messages|id):( .*)?\n\s*(- +)?[a-z_]+:)"
+)
+_RECORD = re.compile(
+    r'^\s*(\[\s*)?(\{.*?)?"(prompt|messages|turns|input|question|instruction)"\s*:\s*["\[]'
+)
+_UNREAD = {".yaml": "YAML", ".yml": "YAML", ".toml": "TOML", ".xml": "XML", ".html": "HTML"}
+# A table's cells are text. These columns' stay so, and other options' are read as JSON.
+_OPTIONS = {option.name: option.default for option in fields(Options)}
+_TEXT_COLUMNS = {"id", "prompt", "input", "task", "category", "stop", *SYSTEM_KEYS}
+_TEXT_COLUMNS |= {name for name, default in _OPTIONS.items() if isinstance(default, str)}
+_JSON_COLUMNS = {"raw", *MAX_TOKENS_KEYS, *_OPTIONS} - _TEXT_COLUMNS
+
+Lines = Iterator[tuple[int, str]]
+
+
+def read_records(path: Path) -> Iterator[tuple[int, Record | ForerunError]]:
+    return records_in(read_lines(path), str(path))
+
+
+def records_in(text: Iterable[str], name: str) -> Iterator[tuple[int, Record | ForerunError]]:
+    """Each line's number (or an array item's), and its record or what is wrong with it."""
+    text = iter(text)
+    head = list(islice(text, HEAD_LINES))
+    text, suffix = chain(head, text), Path(name).suffix.lower()
+    opening = next((line for line in head if line.strip()), "")
+    if suffix in _UNREAD or (suffix != ".txt" and _YAML.match("\n".join(head)[:4000].lstrip())):
+        raise ForerunError(f"{name} is {_UNREAD.get(suffix, 'YAML')}: save it as JSON Lines or CSV")
+    if "\0" in opening:
+        raise not_text(name, "its first line has a NUL")
+    is_json = suffix in (".json", *_LINES) or _OBJECT.match(opening) or _ARRAY.match(opening)
+    if not is_json and (header := header_in(head, name)):
+        yield from ((number, _row(row)) for number, row in rows_in(text, header, name))
+    else:
+        yield from _unnamed(((n, line) for n, line in enumerate(text, 1) if line.strip()), name)
+
+
+def _unnamed(lines: Lines, name: str) -> Iterator[tuple[int, Record | ForerunError]]:
+    first = next(lines, None)
+    if first is None:
+        return
+    if is_broken(first[1]):  # then it is probably no text at all
+        raise not_text(name, f"in line {first[0]}")
+    suffix, held = Path(name).suffix.lower(), [first]
+    if _ARRAY.match(first[1]) or first[1].strip() == "{":
+        try:
+            value = parse_json(_joined(held, lines, name), name)
+        except ForerunError:
+            if suffix == ".json" or (suffix not in _LINES and _SURELY_ONE_VALUE.match(first[1])):
+                raise
+        else:
+            yield from enumerate(map(_record, value if isinstance(value, list) else [value]), 1)
+            return
+    is_json = suffix in (".json", *_LINES) or bool(_OBJECT.match(first[1]))
+    if suffix == ".txt" and isinstance(_line(first[1], is_json=True), ForerunError):
+        is_json = False
+    for number, line in chain(held, lines):
+        if not is_json and _RECORD.search(line):
+            raise ForerunError(
+                f"{name} is text in line {first[0]} and JSON in line {number}: remove what stands "
+                "above the JSON, or write every line as JSON"
+            )
+        yield number, _line(line, is_json)
+
+
+def conversation_of(record: Record, raw: bool = False) -> Prompt:
+    """Its prompt, after its system message if it has one."""
+    prompt: Any = prompt_of(record)
+    systems = [record[key] for key in SYSTEM_KEYS if record.get(key) not in (None, "")]
+    if not systems:
+        return cast(Prompt, prompt)
+    if systems[1:] or not isinstance(systems[0], str):
+        raise ForerunError("system must be one string")
+    if isinstance(prompt, str) and not raw:
+        prompt = [{"role": "user", "content": prompt}] if prompt.strip() else []
+    if not all(isinstance(message, Mapping) for message in prompt):
+        raise ForerunError("system needs a chat prompt, so not raw text or token ids")
+    if any(message.get("role") == "system" for message in prompt):
+        raise ForerunError("there is a system message in messages too: give one")
+    return [{"role": "system", "content": systems[0]}, *prompt] if len(prompt) else []
+
+
+def prompt_of(record: Record) -> Prompt:
+    """Of `turns`, which are a user's messages, that is the first."""
+    given = [key for key in PROMPT_KEYS if record.get(key) is not None]
+    if given[1:] and isinstance(record.get("input"), str) and not record["input"]:
+        given.remove("input")
+    if len(given) != 1:
+        raise ForerunError("give exactly one of prompt, messages, turns and input")
+    value = record[given[0]]
+    if given == ["turns"]:
+        if not (isinstance(value, list) and value and isinstance(value[0], str)):
+            raise ForerunError("turns must be a list of strings")
+        return value[0]
+    if isinstance(value, Mapping) or not isinstance(value, Collection):
+        raise ForerunError(f"{given[0]} must be text or a list, not {reprlib.repr(value):.40}")
+    return cast(Prompt, value)
+
+
+def _row(cells: dict[str, str] | ForerunError) -> Record | ForerunError:
+    if isinstance(cells, ForerunError):
+        return cells
+    if is_broken("".join(cells.values())):
+        return ForerunError("the row is not UTF-8 text: save the file as UTF-8")
+    record: dict[str, Any] = {"prompt": ""}
+    for column, cell in cells.items():
+        key = re.sub("[ -]", "_", column.lower())
+        if key not in _TEXT_COLUMNS | _JSON_COLUMNS:
+            record[column] = cell
+        elif cell.strip():
+            record[key] = cell
+            with suppress(ForerunError):  # the option's own check will say what is wrong
+                spelt = cell.lower() if cell in ("TRUE", "FALSE") else cell  # as spreadsheets do
+                record[key] = parse_json(spelt, column) if key in _JSON_COLUMNS else cell
+    return _record(record)
+
+
+def _line(line: str, is_json: bool) -> Record | ForerunError:
+    if is_broken(line):
+        return ForerunError("the line is not UTF-8 text: save the file as UTF-8")
+    try:
+        return _record(parse_json(line, "the line") if is_json else line)
+    except ForerunError as error:
+        return error
+
+
+def _record(value: Any) -> Record | ForerunError:
+    if not isinstance(value, dict | str | list):
+        return ForerunError("expected a JSON object")
+    if deeper_than(value, MAX_DEPTH):
+        return ForerunError(f"the line is nested deeper than the limit of {MAX_DEPTH}")
+    return value if isinstance(value, dict) else {"prompt": value}
+
+
+def _joined(held: list[tuple[int, str]], lines: Lines, name: str) -> str:
+    """What it reads stays in `held`, since the file may turn out to be lines after all."""
+    size = len(held[0][1])
+    for entry in lines:
+        held.append(entry)
+        size += len(entry[1])
+        if size > MAX_BYTES:
+            raise ForerunError(f"{name} is one JSON value above {MAX_BYTES >> 20} MiB: use lines")
+    return "\n".join(line for _, line in held)

@@ -1,0 +1,124 @@
+"""One of many prompts, with options of its own, as a request."""
+
+import difflib
+import hashlib
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import fields
+from functools import lru_cache
+from typing import Any
+
+from forerun.api.prompt_files import (
+    MAX_TOKENS_KEYS,
+    PROMPT_KEYS,
+    SYSTEM_KEYS,
+    Record,
+    conversation_of,
+)
+from forerun.api.service import Service
+from forerun.common.errors import ForerunError
+from forerun.common.textfiles import parse_json
+from forerun.common.validation import whole_number
+from forerun.engine.events import Reply
+from forerun.engine.request import Request
+from forerun.engine.scheduler import MAX_RUNNING
+from forerun.sampling.options import Options, checked
+from forerun.sampling.response_format import format_of
+from forerun.tokenizer.thoughts import CLOSING
+
+MAX_CONCURRENCY = 1024
+OPTIONS = frozenset(option.name for option in fields(Options))
+KEYS = OPTIONS | {"id", "raw", *PROMPT_KEYS, *SYSTEM_KEYS, *MAX_TOKENS_KEYS}
+
+# Elsewhere these change the question or the answer, so skipping them would answer another question.
+# Each has the value at which it does nothing, beside an empty one.
+_UNIMPLEMENTED: dict[str, Any] = {
+    **dict.fromkeys(("instruction", "context", "history", "suffix", "image", "images", "audio")),
+    **dict.fromkeys(("tools", "functions", "schema", "json_schema", "guided_json", "grammar")),
+    **dict.fromkeys(("stop_sequences", "stop_strings", "num_predict", "n_predict", "max_length")),
+    **dict.fromkeys(("options", "body", "sampling_params", "generation_config", "extra_body")),
+    **dict.fromkeys(("reasoning_effort", "documents", "do_sample", "bad_words", "bad_words_ids")),
+    **dict.fromkeys(("n", "best_of", "num_beams", "num_return_sequences"), 1),
+    **dict.fromkeys(("repeat_penalty", "typical_p"), 1),
+    **dict.fromkeys(("min_tokens", "min_new_tokens", "no_repeat_ngram_size", "top_logprobs"), 0),
+    **dict.fromkeys(("ignore_eos", "echo", "continue_final_message"), False),
+    "tool_choice": "none",
+}
+
+
+def request_of(
+    service: Service, record: Record, number: int, shared: Mapping[str, Any], raw: bool
+) -> Request:
+    """The record's options come before the shared ones. Its other keys are its owner's business,
+    unless they look meant to change the answer."""
+    for key, value in record.items():
+        _refuse_if_meant(key, value)
+    if isinstance(turns := record.get("turns"), list) and turns[1:]:
+        raise ForerunError(
+            f"turns has {len(turns)} turns, and a line gets one reply: give one, or messages"
+        )
+    options = dict(shared)
+    if options.get("seed") is not None:
+        options["seed"] = seed_for(checked("seed", options["seed"], 0), number)
+    options |= {key: record[key] for key in OPTIONS if record.get(key) is not None}
+    if limits := [record[key] for key in MAX_TOKENS_KEYS if record.get(key) is not None]:
+        if any(limit != limits[0] for limit in limits):
+            raise ForerunError("max_tokens is given twice, under two names: give one")
+        options["max_tokens"] = limits[0]
+    raw = raw if record.get("raw") is None else record["raw"]
+    if not isinstance(raw, bool):
+        raise ForerunError("raw must be true or false")
+    return service.request(conversation_of(record, raw), options, raw)
+
+
+def unfinished_json(reply: Reply, response_format: Mapping[str, Any] | None) -> str | None:
+    """What is wrong, if the reply was to be JSON and ended before that was whole."""
+    if not (response_format and format_of(response_format)):
+        return None
+    if reply.finish_reason == "stop":
+        for text in (reply.text, reply.text.partition(CLOSING)[2]):
+            with suppress(ForerunError):
+                parse_json(text, "the reply")
+                return None
+    cause = {
+        "length": "at the token limit: raise max_tokens",
+        "stop": "by a stop string or token: leave that out",
+        "abstain": f"when the jury abstained: {reply.abstention}",
+    }
+    return f"the reply's JSON was cut off {cause[reply.finish_reason]}"
+
+
+def concurrency_for(service: Service, given: int | None) -> int:
+    if given is None:
+        return min(service.engine.target.model.busy_rows, MAX_RUNNING)
+    return whole_number("concurrency", given, 1, MAX_CONCURRENCY)
+
+
+def _refuse_if_meant(key: Any, value: Any) -> None:
+    if key in KEYS or value is None or (isinstance(value, str | list | dict) and not value):
+        return
+    name = str(key).lower()
+    if name in _UNIMPLEMENTED and str(value).lower() != str(_UNIMPLEMENTED[name]).lower():
+        raise ForerunError(
+            f"{key} is not supported in a line: work it into the prompt or the options, or rename "
+            "it if it is only data"
+        )
+    if name not in _UNIMPLEMENTED and (meant := _misspelt(str(key)[:60])):
+        raise ForerunError(
+            f"there is no option {key!r:.60}: did you mean {meant}? Rename it if it is only data"
+        )
+
+
+@lru_cache(1024)
+def _misspelt(key: str) -> str | None:
+    bare = {name.replace("_", ""): name for name in KEYS - {"id", *PROMPT_KEYS}}
+    close = difflib.get_close_matches(re.sub("[-_ ]", "", key.lower()), bare, n=1, cutoff=0.9)
+    # A plural or a participle, such as `predictions`, is more likely a column of data.
+    return bare[close[0]] if close and key not in (f"{close[0]}s", f"{close[0]}ed") else None
+
+
+def seed_for(seed: int, number: int) -> int:
+    """Hashed, so that the seeds 1 and 2 do not share their lines' seeds. Stored batches resume with
+    this, so it must not change."""
+    return int.from_bytes(hashlib.sha256(f"{seed}:{number}".encode()).digest()[:4], "big") >> 1

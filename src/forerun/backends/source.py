@@ -1,0 +1,97 @@
+"""Where a model comes from: a checkpoint's files, or a transformers model that is already
+loaded."""
+
+import os
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+from forerun.common.errors import ForerunError, log
+from forerun.common.textfiles import read_json_object
+from forerun.formats.config import Config
+from forerun.formats.hub import Checkpoint, locate
+from forerun.formats.lora import Adapter
+from forerun.formats.tensors import Tensors, tensor_from_torch
+from forerun.tokenizer.tokenizer import Tokenizer
+
+
+def is_loaded_model(value: Any) -> bool:
+    return hasattr(value, "config") and hasattr(value, "state_dict")
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    config: Config
+    checkpoint: Checkpoint | None = None
+    module: Any = None
+    given_tokenizer: Any = None
+    adapter: Adapter | None = None  # on top of the rest, which is its base
+
+    @classmethod
+    def of(
+        cls, model: Any, option: str, tokenizer: Any = None, revision: str | None = None
+    ) -> "Source":
+        source, adapter = read_member(model, option, revision), None
+        if isinstance(source, Adapter):
+            if not (adapter := source).base:
+                raise ForerunError(f"{adapter.name} names no base_model_name_or_path in its config")
+            is_folder = os.path.isdir(adapter.base)
+            checkpoint = locate(adapter.base, None if is_folder else adapter.base_revision)
+            source = cls(checkpoint.name, Config.read(checkpoint), checkpoint)
+        return replace(source, given_tokenizer=tokenizer, adapter=adapter)
+
+    @property
+    def checkpoints(self) -> list[Checkpoint]:
+        """The base's, then the adapter's."""
+        return [
+            each for each in (self.checkpoint, self.adapter and self.adapter.checkpoint) if each
+        ]
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer | None:
+        if self.given_tokenizer is not None:
+            return Tokenizer.of(self.given_tokenizer)
+        if self.checkpoint:
+            return Tokenizer.read(*self.checkpoints)
+        # A loaded model may say where it came from.
+        if name := self.module.config.name_or_path:
+            commit = (
+                None if os.path.isdir(name) else getattr(self.module.config, "_commit_hash", None)
+            )
+            try:
+                return Tokenizer.read(locate(name, commit))
+            except ForerunError as error:
+                log.warning(f"going on without a tokenizer, unless you pass tokenizer=: {error}")
+        return None
+
+    def generation_config(self) -> Config:
+        """Its owner is the file that it came from. Older checkpoints keep it in config.json."""
+        if self.checkpoint is None:
+            owner = f"{self.name}'s generation_config"
+            values = self.module.generation_config.to_diff_dict()
+        elif path := self.checkpoint.file("generation_config.json"):
+            owner, values = str(path), read_json_object(path)
+        else:
+            owner, values = str(self.checkpoint.folder / "config.json"), self.config.values
+        return Config(owner, {"eos_token_id": self.config.get("eos_token_id"), **values})
+
+    def tensors(self) -> Tensors:
+        if self.checkpoint:
+            return Tensors.read(self.name, self.checkpoint.weight_files())
+        state = self.module.state_dict()
+        return Tensors(self.name, {name: tensor_from_torch(value) for name, value in state.items()})
+
+
+def read_member(model: Any, option: str, revision: str | None = None) -> Source | Adapter:
+    if is_loaded_model(model):
+        if revision is not None:
+            raise ForerunError("a loaded model has no revision: leave revision out")
+        name = model.config.name_or_path or model.__class__.__name__
+        return Source(name, Config(name, model.config.to_dict()), module=model)
+    if not isinstance(model, str | os.PathLike):
+        raise ForerunError(
+            f"{option} must be a Hugging Face id, a folder or a loaded model, not {model!r:.60}"
+        )
+    checkpoint = locate(str(os.fspath(model)), revision)
+    return Adapter.read(checkpoint) or Source(checkpoint.name, Config.read(checkpoint), checkpoint)

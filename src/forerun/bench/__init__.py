@@ -1,0 +1,1 @@
+"""Measures and predicts the speed-up of a target and its drafters."""

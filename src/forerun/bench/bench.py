@@ -1,0 +1,111 @@
+"""Plain against speculative decoding. Each prompt goes through every engine in turn, so a change in
+the machine's speed hits them all alike."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from forerun.api.llm import LLM
+from forerun.api.workload import Case
+from forerun.common.errors import ForerunError
+from forerun.engine.events import Pass, Reply
+
+PLAIN = "plain"
+DEFAULTS = {"max_tokens": 96, "temperature": 0, "seed": 0}
+
+Progress = Callable[[int, int], None]
+
+
+@dataclass(frozen=True)
+class Result:
+    """Decoding is everything after each reply's first token. Speed-ups are against plain."""
+
+    tokens: int
+    tokens_per_s: float
+    speedup: float
+    request_s: float
+    request_speedup: float
+    tokens_per_pass: float
+    same_text: bool
+    acceptance_by_depth: list[float]
+
+
+@dataclass(frozen=True)
+class Report:
+    """Results by engine, plain first."""
+
+    overall: dict[str, Result]
+    tasks: dict[str, dict[str, Result]]
+
+
+def run_cases(
+    engines: Mapping[str, LLM],
+    cases: Sequence[Case],
+    options: Mapping[str, Any],
+    progress: Progress = lambda done, total: None,
+) -> dict[str, list[Reply]]:
+    names = list(engines)
+    variables = options.get("chat_template_kwargs")
+    for number, case in enumerate(cases, 1):  # a bad prompt should not waste the run before it
+        try:
+            engines[names[0]].encode(case.prompt, chat_template_kwargs=variables)
+        except ForerunError as error:
+            raise ForerunError(f"prompt {number}: {error}") from None
+    replies: dict[str, list[Reply]] = {name: [] for name in names}
+    for index, case in enumerate(cases):
+        for step in range(len(names)):
+            progress(index * len(names) + step, len(cases) * len(names))
+            name = names[(index + step) % len(names)]  # none always goes first
+            reply = engines[name].generate(case.prompt, trace=True, **{**DEFAULTS, **options})
+            replies[name].append(reply)
+    return replies
+
+
+def summarize(cases: Sequence[Case], replies: Mapping[str, list[Reply]]) -> Report:
+    def results(indices: Sequence[int]) -> dict[str, Result]:
+        plain = [replies[PLAIN][i] for i in indices]
+        return {name: _result([own[i] for i in indices], plain) for name, own in replies.items()}
+
+    tasks: dict[str, list[int]] = {}
+    for index, case in enumerate(cases):
+        tasks.setdefault(case.task, []).append(index)
+    return Report(results(range(len(cases))), {task: results(at) for task, at in tasks.items()})
+
+
+def decode_speed(replies: Sequence[Reply]) -> float:
+    seconds = sum(reply.stats.decode_s for reply in replies)
+    return sum(max(0, reply.stats.tokens - 1) for reply in replies) / seconds if seconds else 0.0
+
+
+def acceptance_by_depth(passes: Iterable[Pass]) -> list[float]:
+    """Of the walks that got to a depth and found guesses there, the share that took one."""
+    tried: Counter[int] = Counter()
+    taken: Counter[int] = Counter()
+    for step in passes:
+        nodes = {key: i for i, key in enumerate(zip(step.parents, step.draft, strict=True))}
+        node = -1
+        for depth, token in enumerate(step.kept):
+            if node not in step.parents:
+                break
+            tried[depth] += 1
+            taken[depth] += (node, token) in nodes
+            node = nodes.get((node, token), -2)
+    return [taken[depth] / tried[depth] for depth in range(len(tried))]
+
+
+def _result(replies: list[Reply], plain: list[Reply]) -> Result:
+    def request_seconds(of: list[Reply]) -> float:
+        return sum(reply.stats.first_token_s + reply.stats.decode_s for reply in of)
+
+    tokens = sum(reply.stats.tokens for reply in replies)
+    return Result(
+        tokens=tokens,
+        tokens_per_s=decode_speed(replies),
+        speedup=decode_speed(replies) / decode_speed(plain) if decode_speed(plain) else 1.0,
+        request_s=request_seconds(replies),
+        request_speedup=request_seconds(plain) / max(request_seconds(replies), 1e-9),
+        tokens_per_pass=tokens / max(1, sum(reply.stats.passes for reply in replies)),
+        same_text=[r.token_ids for r in replies] == [r.token_ids for r in plain],
+        acceptance_by_depth=acceptance_by_depth(p for r in replies for p in r.trace or ()),
+    )

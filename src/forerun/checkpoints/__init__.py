@@ -1,1 +1,0 @@
-"""Reading what a checkpoint holds: files, tensors, tokenizer, and its network as data."""

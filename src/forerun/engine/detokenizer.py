@@ -1,0 +1,91 @@
+"""A reply's text as it grows: whole characters only, and cut at the first stop string."""
+
+import codecs
+from collections.abc import Sequence
+from itertools import compress
+
+from forerun.tokenizer.tokenizer import Tokenizer
+
+_Utf8 = codecs.getincrementaldecoder("utf-8")
+
+
+class StopStrings:
+    """Passes text on up to the first stop string, and holds back what may be the start of one."""
+
+    def __init__(self, stops: Sequence[str]) -> None:
+        self.stopped = False
+        self._stops = stops
+        self._held = ""
+        self._shown: list[bool] = []  # for each held character
+
+    def push(self, new: str, shown: bool = True) -> str:
+        """Text that is not `shown` can be part of a stop string, but is never passed on."""
+        if self.stopped:
+            return ""
+        text = self._held = self._held + new
+        self._shown += [shown] * len(new)
+        if found := [at for stop in self._stops if (at := text.find(stop)) >= 0]:
+            self.stopped = True
+            return self._take(min(found))
+        return self._take(min((overlap_start(text, s) for s in self._stops), default=len(text)))
+
+    def finish(self) -> str:
+        return "" if self.stopped else self._take(len(self._held))
+
+    def _take(self, length: int) -> str:
+        taken = "".join(compress(self._held[:length], self._shown))
+        self._held, self._shown = self._held[length:], self._shown[length:]
+        return taken
+
+
+class TextStream:
+    """Decodes the tokens' bytes, not the tokens: a byte-fallback decoder turns a whole run of byte
+    tokens into U+FFFD if one character in it is unfinished or broken."""
+
+    def __init__(
+        self, tokenizer: Tokenizer | None, stops: Sequence[str], before: list[int]
+    ) -> None:
+        """`before` is what the text continues: some tokenizers drop a text's leading space."""
+        self._tokenizer = tokenizer
+        self._stops, self._cutter = stops, StopStrings(stops)
+        self._utf8 = _Utf8("replace")
+        self._previous: list[int] = []  # the last token that has text, if any
+        if tokenizer:
+            self._decode(tokenizer.tail(before))
+
+    @property
+    def stopped(self) -> bool:
+        return self._cutter.stopped
+
+    def push(self, token: int) -> str:
+        special = self._tokenizer.hidden.get(token) if self._tokenizer else None
+        if special and any(special in stop for stop in self._stops):
+            return self._cutter.push(special, shown=False)
+        return self._cutter.push(self._decode([token]))
+
+    def finish(self) -> str:
+        return self._cutter.push(self._utf8.decode(b"", final=True)) + self._cutter.finish()
+
+    def preview(self, tokens: list[int]) -> str:
+        """What these tokens would add."""
+        state, previous = self._utf8.getstate(), self._previous
+        text = self._decode(tokens) + self._utf8.decode(b"", final=True)
+        self._utf8.setstate(state)
+        self._previous = previous
+        return text
+
+    def _decode(self, tokens: list[int]) -> str:
+        data = b""
+        for token in tokens:
+            if self._tokenizer and token not in self._tokenizer.hidden:
+                data += self._tokenizer.token_bytes(token, self._previous)
+                self._previous = [token]
+        return self._utf8.decode(data)
+
+
+def overlap_start(text: str, stop: str) -> int:
+    """Where the longest end of the text starts that could grow into the stop."""
+    at = text.find(stop[0], max(0, len(text) - len(stop)))
+    while at >= 0 and not stop.startswith(text[at:]):
+        at = text.find(stop[0], at + 1)
+    return at if at >= 0 else len(text)

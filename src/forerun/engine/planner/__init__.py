@@ -1,0 +1,1 @@
+"""The planner, which decides how much to draft and which draft tokens to verify."""

@@ -1,0 +1,259 @@
+"""Finds a checkpoint's files: in a folder, in the Hugging Face cache, or on the hub.
+
+Files are fetched by name, as transformers does, since a mirror may serve no listing.
+"""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from forerun.common.errors import ForerunError, first_line, log
+from forerun.common.textfiles import read_json_object
+
+ADAPTER_CONFIG = "adapter_config.json"
+
+# Where each kind of checkpoint may keep its weights.
+_WEIGHTS = {
+    "model": ["model.safetensors"],
+    "head": [
+        "model.safetensors",
+        "medusa_lm_head.safetensors",
+        "medusa_lm_head.pt",
+        "pytorch_model.bin",
+    ],
+    "adapter": ["adapter_model.safetensors"],
+}
+_INDEX = ".index.json"
+_ANCHORS = ("config.json", ADAPTER_CONFIG, "tokenizer.json")  # a usable repository has one of them
+
+
+class _UnreachableError(ForerunError):
+    pass
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """A model's folder. On the hub it is one commit's, and its files are fetched when asked for."""
+
+    name: str
+    folder: Path
+    on_hub: bool
+
+    def has_weights(self, *kinds: str) -> bool:
+        """Whether they are here already. By default, weights of any kind count."""
+        return any(self._whole(stem) for kind in kinds or _WEIGHTS for stem in _WEIGHTS[kind])
+
+    def file(self, name: str, needed: bool = True) -> Path | None:
+        """A small file, or None if the checkpoint has no such file. Another program may have cached
+        only some files, so one that is not here counts as absent only once the hub has said so, or
+        if it is not `needed` and the hub cannot be reached."""
+        path = self.folder / name
+        if self.on_hub and not (path.is_file() or self._known_absent(name)):
+            try:
+                found = _fetch(self.name, name, self.folder.name)
+            except _UnreachableError as error:
+                if not needed:
+                    return None
+                raise ForerunError(
+                    f"{self.name} is in the cache without {name}, and the hub cannot be reached to "
+                    f"fetch it or to learn that there is none ({error.__cause__!s:.100}): connect "
+                    f"once, or give the folder {self.folder} to use it as it is"
+                ) from None
+            if not found:
+                self._record_absence(name)
+        return path if path.is_file() else None
+
+    def weight_files(self, kind: str = "model") -> list[Path]:
+        stems = _WEIGHTS[kind]
+        if self.on_hub and not self.has_weights(kind):
+            log.warning(f"downloading {self.name}")
+            any(map(self._fetch_weights, stems))
+        if stem := next(filter(self._whole, stems), None):
+            return [self.folder / name for name in self._file_names(stem)]
+        raise ForerunError(
+            f"{self.name} has no {self._missing(stems[0])[0]}: "
+            "Forerun needs whole safetensors weights"
+        )
+
+    def _fetch_weights(self, stem: str) -> bool:
+        commit = self.folder.name
+        if not _fetch(self.name, stem, commit, progress=True) and _fetch(
+            self.name, stem + _INDEX, commit
+        ):
+            all(_fetch(self.name, name, commit, progress=True) for name in self._missing(stem))
+        return self._whole(stem)
+
+    def _known_absent(self, name: str) -> bool:
+        import huggingface_hub as hub
+
+        commit = self.folder.name
+        # The client's own record is neither a path nor None.
+        if self._absence(name).exists() or hub.try_to_load_from_cache(
+            self.name, name, revision=commit
+        ):
+            return True
+        with contextlib.suppress(hub.errors.CachedRepoTreeNotFoundError):
+            return all(f.path != name for f in hub.get_cached_repo_tree(self.name, revision=commit))
+        return (self.folder / ".gitattributes").exists()  # only a whole download brings this
+
+    def _record_absence(self, name: str) -> None:
+        """The client records none if the answer is a mirror's bare 404. But a mirror that has moved
+        on to a later commit gives that answer for every file."""
+        held = next(anchor for anchor in _ANCHORS if (self.folder / anchor).is_file())
+        if not _fetch(self.name, held, self.folder.name):
+            raise ForerunError(
+                f"the hub no longer serves the cached commit of {self.name}, which lacks {name}: "
+                f"run `hf download {self.name}`"
+            )
+        with contextlib.suppress(OSError):  # a read-only cache only means asking again
+            self._absence(name).parent.mkdir(parents=True, exist_ok=True)
+            self._absence(name).touch()
+
+    def _absence(self, name: str) -> Path:
+        return self.folder.parents[1] / ".forerun_absent" / self.folder.name / name
+
+    def _whole(self, stem: str) -> bool:
+        return not self._missing(stem)
+
+    def _missing(self, stem: str) -> list[str]:
+        return [name for name in self._file_names(stem) if not (self.folder / name).is_file()]
+
+    def _file_names(self, stem: str) -> list[str]:
+        index = self.folder / (stem + _INDEX)
+        if (self.folder / stem).is_file() or not index.is_file():
+            return [stem]
+        shards = read_json_object(index).get("weight_map")
+        if not isinstance(shards, dict) or not all(
+            isinstance(name, str) and name == Path(name).name for name in shards.values()
+        ):
+            raise ForerunError(f"{index} should map tensors to files in its own folder")
+        return sorted(set(shards.values()))
+
+
+def locate(name: str, revision: str | None = None) -> Checkpoint:
+    """`name` is a folder, an id, or ID@REVISION. A copy with weights in the cache is used as it is,
+    so that starting needs no network."""
+    if not name:
+        raise ForerunError("the model's name is empty: give a Hugging Face id or a folder")
+    path = Path(name).expanduser()
+    try:
+        is_folder, is_file = path.is_dir(), path.is_file()
+    except OSError as error:
+        raise ForerunError(f"cannot read {name[:200]}: {error.strerror}") from None
+    if is_folder:
+        if revision is not None:
+            raise ForerunError(f"{name} is a folder, which has no revision: leave revision out")
+        return Checkpoint(name, path, on_hub=False)
+    if is_file:
+        raise ForerunError(f"{name} is a file: give the folder that holds config.json")
+    repository, at, named = name.partition("@")
+    if repository.startswith(("/", ".", "~")) or repository.count("/") > 1:
+        raise ForerunError(f"there is no folder {name}")
+    if at and revision not in (None, named):
+        raise ForerunError(f"{name} names a revision already: leave revision out")
+    revision = named if at else "main" if revision is None else revision
+    if not (isinstance(revision, str) and revision) or ".." in revision or revision[0] == "/":
+        raise ForerunError(f"revision must be a branch, a tag or a commit, not {revision!r:.60}")
+    return _on_hub(repository, revision)
+
+
+def _on_hub(name: str, revision: str) -> Checkpoint:
+    cached = _cached(name, revision)
+    if cached and cached.has_weights():
+        return cached
+    try:
+        anchor = next(filter(None, (_fetch(name, file, revision) for file in _ANCHORS)), None)
+    except _UnreachableError:
+        if cached:
+            return cached
+        raise
+    if anchor is None:
+        what = name if revision == "main" else f"the revision {revision!r:.60} of {name}"
+        raise ForerunError(f"the hub has no config.json for {what}: check the name")
+    return Checkpoint(name, anchor.parent, on_hub=True)
+
+
+def _cached(name: str, revision: str) -> Checkpoint | None:
+    from huggingface_hub import try_to_load_from_cache
+
+    try:
+        found = [try_to_load_from_cache(name, file, revision=revision) for file in _ANCHORS]
+    except ValueError:
+        raise ForerunError(f"{name!r} is neither a folder nor a Hugging Face id") from None
+    return next((Checkpoint(name, Path(f).parent, True) for f in found if isinstance(f, str)), None)
+
+
+def _fetch(name: str, file: str, revision: str, progress: bool = False) -> Path | None:
+    """None if the repository has no such file."""
+    from huggingface_hub import errors, get_hf_file_metadata, hf_hub_download, hf_hub_url
+
+    try:
+        # This fails at once with no network, where a download would try again for half a minute.
+        with contextlib.suppress(errors.HfHubHTTPError):
+            get_hf_file_metadata(hf_hub_url(name, file, revision=revision))
+        with contextlib.nullcontext() if progress else _without_progress():
+            return Path(hf_hub_download(name, file, revision=revision))
+    except Exception as raised:  # the client raises its transport's errors as well as its own
+        wrapped = isinstance(raised, errors.LocalEntryNotFoundError) and raised.__cause__
+        error = wrapped or raised
+        if _means_no_such_file(error):
+            return None
+        raise _explained(name, revision, error) from error
+
+
+@contextlib.contextmanager
+def _without_progress() -> Iterator[None]:
+    from huggingface_hub.utils.tqdm import (
+        are_progress_bars_disabled,
+        disable_progress_bars,
+        enable_progress_bars,
+    )
+
+    if shown := not are_progress_bars_disabled():
+        disable_progress_bars()
+    try:
+        yield
+    finally:
+        if shown:
+            enable_progress_bars()
+
+
+def _means_no_such_file(error: BaseException) -> bool:
+    from huggingface_hub import errors
+
+    return (
+        isinstance(error, errors.HfHubHTTPError)
+        and error.response.status_code == 404
+        and not isinstance(error, errors.RepositoryNotFoundError | errors.RevisionNotFoundError)
+    )
+
+
+def _explained(name: str, revision: str, error: BaseException) -> ForerunError:
+    from huggingface_hub import errors
+
+    if isinstance(error, errors.GatedRepoError):
+        return ForerunError(
+            f"{name} is gated: accept its terms at https://huggingface.co/{name}, "
+            "then run `hf auth login`"
+        )
+    if isinstance(error, errors.RepositoryNotFoundError):
+        return ForerunError(
+            f"{name} is neither a folder nor a model on the hub: check the name, "
+            "or run `hf auth login` if it is private"
+        )
+    if isinstance(error, errors.RevisionNotFoundError):
+        return ForerunError(f"{name} has no branch, tag or commit {revision!r:.60}")
+    if isinstance(error, errors.HfHubHTTPError):
+        return ForerunError(
+            f"the hub answered {error.response.status_code} for {name}: check the name, "
+            "and `hf auth login` if the model is restricted"
+        )
+    if isinstance(error, OSError) and error.errno and not isinstance(error, ConnectionError):
+        return ForerunError(
+            f"cannot store {name} in the Hugging Face cache ({error.strerror}); see HF_HOME"
+        )
+    return _UnreachableError(
+        f"{name} is not whole in the cache and the hub cannot be reached ({first_line(error)}): "
+        "connect to the network, or give a folder"
+    )

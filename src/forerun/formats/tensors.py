@@ -1,0 +1,144 @@
+"""Reads safetensors files a slice at a time, so that loading never holds a second copy.
+
+The safetensors library checks each file. Its numpy interface has no bf16, so we read the bytes.
+"""
+
+import json
+import math
+import re
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from safetensors import SafetensorError, safe_open
+
+from forerun.common.errors import ForerunError, first_line, log
+
+# Our name for each float type, and the numpy type that carries it.
+_FLOATS = {"F32": ("f32", "<f4"), "F16": ("f16", "<f2"), "BF16": ("bf16", "<u2")}
+
+
+_TYPES = {**{name: kind for name, (_, kind) in _FLOATS.items()}, "I64": "<i8", "I32": "<i4"}
+_TORCH_TYPES = {
+    "float32": "F32",
+    "float16": "F16",
+    "bfloat16": "BF16",
+    "int64": "I64",
+    "int32": "I32",
+}
+# Older savers stored these, which are no weights.
+_BUFFERS = re.compile(r"(inv_freq|\.attn\.(masked_)?bias)$")
+
+
+@dataclass(frozen=True)
+class Tensor:
+    dtype: str
+    shape: tuple[int, ...]
+    read: Callable[[int, int], NDArray[Any]]  # from a row up to another
+
+    @property
+    def format(self) -> str:
+        return _FLOATS[self.dtype][0]
+
+    def rows(self, start: int = 0, stop: int | None = None) -> NDArray[Any]:
+        """Some of the first axis, as stored; bf16 comes as uint16."""
+        return self.read(start, self.shape[0] if stop is None else min(stop, self.shape[0]))
+
+    def floats(self, start: int = 0, stop: int | None = None) -> NDArray[np.float32]:
+        values = self.rows(start, stop)
+        if self.dtype == "BF16":
+            return (values.astype(np.uint32) << 16).view(np.float32)
+        return values.astype(np.float32, copy=False)
+
+
+def tensor_from_torch(tensor: Any) -> Tensor:
+    import torch
+
+    def read(start: int, stop: int) -> NDArray[Any]:
+        part = tensor.detach()[start:stop].cpu()
+        values = np.asarray(part.view(torch.uint16) if part.dtype == torch.bfloat16 else part)
+        return np.require(values, requirements="A")  # a mapped file's tensors may be unaligned
+
+    name = str(tensor.dtype).removeprefix("torch.")
+    return Tensor(_TORCH_TYPES.get(name, name), tuple(tensor.shape), read)
+
+
+class Tensors:
+    def __init__(self, owner: str, tensors: Mapping[str, Tensor]) -> None:
+        self.owner = owner
+        self.by_name = tensors
+
+    @classmethod
+    def read(cls, owner: str, paths: Iterable[Path]) -> "Tensors":
+        return cls(owner, {name: t for path in paths for name, t in _index(path).items()})
+
+    def find(self, name: str) -> Tensor | None:
+        """A checkpoint saved without its output layer lacks the first part of each name."""
+        return self.by_name.get(name) or self.by_name.get(name.partition(".")[2])
+
+    def unused(self, names: Iterable[str]) -> list[str]:
+        """The stored tensors that `find` gives for none of these names."""
+        used = {form for name in names for form in (name, name.partition(".")[2])}
+        return [name for name in self.by_name if name not in used]
+
+    def get(self, name: str, *shape: int) -> Tensor:
+        tensor = self.find(name)
+        if tensor is None:
+            raise ForerunError(f"{self.owner} lacks the tensor {name} that its config calls for")
+        if tensor.dtype not in _FLOATS:
+            raise ForerunError(
+                f"{self.owner} stores {name} as {tensor.dtype}: use an f32, f16 or bf16 checkpoint"
+            )
+        if tensor.shape != shape:
+            raise ForerunError(
+                f"{self.owner} has {name} of shape {list(tensor.shape)}, "
+                f"but its config calls for {list(shape)}"
+            )
+        return tensor
+
+
+def notice_unused(owner: str, names: Iterable[str]) -> None:
+    """They are the sign of a config that does not describe its weights."""
+    if unused := sorted(name for name in names if not _BUFFERS.search(name)):
+        more = f" and {len(unused) - 3} more" if unused[3:] else ""
+        log.warning(
+            f"{owner} has tensors that its config does not use ({', '.join(unused[:3]):.300}"
+            f"{more}): if the text is wrong, check model_type and the sizes in its config.json"
+        )
+
+
+def _read_rows(
+    path: Path, offset: int, dtype: str, shape: tuple[int, ...], start: int, stop: int
+) -> NDArray[Any]:
+    values = np.empty((stop - start, *shape[1:]), _TYPES[dtype])
+    try:
+        with path.open("rb") as file:
+            file.seek(offset + start * math.prod(shape[1:]) * values.itemsize)
+            whole = file.readinto(values.data) == values.nbytes
+    except OSError as error:
+        raise ForerunError(f"cannot read {path}: {error.strerror}") from None
+    if not whole:
+        raise ForerunError(f"{path} was cut short while it was being read")
+    return values
+
+
+def _index(path: Path) -> dict[str, Tensor]:
+    def tensor(entry: dict[str, Any]) -> Tensor:
+        layout = entry["dtype"], tuple(entry["shape"])
+        return Tensor(
+            *layout, partial(_read_rows, path, 8 + size + entry["data_offsets"][0], *layout)
+        )
+
+    try:
+        with safe_open(path, framework="numpy"), path.open("rb") as file:
+            size = int.from_bytes(file.read(8), "little")
+            header = json.loads(file.read(size))
+        return {name: tensor(entry) for name, entry in header.items() if name != "__metadata__"}
+    except (SafetensorError, OSError, ValueError, TypeError) as error:
+        raise ForerunError(
+            f"{path} is truncated or damaged ({first_line(error)}): download it again"
+        ) from None

@@ -1,0 +1,1 @@
+"""Juries: several models whose combined distribution is the target."""

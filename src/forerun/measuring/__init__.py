@@ -1,1 +1,0 @@
-"""Measures and predicts what speculation gains on this machine."""

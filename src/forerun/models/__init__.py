@@ -1,0 +1,1 @@
+"""Model architectures, described as graphs of operations that hold no weights."""

@@ -1,0 +1,220 @@
+"""Each head's arithmetic, written once. The native kernels, torch and training all run these
+graphs.
+
+A graph takes a token and a state per row, and gives logits and the state for the next depth.
+"""
+
+from collections.abc import Container
+from dataclasses import dataclass, replace
+
+from forerun.common.errors import ForerunError
+from forerun.formats.config import Config
+from forerun.formats.heads import medusa_blocks
+from forerun.models.decoder import Decoder
+from forerun.models.families import Network, describe
+from forerun.models.graph import (
+    FINAL,
+    Activate,
+    Add,
+    Concatenate,
+    Embed,
+    Graph,
+    Input,
+    Linear,
+    Matrix,
+    Norm,
+    SelectWanted,
+    Value,
+)
+
+# The names under which a head borrows the target's matrices.
+TARGET_EMBEDDING, TARGET_OUTPUT = "target.embedding", "target.output"
+MAX_STAGES = 32
+
+
+@dataclass(frozen=True)
+class TargetShape:
+    vocab_size: int
+    width: int
+    layers: int
+
+
+@dataclass(frozen=True)
+class Design:
+    taps: tuple[int, ...]  # the target's hidden states, which side by side make the first state
+    stages: list[Graph]  # one per depth; or, if it attends to the text, one for all depths
+    encoder: Graph | None = None  # applied to the target's states first
+    logit_count: int = 0
+
+
+def design_of(kind: str, config: Config, stored: Container[str], target: TargetShape) -> Design:
+    """`stored` has the names of the checkpoint's tensors."""
+    designer = {"mlp": _mlp, "medusa": _medusa, "eagle": _eagle, "eagle3": _eagle3}[kind]
+    design = designer(config, stored, target)
+    assert design.stages[0].logits
+    return replace(design, logit_count=design.stages[0].logits.width)
+
+
+def mlp_embedding_scale(stages: int, width: int) -> float:
+    state_weight = 0.5 ** (0.5 / stages)
+    return float(((1 - state_weight**2) * width / 2) ** 0.5 / state_weight)
+
+
+def require_match(owner: str, what: str, expected: int, actual: int) -> None:
+    if expected != actual:
+        raise ForerunError(
+            f"{owner} was made for a target with a {what} of {expected}, but this one's is "
+            f"{actual}: choose a head that was trained for this model"
+        )
+
+
+def check_config(kind: str, config: Config, target: TargetShape) -> None:
+    """Refuses what the config alone shows not to fit, so it can come before the download."""
+    if kind == "medusa":
+        _check(config, "hidden_size", target)
+    elif kind != "eagle":  # which may turn out to be an ordinary model
+        design_of(kind, config, (), target)
+
+
+def _check(config: Config, width_key: str, target: TargetShape) -> None:
+    require_match(config.owner, "hidden size", config.size(width_key, target.width), target.width)
+    vocabulary = config.size("vocab_size", target.vocab_size)
+    require_match(config.owner, "vocabulary", vocabulary, target.vocab_size)
+
+
+def _matrix(name: str, outputs: int, inputs: int, sensitive: bool = False) -> Matrix:
+    return Matrix(((name, outputs),), inputs, sensitive=sensitive)
+
+
+def _finish(graph: Graph, state: Value, scored: Value, output: str, count: int) -> Graph:
+    graph.states[FINAL] = state
+    linear = Linear(_matrix(output, count, scored.width, sensitive=True), False)
+    graph.logits = graph.apply(linear, graph.apply(SelectWanted(), scored))
+    return graph
+
+
+def _mlp(config: Config, stored: Container[str], target: TargetShape) -> Design:
+    _check(config, "emb_dim", target)
+    count, tied = config.size("n_predict", high=MAX_STAGES), config.flag("tie_weights")
+    inner = config.size("inner_dim", 0, low=0) or target.width
+
+    def stage(depth: int) -> Graph:
+        graph, own = Graph(), 0 if tied else depth
+        state = graph.apply(Input(inner if depth else target.width))
+        if depth == 0 and config.flag("scale_input"):
+            state = graph.apply(Norm(None, state.width, 1e-6, False, False), state)
+            state = graph.apply(Add(0.5**0.5 - 1), state, state)
+        projection = _matrix(f"proj.{min(depth, 1) if tied else depth}", inner, state.width)
+        token = graph.apply(Embed(_matrix(f"emb.{own}", target.vocab_size, inner, sensitive=True)))
+        state = graph.apply(Linear(projection, False), state)
+        state = graph.apply(Add(mlp_embedding_scale(count, inner)), state, token)
+        state = graph.apply(Norm(f"ln.{own}", inner, 1e-6, False, True), state)
+        state = graph.apply(Activate("gelu"), state)
+        return _finish(graph, state, state, f"head.{own}", target.vocab_size)
+
+    return Design((FINAL,), [stage(depth) for depth in range(count)])
+
+
+def _medusa(config: Config, stored: Container[str], target: TargetShape) -> Design:
+    _check(config, "hidden_size", target)
+    blocks = medusa_blocks(config)
+
+    def stage(head: int) -> Graph:
+        graph = Graph()
+        x = state = graph.apply(Input(target.width))
+        for name in (f"{head}.{block}.linear" for block in range(blocks)):
+            linear = Linear(_matrix(name, x.width, x.width), f"{name}.bias" in stored)
+            x = graph.apply(Add(), x, graph.apply(Activate("silu"), graph.apply(linear, x)))
+        output = f"{head}.{blocks}" if f"{head}.{blocks}.weight" in stored else TARGET_OUTPUT
+        return _finish(graph, state, x, output, target.vocab_size)
+
+    # The first releases' configs give too few heads, so count them in the weights.
+    first = "0.linear" if blocks else "0"
+    count = next((n for n in range(MAX_STAGES) if f"{n}.{first}.weight" not in stored), MAX_STAGES)
+    if count == 0:
+        raise ForerunError(f"{config.owner} has a Medusa config, but no Medusa heads")
+    return Design((FINAL,), [stage(head) for head in range(count)])
+
+
+def _layer(owner: str, values: object) -> Network:
+    """A head's own layer, which is Llama's unless it says Qwen3's."""
+    if not isinstance(values, dict):
+        raise ForerunError(f"{owner}'s config does not describe its layer")
+    family = "qwen3" if values.get("model_type") == "qwen3" else "llama"
+    heads = {"num_key_value_heads": values.get("num_attention_heads"), "num_hidden_layers": 1}
+    return describe(Config(owner, {**heads, **values, "model_type": family, "auto_map": None}))
+
+
+def _embedded(decoder: Decoder, stored: Container[str], target: TargetShape) -> Value:
+    name = "embed_tokens" if "embed_tokens.weight" in stored else TARGET_EMBEDDING
+    return decoder.graph.apply(Embed(decoder.table(name, target.vocab_size)))
+
+
+def _attend_and_mix(decoder: Decoder, residual: Value, x: Value, prefix: str, layer: int) -> Value:
+    graph = decoder.graph
+    x = graph.apply(Add(), residual, decoder.attention(x, prefix, layer, wanted_only=False))
+    normed = decoder.norm(x, prefix + "post_attention_layernorm")
+    return graph.apply(Add(), x, decoder.mlp(normed, prefix))
+
+
+def _eagle(config: Config, stored: Container[str], target: TargetShape) -> Design:
+    _check(config, "hidden_size", target)
+    biased = "layers.0.self_attn.q_proj.bias" in stored
+    decoder = Decoder(replace(_layer(config.owner, config.values), qkv_bias=biased))
+    graph, width = decoder.graph, target.width
+    x = graph.apply(Concatenate(), _embedded(decoder, stored, target), graph.apply(Input(width)))
+    x = decoder.linear(x, ["fc"], [width], "fc.bias" in stored)
+    for layer in range(decoder.network.layers):
+        prefix = f"layers.{layer}."
+        normed = decoder.norm(x, prefix + "input_layernorm") if layer else x
+        x = _attend_and_mix(decoder, x, normed, prefix, layer)
+    return Design((FINAL,), [_finish(graph, x, x, TARGET_OUTPUT, target.vocab_size)])
+
+
+def _eagle3(config: Config, stored: Container[str], target: TargetShape) -> Design:
+    network = _layer(config.owner, config.get("transformer_layer_config", config.values))
+    sizes = {"width": config.get("target_hidden_size", network.width)}
+    _check(Config(config.owner, {**sizes, "vocab_size": network.vocab_size}), "width", target)
+    if network.layers != 1:
+        raise ForerunError(f"{config.owner} has {network.layers} layers, but EAGLE-3 has one")
+    taps = _eagle3_taps(config, target.layers)
+
+    encoder = Decoder(network)
+    x = encoder.graph.apply(Input(len(taps) * target.width))
+    if config.flag("norm_before_fc"):
+        x = encoder.norm(x, "input_norm")
+    if config.flag("fc_norm"):
+        parts = enumerate(x.split(*[target.width] * len(taps)))
+        x = encoder.graph.apply(Concatenate(), *(encoder.norm(p, f"fc_norm.{k}") for k, p in parts))
+    encoder.graph.states[FINAL] = encoder.linear(x, ["fc"], [network.width], False)
+
+    decoder = Decoder(network)
+    graph = decoder.graph
+    state = graph.apply(Input(network.width))
+    normed = decoder.norm(state, "midlayer.hidden_norm")
+    token = decoder.norm(_embedded(decoder, stored, target), "midlayer.input_layernorm")
+    residual = normed if config.flag("norm_before_residual") else state
+    x = _attend_and_mix(
+        decoder, residual, graph.apply(Concatenate(), token, normed), "midlayer.", 0
+    )
+    scored = decoder.norm(x, "norm")
+    count = config.size("draft_vocab_size", target.vocab_size)
+    _finish(graph, scored if config.flag("norm_output") else x, scored, "lm_head", count)
+    return Design(taps, [graph], encoder.graph)
+
+
+def _eagle3_taps(config: Config, layers: int) -> tuple[int, ...]:
+    key, nested = "eagle_aux_hidden_state_layer_ids", config.get("eagle_config")
+    taps, shift = config.get(key), 0
+    if taps is None and isinstance(nested, dict):
+        taps, shift = nested.get(key), 1  # these count layers' outputs
+    if taps is None:
+        taps, shift = [2, layers // 2, layers - 3], 0
+    if not (isinstance(taps, list) and 0 < len(taps) <= 16 and all(type(i) is int for i in taps)):
+        config.invalid(key, "a list of layers")
+    if not all(0 <= tap + shift < layers for tap in taps):
+        raise ForerunError(
+            f"{config.owner} reads the layers {taps}, but this target has {layers}: "
+            "choose a head that was trained for this model"
+        )
+    return tuple(tap + shift for tap in taps)

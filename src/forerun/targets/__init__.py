@@ -1,1 +1,0 @@
-"""Targets: the distribution that the text must follow."""

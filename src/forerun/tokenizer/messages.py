@@ -1,0 +1,148 @@
+"""Puts a conversation in a form of which the chat template leaves nothing out."""
+
+import json
+import re
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+from forerun.common.errors import ForerunError
+from forerun.common.textfiles import deeper_than, parse_json
+
+MAX_DEPTH = 128
+CALL_OPENING, CALL_CLOSING = "<tool_call>", "</tool_call>"
+
+Messages = list[dict[str, Any]]
+
+_INSTRUCTING = ("system", "developer")
+_MARK = "73190528{:05}"  # digits pass through any filter
+
+
+def checked_messages(messages: Sequence[Any]) -> Messages:
+    """Takes them as OpenAI's client gives them back, too."""
+    plain = [m.model_dump() if hasattr(m, "model_dump") else m for m in messages]
+    return [_checked(message, number) for number, message in enumerate(plain, 1)]
+
+
+def _checked(given: Any, number: int) -> dict[str, Any]:
+    message = dict(given) if isinstance(given, Mapping) else {}
+    message = {key: value for key, value in message.items() if value is not None}
+    if calls := message.pop("tool_calls", None):
+        if not isinstance(calls, list | tuple):
+            raise ForerunError(f"message {number} has tool_calls that are not a list", "messages")
+        message["tool_calls"] = [_call(call, number) for call in calls]
+        message.setdefault("content", "")
+    if not all(isinstance(message.get(key), str) for key in ("role", "content")):
+        raise ForerunError(f"message {number} needs a role and a content, both strings")
+    if deeper_than(message, MAX_DEPTH):
+        raise ForerunError(f"message {number} is nested deeper than {MAX_DEPTH}", "messages")
+    return message
+
+
+def _call(given: Any, number: int) -> dict[str, Any]:
+    call = given.model_dump(exclude_none=True) if hasattr(given, "model_dump") else given
+    function = call.get("function", call) if isinstance(call, Mapping) else None
+    if not (isinstance(function, Mapping) and isinstance(function.get("name"), str)):
+        raise ForerunError(f"message {number} has a tool call with no function's name", "messages")
+    if isinstance(arguments := function.get("arguments", {}), str):
+        # Templates write the arguments as JSON themselves. A call that was cut short stays text.
+        with suppress(ForerunError):
+            arguments = parse_json(arguments or "{}", "arguments")
+    known = {key: call[key] for key in ("id", "type") if key in call}  # in one order, for templates
+    return {**known, **call, "function": {"name": function["name"], "arguments": arguments}}
+
+
+def instructed(messages: Messages, instructions: Sequence[str]) -> Messages:
+    """With these at the end of the system message."""
+    if not instructions:
+        return messages
+    own = messages[:1] if messages[0]["role"] in _INSTRUCTING else []
+    text = "\n\n".join([*(message["content"] for message in own), *instructions])
+    return [{"role": "system", **(own[0] if own else {}), "content": text}, *messages[len(own) :]]
+
+
+def tools_in_words(messages: Messages, calls: bool = True, results: bool = True) -> Messages:
+    """For a template that has no way of its own to show tool calls, or their results."""
+    plain: Messages = []
+    for previous, message in zip([{}, *messages], messages, strict=False):
+        if message["role"] == "tool" and results:
+            text = f"The function's result: {message['content']}"
+            if previous.get("role") == "tool":  # some templates insist on turns
+                plain[-1]["content"] += f"\n{text}"
+            else:
+                plain.append({**message, "role": "user", "content": text})
+        elif "tool_calls" in message and calls:
+            written = [
+                f"{CALL_OPENING}\n{json.dumps(c['function'], ensure_ascii=False, default=str)}\n"
+                + CALL_CLOSING
+                for c in message["tool_calls"]
+            ]
+            plain.append(
+                {**message, "content": "\n".join(filter(None, [message["content"], *written]))}
+            )
+            del plain[-1]["tool_calls"]
+        else:
+            plain.append(message)
+    return plain
+
+
+def fitted(messages: Messages, render: Callable[[Messages], str], instructed: bool) -> Messages:
+    """Rewords what the template would silently drop. If it refuses a system message, that error
+    stands, unless the message is `instructed` by us."""
+    lost = _lost(messages, render)
+    if any("tool_calls" in m or m["role"] == "tool" for m in messages) and lost != set():
+        calls, results = (lost is None or kind in lost for kind in ("tool_calls", "tool"))
+        lost = _lost(messages := tools_in_words(messages, calls, results), render)
+    if instructed if lost is None else lost.intersection(_INSTRUCTING):
+        messages = _one_system_message(messages)
+        lost = _lost(messages, render)
+        if lost is None or "system" in lost:
+            lost = _lost(messages := _without_system_message(messages), render)
+    if lost:
+        raise ForerunError(
+            f"the model's chat template leaves out messages whose role is {min(lost)!r:.40}: "
+            "use system, user, assistant or tool",
+            "messages",
+        )
+    return messages
+
+
+def _lost(messages: Messages, render: Callable[[Messages], str]) -> set[str] | None:
+    """The roles that the template drops, and "tool_calls" if it drops those, or None if it raises.
+    It is shown the same conversation, with a mark in place of each text."""
+    kinds: list[str] = []
+
+    def mark(kind: str) -> str:
+        kinds.append(kind)
+        return _MARK.format(len(kinds) - 1)
+
+    marked = []
+    for message in messages:
+        role = message["role"]
+        marked.append({**message, "content": "-" if role in ("user", "assistant") else mark(role)})
+        if "tool_calls" in message:
+            marked[-1]["tool_calls"] = [
+                {**call, "function": {**call["function"], "name": mark("tool_calls")}}
+                for call in message["tool_calls"]
+            ]
+    if not kinds:
+        return set()
+    try:
+        shown = set(re.findall(_MARK[:8] + r"\d{5,}", render(marked)))
+    except ForerunError:
+        return None
+    return {kind for index, kind in enumerate(kinds) if _MARK.format(index) not in shown}
+
+
+def _one_system_message(messages: Messages) -> Messages:
+    texts = [message["content"] for message in messages if message["role"] in _INSTRUCTING]
+    others = [message for message in messages if message["role"] not in _INSTRUCTING]
+    return [{"role": "system", "content": "\n\n".join(texts)}, *others]
+
+
+def _without_system_message(messages: Messages) -> Messages:
+    """Its text opens the first user turn."""
+    system, *others = messages
+    own = others[:1] if others and others[0]["role"] == "user" else []
+    text = "\n\n".join(message["content"] for message in (system, *own))
+    return [{**(own[0] if own else {}), "role": "user", "content": text}, *others[len(own) :]]

@@ -1,0 +1,113 @@
+"""Turns what the caller gives into token ids."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from functools import partial
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+
+from forerun.common.errors import ForerunError
+from forerun.common.textfiles import deeper_than
+from forerun.common.validation import whole_number
+from forerun.tokenizer.messages import MAX_DEPTH, Messages, checked_messages, fitted, instructed
+from forerun.tokenizer.template import NEXT_SPEAKER, Message
+from forerun.tokenizer.thoughts import CLOSING, Thoughts
+from forerun.tokenizer.tokenizer import Tokenizer
+
+Prompt = str | Sequence[Message] | Sequence[int]
+
+# Real text has about four. Refusing before tokenising keeps a huge prompt from taking minutes.
+MAX_CHARACTERS_PER_TOKEN = 100
+
+
+class PromptTooLongError(ForerunError):
+    pass
+
+
+@dataclass(frozen=True)
+class Encoded:
+    ids: list[int]
+    continues: bool = True  # the reply carries the prompt's text on, rather than answering it
+    stops: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class PromptEncoder:
+    tokenizer: Tokenizer | None
+    vocab_size: int
+    context_length: int
+    now: datetime | None = None  # for a chat template that writes the date; by default, the clock's
+
+    def encode(
+        self,
+        prompt: Prompt,
+        raw: bool,
+        variables: Mapping[str, Any],
+        instructions: Sequence[str] = (),
+    ) -> Encoded:
+        """`instructions` are added to a conversation's system message. Raw text stays as it is."""
+        given: Any = prompt.tolist() if isinstance(prompt, np.ndarray) else prompt
+        if isinstance(given, bytes) or not isinstance(given, Sequence):
+            raise ForerunError("a prompt is a string, a list of messages or a list of token ids")
+        if len(given) == 0 or (isinstance(given, str) and not raw and given.isspace()):
+            raise ForerunError("the prompt is empty: give some text")
+        if isinstance(given[0], Integral):
+            encoded = Encoded(list(given))
+        elif isinstance(given, str) and (raw or not (self.tokenizer and self.tokenizer.template)):
+            encoded = Encoded(self.encode_text(given, "the prompt", add_special_tokens=True))
+        else:
+            given = [{"role": "user", "content": given}] if isinstance(given, str) else given
+            encoded = self._encode_chat(checked_messages(given), variables, instructions)
+        if not encoded.ids:
+            raise ForerunError("the prompt has no tokens: give some text")
+        if len(encoded.ids) >= self.context_length:
+            raise self._too_long("the prompt", f"{len(encoded.ids)} tokens")
+        ids = [whole_number("each token id", i, 0, self.vocab_size - 1) for i in encoded.ids]
+        return Encoded(ids, encoded.continues, encoded.stops)
+
+    def encode_text(self, text: str, what: str, add_special_tokens: bool = False) -> list[int]:
+        return self._tokenizer_for(text, what).encode(text, add_special_tokens)
+
+    def decode(self, token_ids: Sequence[int]) -> str:
+        if self.tokenizer is None:
+            raise ForerunError("this model has no tokenizer, so ids cannot be turned into text")
+        ids = [whole_number("each token id", i, 0, self.vocab_size - 1) for i in token_ids]
+        return self.tokenizer.decode(ids, skip_special_tokens=False)
+
+    def thoughts_after(self, prompt: list[int]) -> Thoughts:
+        thinks = self.tokenizer is not None and self.tokenizer.marker_id(CLOSING) is not None
+        return Thoughts.after(self.decode(prompt[-8:]) if thinks else "", thinks)
+
+    def _encode_chat(
+        self, chat: Messages, variables: Mapping[str, Any], instructions: Sequence[str]
+    ) -> Encoded:
+        tokenizer = self._tokenizer_for("", "the prompt")
+        if deeper_than(variables, MAX_DEPTH):
+            raise ForerunError(
+                f"chat_template_kwargs is nested deeper than {MAX_DEPTH}",
+                "chat_template_kwargs",
+            )
+        render = partial(tokenizer.render_chat, variables=variables, now=self.now)
+        text = render(fitted(instructed(chat, instructions), render, bool(instructions)))
+        ids = self._tokenizer_for(text, "the prompt").encode_chat(text)
+        return (
+            Encoded(ids, continues=False)
+            if tokenizer.template
+            else Encoded(ids, stops=NEXT_SPEAKER)
+        )
+
+    def _tokenizer_for(self, text: str, what: str) -> Tokenizer:
+        if self.tokenizer is None:
+            raise ForerunError(f"this model has no tokenizer, so {what} cannot be text: give ids")
+        if len(text) > MAX_CHARACTERS_PER_TOKEN * self.context_length:
+            raise self._too_long(what, f"{len(text)} characters")
+        return self.tokenizer
+
+    def _too_long(self, what: str, size: str) -> PromptTooLongError:
+        return PromptTooLongError(
+            f"{what} has {size}, which leaves no room for a reply in the model's context of "
+            f"{self.context_length} tokens: shorten it"
+        )

@@ -1,0 +1,67 @@
+"""Chat templates, rendered in a sandbox with the helpers that transformers gives them."""
+
+import json
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from typing import Any, NoReturn
+
+import jinja2
+import jinja2.ext
+import jinja2.parser
+from jinja2 import nodes
+
+from forerun.common.errors import ForerunError, first_line
+from forerun.tokenizer.sandbox import Sandbox, limited
+
+Message = Mapping[str, Any]
+
+# Where a model without a template has started to speak for somebody else.
+NEXT_SPEAKER = ("\nuser:", "\nassistant:", "\nsystem:")
+
+
+class ChatTemplate:
+    def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
+        self.source = source
+        self.is_dated = "strftime_now" in source
+        self._special_tokens = special_tokens
+        self._compiled: jinja2.Template | None = None
+
+    def render(
+        self, messages: Sequence[Message], variables: Mapping[str, Any], now: datetime | None = None
+    ) -> str:
+        defaults = {"add_generation_prompt": True, "tools": None, "documents": None}
+        own = {"messages": messages, "strftime_now": (now or datetime.now()).strftime}
+        values = {**self._special_tokens, **defaults, **variables, **own}
+        try:
+            with limited(values):  # compiling evaluates constants
+                self._compiled = self._compiled or _compile(self.source)
+                return self._compiled.render(values)
+        except Exception as error:  # a template can fail in any way that Python can
+            raise ForerunError(f"the model's chat template failed: {first_line(error)}") from None
+
+
+def render_plainly(messages: Sequence[Message]) -> str:
+    lines = [f"{message['role']}: {message['content']}\n" for message in messages]
+    return "".join(lines) + "assistant:"
+
+
+class _GenerationTag(jinja2.ext.Extension):
+    """`{% generation %}` marks the assistant's text for training, and changes nothing here."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: jinja2.parser.Parser) -> list[nodes.Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+def _compile(source: str) -> jinja2.Template:
+    def raise_exception(message: str) -> NoReturn:
+        raise jinja2.TemplateError(message)
+
+    def to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
+        return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+
+    sandbox = Sandbox([_GenerationTag, jinja2.ext.loopcontrols], {"tojson": to_json})
+    sandbox.globals["raise_exception"] = raise_exception
+    return sandbox.template(source)

@@ -1,0 +1,199 @@
+"""Text to ids and back."""
+
+import contextlib
+import os
+import re
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from functools import cached_property
+from itertools import islice
+from typing import Any
+
+import tokenizers
+
+from forerun.common.errors import ForerunError
+from forerun.formats.hub import Checkpoint, locate
+from forerun.tokenizer import tokenizer_files
+from forerun.tokenizer.control_tokens import ControlTokens
+from forerun.tokenizer.template import ChatTemplate, Message, render_plainly
+from forerun.tokenizer.thoughts import CLOSING, OPENING
+
+_BYTES_END = "<|end|>"
+_LONG_TEXT = 20_000
+_LONGEST_CHARACTER = 4  # in bytes, and so in tokens
+_CONTINUATIONS = {bytes([byte]) for byte in range(0x80, 0xC0)}
+
+# Byte-level BPE spells a printable byte as itself, and the others as the characters from 256 on.
+_UNPRINTABLE = [*range(33), *range(127, 161), 173]
+_BYTE_OF = {chr(256 + _UNPRINTABLE.index(b) if b in _UNPRINTABLE else b): b for b in range(256)}
+
+
+class Tokenizer:
+    def __init__(self, backend: tokenizers.Tokenizer, settings: dict[str, Any]) -> None:
+        """`settings` has the keys of tokenizer_config.json."""
+        backend.no_truncation()
+        backend.no_padding()
+        self._backend = backend
+        self._special = special = tokenizer_files.special_tokens(settings)
+        self.size: int = backend.get_vocab_size()
+        self.eos_id: int | None = backend.token_to_id(special.get("eos_token", ""))
+        source = _default_template(settings.get("chat_template"))
+        self.template = ChatTemplate(source, special) if source else None
+
+    @classmethod
+    def of(cls, given: Any) -> "Tokenizer":
+        """From a model's id or folder, a transformers tokenizer, or "bytes"."""
+        if given == "bytes":
+            return cls(_byte_backend(), {"eos_token": _BYTES_END})
+        if hasattr(given, "backend_tokenizer"):
+            backend = tokenizers.Tokenizer.from_str(given.backend_tokenizer.to_str())
+            return cls(backend, {**given.special_tokens_map, "chat_template": given.chat_template})
+        if isinstance(given, str | os.PathLike) and (found := cls.read(locate(str(given)))):
+            return found
+        raise ForerunError(
+            f"{given!r:.60} gives no tokenizer: pass a model's id or folder, "
+            'a fast transformers tokenizer, or "bytes"'
+        )
+
+    @classmethod
+    def read(cls, *checkpoints: Checkpoint) -> "Tokenizer | None":
+        """What a later checkpoint has replaces an earlier one's, as an adapter's does its
+        base's."""
+        owner = next(filter(tokenizer_files.vocabulary_files, reversed(checkpoints)), None)
+        if owner is None:
+            return None
+        own = {each: tokenizer_files.read_settings(each) for each in checkpoints}
+        settings = {key: value for each in own.values() for key, value in each.items()}
+        return cls(tokenizer_files.read_backend(owner, own[owner]), settings)
+
+    def encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
+        """A text that starts with the BOS token gets no second one."""
+        _require_unicode(text)
+        if len(text) > _LONG_TEXT:  # only this form lets other threads run meanwhile
+            (encoding,) = self._backend.encode_batch([text], add_special_tokens=add_special_tokens)
+        else:
+            encoding = self._backend.encode(text, add_special_tokens=add_special_tokens)
+        ids = list(encoding.ids)
+        doubled = ids[1:2] == ids[:1] and encoding.special_tokens_mask[:2] == [1, 0]
+        return ids[doubled:]
+
+    def render_chat(
+        self, messages: Sequence[Message], variables: Mapping[str, Any], now: datetime | None
+    ) -> str:
+        """The text for `encode_chat`, in which only the template has written control tokens."""
+        quoted = self._controls.quoted
+        if self.template is None:
+            return render_plainly(quoted(messages))
+        variables = {k: v if str(k).endswith("_token") else quoted(v) for k, v in variables.items()}
+        return self.template.render(quoted(messages), variables, now)
+
+    def encode_chat(self, text: str) -> list[int]:
+        add_special_tokens = self.template is None  # a template writes them itself
+        if not self._controls.has_quotes(text):
+            return self.encode(text, add_special_tokens)
+        _require_unicode(text)
+        return self._controls.encode(text, add_special_tokens)
+
+    def encode_after(self, before: list[int], text: str) -> list[int]:
+        """Ids that carry on from `before`. Some tokenizers would put a space before a bare text."""
+        for lead in (self.decode(self.tail(before)), "\n"):
+            start, both = self.encode(lead), self.encode(lead + text)
+            if both[: len(start)] == start:
+                return both[len(start) :]
+        return self.encode(text)
+
+    def decode(self, ids: Sequence[int], skip_special_tokens: bool = True) -> str:
+        return str(self._backend.decode(list(ids), skip_special_tokens=skip_special_tokens))
+
+    def tail(self, ids: list[int]) -> list[int]:
+        """The last few ids that have text, from the start of a character. What follows them decodes
+        as it would after all of them."""
+        shown = (token for token in reversed(ids) if token not in self.hidden)
+        tail = list(islice(shown, 2 * _LONGEST_CHARACTER))[::-1]
+        return tail[self.character_start(tail, max(0, len(tail) - _LONGEST_CHARACTER)) :]
+
+    def character_start(self, ids: list[int], index: int) -> int:
+        """The index of the token that begins the character in which this one starts."""
+        for start in range(index, max(0, index - _LONGEST_CHARACTER), -1):
+            if self.token_bytes(ids[start])[:1] not in _CONTINUATIONS:
+                return start
+        return max(0, index - _LONGEST_CHARACTER)
+
+    def token_bytes(self, token: int, before: list[int] | None = None) -> bytes:
+        """What the token stands for, which can be part of a character. Some decoders drop a text's
+        leading space, so that depends on the tokens `before` it: by default, a letter."""
+        piece = self._backend.id_to_token(token) or ""
+        if before is None or "\ufffd" in (lead := self.decode(before)):
+            before, lead = self._letter, self.decode(self._letter)
+        text = self.decode([*before, token], skip_special_tokens=False)
+        if "\ufffd" not in text:
+            return text.removeprefix(lead).encode()
+        if found := re.fullmatch("<0x([0-9A-F]{2})>", piece):
+            return bytes.fromhex(found[1])
+        return (
+            bytes(map(_BYTE_OF.__getitem__, piece))
+            if {*piece} <= _BYTE_OF.keys()
+            else text.removeprefix(lead).encode()
+        )
+
+    @cached_property
+    def hidden(self) -> dict[int, str]:
+        """The special tokens, which a reply's text leaves out, by id."""
+        added = self._backend.get_added_tokens_decoder()
+        return {index: token.content for index, token in added.items() if token.special}
+
+    @cached_property
+    def _letter(self) -> list[int]:
+        return [token for token in self.encode("a") if token not in self.hidden]
+
+    @cached_property
+    def _controls(self) -> ControlTokens:
+        """The special tokens, and other added ones with which the template marks turns."""
+        added = {token.content for token in self._backend.get_added_tokens_decoder().values()}
+        marks = " ".join(self._special.values())
+        for roles in (["user", "assistant", "user"], ["system", "user"]) if self.template else ():
+            assert self.template
+            with contextlib.suppress(ForerunError):
+                marks += self.template.render([{"role": r, "content": "-"} for r in roles], {})
+        # An added word or run of spaces is ordinary text, and past thoughts keep their markers.
+        turns = {text for text in added if text in marks and re.search(r"[<\[].+[>\]]", text)}
+        return ControlTokens(self._backend, {*self.hidden.values(), *turns - {OPENING, CLOSING}})
+
+    def token_id(self, piece: str) -> int | None:
+        return self._backend.token_to_id(piece)
+
+    def marker_id(self, marker: str) -> int | None:
+        """If the marker is one token, and shows in the text."""
+        token = self.token_id(marker)
+        return token if token is not None and self.decode([token]) == marker else None
+
+    def to_json(self) -> str:
+        return str(self._backend.to_str())
+
+    def vocabulary(self) -> dict[str, int]:
+        """Without the added tokens, in which the members of a family often differ."""
+        return dict(self._backend.get_vocab(with_added_tokens=False))
+
+
+def _require_unicode(text: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise ForerunError(f"the text is not valid Unicode at character {error.start}") from None
+
+
+def _byte_backend() -> tokenizers.Tokenizer:
+    """Ids 0 to 255 are the bytes of UTF-8, and 256 is the end."""
+    vocabulary = {f"<0x{byte:02X}>": byte for byte in range(256)}
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [], byte_fallback=True))
+    backend.decoder = tokenizers.decoders.ByteFallback()
+    backend.add_special_tokens([_BYTES_END])
+    return backend
+
+
+def _default_template(given: Any) -> str | None:
+    if isinstance(given, list):
+        given = {t.get("name"): t.get("template") for t in given if isinstance(t, dict)}
+    if isinstance(given, dict):
+        given = given.get("default")
+    return given if isinstance(given, str) else None

@@ -1,0 +1,126 @@
+"""A row's logits depend on the tokens of its own path and on nothing else, to the last bit."""
+
+from collections import Counter
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support import logits_of, random_ids, save_tiny, slow
+
+from forerun import _native
+from forerun.api.loading import load_target
+from forerun.backends.model import Rows
+
+FAMILIES = {
+    "llama": {"intermediate_size": 1100},  # long prompts cut this into slabs
+    "mistral": {"sliding_window": 16},
+    "qwen3": {"head_dim": 80},
+    "gpt2": {},
+}
+
+
+@pytest.fixture(scope="module")
+def folders(tmp_path_factory):
+    return {
+        family: save_tiny(tmp_path_factory.mktemp(family), family, dtype="float16", **sizes)
+        for family, sizes in FAMILIES.items()
+    }
+
+
+@st.composite
+def sequences(draw):
+    """A prompt's length and chunk size, the tree's parents, and the row whose path is kept."""
+    length = draw(st.sampled_from([1, 2, 15, 50, 61, 63, 64, 65, 127, 140]))
+    size = draw(st.integers(1, 27))
+    parents = [-1, *(row - draw(st.integers(1, min(row, 4))) for row in range(1, size))]
+    return length, draw(st.sampled_from([7, 64, 200])), parents, size - draw(st.integers(1, size))
+
+
+def path_to(row, parents):
+    return [*path_to(parents[row], parents), row] if row >= 0 else []
+
+
+def poison_new_pages(model):
+    take = model.pages.take
+
+    def take_poisoned():
+        page = take()
+        model.pages.cache.fill(page, 0xFF)
+        return page
+
+    model.pages.take = take_poisoned
+
+
+def decoded(model, tokens):
+    """The last token's logits, from plain decoding."""
+    sequence = model.new_sequence()
+    for token in tokens:
+        (output,) = model.forward([Rows.chain(sequence, [token], 1)])
+        sequence.keep([0])
+    sequence.release()
+    return output.logits[0]
+
+
+@pytest.mark.parametrize(
+    ("kernels", "weights"),
+    [
+        slow(kernels, weights) if kernels == "portable" and weights != "f32" else (kernels, weights)
+        for kernels in _native.instruction_sets()
+        for weights in ("f32", "stored", "bf16", "int8", "int4")
+    ],
+)
+def test_any_pass_equals_plain_decoding(folders, kernels, weights, monkeypatch):
+    monkeypatch.setenv("FORERUN_KERNELS", kernels)
+    models = {
+        family: [load_target(folder, weights, threads).model for threads in (1, 2, 5)]
+        for family, folder in folders.items()
+    }
+    for _, *others in models.values():
+        for model in others:
+            poison_new_pages(model)
+    seen = Counter()
+
+    @settings(max_examples=16)
+    @given(
+        st.sampled_from(list(FAMILIES)),
+        st.integers(1, 2),
+        st.lists(sequences(), min_size=1, max_size=3),
+    )
+    def check(family, threads, batch):
+        plain, model = models[family][0], models[family][threads]
+        entries = []
+        for seed, (length, chunk, parents, _) in enumerate(batch):
+            sequence, prompt = model.new_sequence(), random_ids(length, seed)
+            for at in range(0, length, chunk):
+                model.forward([Rows.chain(sequence, prompt[at : at + chunk], 0)])
+                sequence.keep(list(range(len(sequence.pending))))
+            tokens = random_ids(len(parents), seed + 10)
+            entries.append(Rows(sequence, tokens, parents, len(parents)))
+
+        for rows, output, (*_, last) in zip(entries, model.forward(entries), batch, strict=True):
+            sequence = rows.sequence
+            for row, logits in enumerate(output.logits):
+                text = sequence.tokens + [rows.tokens[r] for r in path_to(row, rows.parents)]
+                assert logits.tobytes() == logits_of(plain, text)[-1].tobytes()
+            path = path_to(last, rows.parents)
+            sequence.keep(path)
+            seen.update(accepted=len(path) - 1, rejected=len(rows.tokens) - len(path))
+            seen["later child"] += any(rows.parents.index(rows.parents[r]) != r for r in path)
+            # A fork and its source each go their own way.
+            pair = [sequence.fork(max(1, len(sequence.tokens) - 3)), sequence]
+            after = model.forward([Rows.chain(s, [7 + i], 1) for i, s in enumerate(pair)])
+            for one, result in zip(pair, after, strict=True):
+                assert np.isfinite(result.logits).all()
+                assert result.logits.tobytes() == decoded(plain, one.tokens + one.pending).tobytes()
+                one.release()
+        assert not model.pages.holders
+
+    check()
+    assert min(seen[kind] for kind in ("accepted", "rejected", "later child")) > 0
+
+
+def test_a_real_model_prefills_as_it_decodes(smol):
+    ids = smol.tokenizer.encode("The quick brown fox jumps over the lazy dog. " * 14)
+    assert len(ids) > 128
+    assert logits_of(smol.model, ids)[-1].tobytes() == decoded(smol.model, ids).tobytes()

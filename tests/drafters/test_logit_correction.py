@@ -1,0 +1,34 @@
+"""The correction of a draft model by its latest error."""
+
+import numpy as np
+import pytest
+from support import VOCABULARY, eager
+
+from forerun.api.loading import load_target
+from forerun.backends.model import Output
+from forerun.drafters import logit_correction as hindsight
+from forerun.drafters.model import ModelDrafter
+
+
+@pytest.mark.parametrize("chain", [1, 3])
+def test_a_lasting_error_is_partly_undone(tiny, tiny_folder, monkeypatch, chain):
+    draft = load_target(tiny_folder).model
+    forward, error = draft.forward, np.random.default_rng(0).normal(0, 0.6, VOCABULARY).astype("f")
+    draft.forward = lambda batch: [Output(output.logits + error) for output in forward(batch)]
+    llm = eager(tiny, ModelDrafter(draft), chain=chain)
+
+    def rejected():
+        replies = llm.generate_many([[n] for n in range(20)], max_tokens=50, seed=0)
+        return sum(reply.stats.rejected for reply in replies)
+
+    corrected = rejected()
+    monkeypatch.setattr(hindsight, "_SHARE", 0)
+    assert corrected < 0.9 * rejected()
+
+
+def test_a_perfect_draft_stays_perfect(tiny):
+    """Any logits that were paired with the wrong position's would spoil it."""
+    llm = eager(tiny, ModelDrafter(tiny.model), chain=3)
+    reply = llm.generate([1, 2], max_tokens=90, temperature=0)
+    assert reply.stats.accepted > 60
+    assert reply.stats.rejected == 0

@@ -1,0 +1,147 @@
+"""The planner's choices, on a simulated clock."""
+
+from itertools import count
+
+import numpy as np
+import pytest
+from support import Oracle, eager, engine_of
+
+from forerun.api.loading import load_target
+from forerun.engine.drafter import Drafter
+from forerun.engine.planner.calibration import Calibration, new_moods
+from forerun.engine.planner.cost_model import MeasuredCosts
+from forerun.engine.planner.planner import Planner
+from forerun.engine.request import Job
+
+OPTIONS = {"max_tokens": 300, "seed": 1, "temperature": 2.0}
+
+
+class World:
+    """A pass costs 1 up to `free_rows` rows, and rises in proportion from there."""
+
+    def __init__(self, folder, free_rows, call_cost):
+        self.now = 0.0
+        target = load_target(folder, threads=1)
+        self._replies = {(p,): eager(target).generate([p], **OPTIONS).token_ids for p in range(16)}
+        forward = target.model.forward
+
+        def timed_forward(batch, taps):
+            self.now += max(1, sum(len(rows.tokens) for rows in batch) / free_rows)
+            return forward(batch, taps)
+
+        def timed_propose(drafts):
+            self.now += call_cost
+            self.oracle.propose(drafts)
+
+        target.model.forward = timed_forward
+        drafter = Oracle({})
+        drafter.propose = timed_propose
+        self.llm = eager(target)
+        self.engine = engine_of(self.llm)
+        self.engine.planner = Planner(target.model, [drafter], clock=lambda: self.now)
+        self._free_rows = free_rows
+
+    def run(self, right, sequences=1):
+        """The speed-up over plain decoding, and the replies."""
+        self.oracle = Oracle(self._replies, right, depth=20)
+        requests = [self.llm._request([p], OPTIONS, False, True, False) for p in range(sequences)]
+        jobs, started = [Job(request, lambda event: None, 512) for request in requests], self.now
+        for job in jobs:
+            self.engine.submit(job)
+        while self.engine.jobs:
+            self.engine.step()
+        plain = OPTIONS["max_tokens"] * max(1, sequences / self._free_rows)
+        return plain / (self.now - started), [job.reply() for job in jobs]
+
+
+@pytest.mark.parametrize("free_rows", [4, 12])
+def test_the_draft_fits_the_machine(tiny_folder, free_rows):
+    speedup, (reply,) = World(tiny_folder, free_rows, call_cost=0.1).run(right=0.8)
+    assert abs(np.median([len(step.draft) + 1 for step in reply.trace]) - free_rows) <= 2
+    assert speedup > 0.8 * (1 - 0.8**free_rows) / 0.2 / 1.1
+    assert reply.stats.estimated_speedup == pytest.approx(speedup, rel=0.15)
+
+
+def test_drafting_stops_when_it_does_not_pay_and_resumes_when_it_does(tiny_folder):
+    world = World(tiny_folder, free_rows=8, call_cost=0.2)
+    assert world.run(right=0)[0] > 0.95
+    assert world.run(right=0)[0] > 0.97
+    assert world.run(right=0.9)[0] > 1.5
+
+
+def test_a_drafter_that_is_right_but_too_slow_is_left_alone(tiny_folder):
+    assert World(tiny_folder, free_rows=2, call_cost=3).run(right=1)[0] > 0.95
+
+
+def test_sequences_share_the_rows_of_a_pass(tiny_folder):
+    assert World(tiny_folder, 16, call_cost=0.05).run(right=0.8, sequences=4)[0] > 2
+    assert World(tiny_folder, 8, call_cost=0.05).run(right=0.8, sequences=16)[0] > 0.95
+
+
+class Reader(Drafter):
+    """Must read 100 tokens before it can guess. Its reading is all that takes time."""
+
+    def __init__(self):
+        self.caught_up = set()
+
+    def backlog(self, context):
+        return 1 if context in self.caught_up else 100
+
+    def catch_up(self, context, tokens):
+        self.caught_up.add(context)
+
+    def propose(self, drafts):
+        pass
+
+
+@pytest.mark.parametrize(("free_rows", "read"), [(64, 8), (4, 2)])
+def test_a_batch_is_read_only_if_it_has_rows_to_spare(tiny, free_rows, read):
+    """Two are always read, which shows what reading costs: the first call may be a slow one."""
+    engine = engine_of(llm := eager(tiny, reader := Reader(), rows=free_rows))
+    engine.planner.clock = lambda: 0.6 * len(reader.caught_up)
+    for prompt in range(8):
+        request = llm._request([prompt], {"max_tokens": 100}, False, False, False)
+        engine.submit(Job(request, lambda event: None, 512))
+    for _ in range(3):
+        engine.step()
+    assert len(reader.caught_up) == read
+
+
+def test_costs_are_learnt_through_noise_and_follow_a_change_of_speed():
+    costs, random = MeasuredCosts(), np.random.default_rng(0)
+    for level in (0.01, 0.03):
+        for rows in random.integers(1, 25, 200).tolist():
+            hiccup = 20 if random.random() < 0.02 else 1
+            costs.record(rows, level * max(1, rows / 8) * random.lognormal(0, 0.05) * hiccup, False)
+        learnt = [costs.expected(rows) / level for rows in (1, 8, 16, 24)]
+        assert learnt == pytest.approx([1, 1, 2, 3], rel=0.15)
+
+
+def test_confidences_are_corrected_by_experience():
+    calibration, random = Calibration(), np.random.default_rng(0)
+    votes = {0: {5: 0.9}, 1: {6: 0.1}}  # a boaster, and a modest drafter
+    for truth in random.choice([5, 6, 7], 600, p=[0.2, 0.6, 0.2]).tolist():
+        calibration.learn(votes, new_moods(), truth)
+    assert calibration.chances(votes, new_moods()) == pytest.approx({5: 0.2, 6: 0.6}, abs=0.08)
+
+
+def test_a_new_drafter_that_boasts_is_found_out_in_a_few_passes():
+    calibration, moods, votes = Calibration(), new_moods(), {0: {5: 0.9}}
+    for _ in range(5):
+        calibration.learn(votes, moods, 7)
+    assert calibration.chances(votes, moods)[5] < 0.2
+
+
+@pytest.mark.parametrize("slow_call", [0, 1, 20])
+def test_one_slow_call_does_not_condemn_a_drafter(tiny_folder, slow_call):
+    world = World(tiny_folder, free_rows=8, call_cost=0.1)
+    drafter, calls = world.engine.planner.accounts[0].drafter, count()
+    usual = drafter.propose
+
+    def propose(drafts):
+        world.now += 50 * (next(calls) == slow_call)
+        usual(drafts)
+
+    drafter.propose = propose
+    (reply,) = world.run(right=1)[1]
+    assert reply.stats.tokens / reply.stats.passes > 5

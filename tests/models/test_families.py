@@ -1,0 +1,148 @@
+"""The native back end computes what transformers does, or refuses."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from support import GPT2, SMOL, logits_of, random_ids, save_tiny, tiny_model
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import forerun
+from forerun import _native
+from forerun.api.loading import load_target
+
+
+def rope(kind, **settings):
+    return {"rope_parameters": {"rope_type": kind, "rope_theta": 5000.0, **settings}}
+
+
+ORIGINAL = {"original_max_position_embeddings": 64, "factor": 8.0}
+VARIANTS = {
+    "llama": ("llama", {}),
+    "llama tied": ("llama", {"tie_word_embeddings": True, "num_key_value_heads": 6}),
+    "llama biases": ("llama", {"attention_bias": True, "mlp_bias": True, "hidden_act": "gelu"}),
+    "llama wide heads": ("llama", {"head_dim": 80, "num_key_value_heads": 1}),
+    "llama linear": ("llama", rope("linear", factor=4.0)),
+    "llama 3": ("llama", rope("llama3", low_freq_factor=1.0, high_freq_factor=4.0, **ORIGINAL)),
+    "llama yarn": ("llama", rope("yarn", **ORIGINAL)),
+    "mistral": ("mistral", {"sliding_window": 16}),
+    "mistral unwindowed": ("mistral", {"sliding_window": None}),
+    "qwen2": ("qwen2", {}),
+    "qwen2 window": (
+        "qwen2",
+        {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1},
+    ),
+    "qwen3": ("qwen3", {"head_dim": 24}),
+    "qwen3 biases": ("qwen3", {"head_dim": 16, "attention_bias": True}),
+    "olmo2": ("olmo2", {}),
+    "gpt2": ("gpt2", {}),
+    "gpt2 relu": ("gpt2", {"activation_function": "relu", "n_inner": 90}),
+    "gpt2 fading": ("gpt2", {"scale_attn_by_inverse_layer_idx": True}),
+}
+IDS = random_ids(150)
+
+
+def expected_logits(model, ids=IDS):
+    return model(torch.tensor([ids])).logits[0].detach().float().numpy()
+
+
+def edited(source, folder, **changes):
+    shutil.copytree(source, folder / "model")
+    config = folder / "model/config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | changes))
+    return folder / "model"
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_logits_match_transformers(variant, tmp_path, monkeypatch):
+    family, settings = VARIANTS[variant]
+    reference = tiny_model(family, **settings)
+    reference.save_pretrained(tmp_path)
+    expected = expected_logits(reference)
+    assert expected.std() > 0.5
+    for kernels in _native.instruction_sets():
+        monkeypatch.setenv("FORERUN_KERNELS", kernels)
+        model = load_target(tmp_path, "f32").model
+        assert kernels in model.backend
+        np.testing.assert_allclose(logits_of(model, IDS), expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(("weights", "error"), [("bf16", 0.03), ("int8", 0.04), ("int4", 0.5)])
+def test_smaller_weights_stay_close(tiny_folder, tiny, weights, error):
+    exact, model = logits_of(tiny.model, IDS), load_target(tiny_folder, weights).model
+    assert 0 < (logits_of(model, IDS) - exact).std() < error * exact.std()
+    assert model.weight_bytes < 0.6 * tiny.model.weight_bytes
+
+
+def test_a_matrix_too_varied_to_code_is_kept_whole(tmp_path):
+    reference = tiny_model().to(torch.bfloat16)
+    reference.save_pretrained(tmp_path / "usual")
+    reference.lm_head.weight[40:56] *= 4.0 ** -torch.arange(16)[:, None]
+    reference.save_pretrained(tmp_path / "varied")
+    usual, varied = (load_target(tmp_path / name).model for name in ("usual", "varied"))
+    expected = logits_of(usual, IDS)
+    expected[:, 40:56] *= 4.0 ** -np.arange(16)
+    assert np.array_equal(logits_of(varied, IDS), expected)
+    assert (usual.weight_bytes < varied.weight_bytes) == ("avx512_bf16" in usual.backend)
+
+
+@pytest.mark.parametrize(("dtype", "name"), [(torch.float16, "f16"), (torch.bfloat16, "bf16")])
+def test_sharded_16_bit_checkpoints_keep_their_type(tmp_path, dtype, name):
+    tiny_model().to(dtype).save_pretrained(tmp_path, max_shard_size="40KB")
+    assert len(list(tmp_path.glob("*.safetensors"))) > 2
+    expected = expected_logits(AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32))
+    assert np.abs(logits_of(load_target(tmp_path, "f32").model, IDS) - expected).max() < 1e-4
+    stored = load_target(tmp_path).model
+    assert stored.weights == name
+    # With f16 weights, only the cache rounds anything.
+    assert (logits_of(stored, IDS) - expected).std() < (0.002 if name == "f16" else 0.03)
+
+
+def test_an_older_config_reads_the_same(tmp_path):
+    source = save_tiny(tmp_path / "new", **rope("linear", factor=4.0))
+    scaling = {"type": "linear", "factor": 4.0}
+    old = edited(source, tmp_path, rope_parameters=None, rope_theta=5000, rope_scaling=scaling)
+    assert np.array_equal(*(logits_of(load_target(at).model, IDS) for at in (source, old)))
+
+
+@pytest.mark.parametrize("name", [SMOL, GPT2])
+def test_greedy_text_matches_transformers(name):
+    tokenizer = AutoTokenizer.from_pretrained(name)
+    reference = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    llm = forerun.load(name, weights="f32")
+    prompt = "Explain why the sky is blue, in café French or 日本語."
+    ids = tokenizer(prompt).input_ids
+    if tokenizer.chat_template:
+        messages = [{"role": "user", "content": prompt}]
+        ids = tokenizer.apply_chat_template(messages, add_generation_prompt=True).input_ids
+    assert llm.encode(prompt) == ids
+    output = reference.generate(torch.tensor([ids]), do_sample=False, max_new_tokens=40)
+    expected = output[0, len(ids) :].tolist()
+    reply = llm.generate(prompt, temperature=0, max_tokens=40)
+    assert reply.token_ids == expected
+    assert reply.text == tokenizer.decode(expected, skip_special_tokens=True)
+
+
+@pytest.mark.parametrize(
+    ("changes", "named"),
+    [
+        ({"model_type": "mamba"}, "mamba"),
+        (rope("dynamic", factor=2.0), "dynamic"),
+        (rope("longrope"), "longrope"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"hidden_act": "xielu"}, "xielu"),
+        ({"quantization_config": {"quant_method": "gptq"}}, "gptq"),
+        ({"auto_map": {"AutoModel": "theirs.Model"}}, "auto_map"),
+        ({"hidden_size": 64}, "shape"),
+        ({"num_hidden_layers": 3}, "model.layers.2"),
+        ({"num_hidden_layers": 10**9}, "num_hidden_layers"),
+        ({"num_key_value_heads": 4}, "num_key_value_heads"),
+        ({"vocab_size": "many"}, "vocab_size"),
+        ({"rms_norm_eps": -1}, "rms_norm_eps"),
+    ],
+)
+def test_what_cannot_be_run_is_refused_by_name(tiny_folder, tmp_path, changes, named):
+    with pytest.raises(forerun.ForerunError, match=named):
+        load_target(edited(tiny_folder, tmp_path, **changes), backend="native")
