@@ -9,7 +9,7 @@ import workload
 from transformers import AutoModelForCausalLM
 
 from forerun.api.loading import load_target
-from forerun.backends.model import Rows
+from forerun.backends.model import ForwardInput
 
 LENGTH = 384
 
@@ -18,7 +18,9 @@ def native(name, weights, texts):
     model = load_target(name, weights).model
     for ids in texts:
         sequence = model.new_sequence()
-        yield torch.from_numpy(model.forward([Rows.chain(sequence, ids, len(ids))])[0].logits)
+        yield torch.from_numpy(
+            model.forward([ForwardInput.chain(sequence, ids, len(ids))])[0].logits
+        )
         sequence.release()
 
 

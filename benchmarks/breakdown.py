@@ -40,30 +40,30 @@ def main():
     cases = workload.standard_cases(parser.parse_args())
     service = service_of(load_target(TARGET).with_draft("auto"))
     engine, timers, totals = service.engine, Timers(), Counter()
-    drafters = (account.drafter for account in engine.planner.accounts)
+    drafters = (drafter_stats.drafter for drafter_stats in engine.planner.all_drafter_stats)
     draft = next(drafter.model for drafter in drafters if isinstance(drafter, ModelDrafter))
     models = {"target": engine.target.model, "draft": draft}
     for name, model in models.items():
         timers.wrap(model, "forward", f"The {name}: products and norms")
     timers.wrap(engine.planner, "plan", "Python: the planner, lookup, and guesses from logits")
-    timers.wrap(engine, "_walk", "Sampling, stop rules and text")
+    timers.wrap(engine, "_verify", "Sampling, stop rules and text")
     timers.wrap(engine, "step", "Python: keeping the path, learning, and the rest")
 
     for case in cases:
         request = service.request(case.prompt, {"temperature": 0, "max_tokens": TOKENS})
-        engine.submit(job := service.job(request, lambda event: None))
-        while not job.stats.passes:
+        engine.submit(req := service.request_state(request, lambda event: None))
+        while not req.stats.passes:
             engine.step()
         before = {name: model.attention_seconds for name, model in models.items()}
         timers.running = True
-        while not job.finish_reason:
+        while not req.finish_reason:
             engine.step()
         timers.running = False
         for name, model in models.items():
             attention = model.attention_seconds - before[name]
             timers.seconds[f"The {name}: products and norms"] -= attention
             timers.seconds[f"The {name}: attention"] += attention
-        totals.update(tokens=job.stats.tokens - 1, guesses=job.stats.drafted)
+        totals.update(tokens=req.stats.tokens - 1, draft_tokens=req.stats.drafted)
 
     passes, steps = (timers.calls[f"The {name}: products and norms"] for name in models)
     total = timers.seconds.total()

@@ -44,5 +44,5 @@ def measure(arguments, text):
     return f"{seconds:.1f} s, {peak / 1e6:.0f} MB"
 
 
-for name, job in JOBS.items():
-    print(f"| {name} | {measure(*job(1))} | {measure(*job(10))} |", flush=True)
+for name, req in JOBS.items():
+    print(f"| {name} | {measure(*req(1))} | {measure(*req(10))} |", flush=True)

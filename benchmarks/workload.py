@@ -57,24 +57,24 @@ def eights(arguments: argparse.Namespace) -> list[list]:
 def take_turns(services, prompts, options) -> list[float]:
     """Each service's seconds for these prompts at once. A few per cent drown in the machine's
     drift, so the engines take turns pass by pass."""
-    seconds, jobs = [0.0] * len(services), []
+    seconds, reqs = [0.0] * len(services), []
     for service in services:
         requests = [service.request(prompt, options) for prompt in prompts]
-        jobs.append([service.job(request, lambda event: None) for request in requests])
-        for job in jobs[-1]:
-            service.engine.submit(job)
-    while running := [index for index, service in enumerate(services) if service.engine.jobs]:
-        behind = min(running, key=lambda index: _progress(jobs[index]))
+        reqs.append([service.request_state(request, lambda event: None) for request in requests])
+        for req in reqs[-1]:
+            service.engine.submit(req)
+    while running := [index for index, service in enumerate(services) if service.engine.requests]:
+        behind = min(running, key=lambda index: _progress(reqs[index]))
         started = time.perf_counter()
         services[behind].engine.step()
         seconds[behind] += time.perf_counter() - started
-    texts = [[job.context.tokens for job in own] for own in jobs]
+    texts = [[req.context.tokens for req in own] for own in reqs]
     assert all(text == texts[0] for text in texts)
     return seconds
 
 
-def _progress(jobs) -> tuple[int, int]:
-    return sum(job.stats.tokens for job in jobs), -sum(job.unread for job in jobs)
+def _progress(reqs) -> tuple[int, int]:
+    return sum(req.stats.tokens for req in reqs), -sum(req.unread for req in reqs)
 
 
 def peak_memory(process: subprocess.Popen) -> int:

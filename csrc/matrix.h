@@ -34,7 +34,7 @@ class Matrix {
   size_t bytes() const { return data_.size(); }
 
   // Packs the outputs from `first`, a multiple of kPanel, on. Threads may fill separate panels.
-  // False if the format cannot hold the values, which only happens to coded_bf16.
+  // False if the format cannot hold the values, which only happens to compressed_bf16.
   [[nodiscard]] bool fill(int first, const Source& source);
 
   // One output's weights: an embedding lookup.

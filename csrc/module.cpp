@@ -74,8 +74,8 @@ bool fill(Matrix& matrix, int first, nb::ndarray<nb::ro, nb::ndim<2>, nb::device
 auto run(Program& program, std::vector<SegmentTuple> tuples, std::vector<In<float, 2>> arrays,
          std::optional<nb::list> clamped) {
   std::vector<Segment> segments;
-  for (auto& [pages, kept, parents, tokens, wanted] : tuples) {
-    segments.push_back({std::move(pages), kept, std::move(parents), std::move(tokens), wanted});
+  for (auto& [pages, kept, parents, tokens, num_logits] : tuples) {
+    segments.push_back({std::move(pages), kept, std::move(parents), std::move(tokens), num_logits});
   }
   std::vector<InputTable> inputs;
   for (const auto& a : arrays) inputs.push_back({aligned_data(a), a.shape(0), a.shape(1)});
@@ -100,7 +100,7 @@ void bind_storage(nb::module_& m) {
       .value("f32", Format::f32)
       .value("f16", Format::f16)
       .value("bf16", Format::bf16)
-      .value("coded_bf16", Format::coded_bf16)
+      .value("compressed_bf16", Format::compressed_bf16)
       .value("int8", Format::int8)
       .value("int4", Format::int4);
 
@@ -145,7 +145,7 @@ void bind_program(nb::module_& m) {
       }))
       .def_prop_ro("attention_seconds", &Program::attention_seconds)
       .def("add_register", &Program::add_register)
-      .def("add_rotation", &Program::add_rotation)
+      .def("add_rope", &Program::add_rope)
       .def("input", &Program::input)
       .def("embed", &Program::embed)
       .def(

@@ -13,11 +13,12 @@ Pass::Pass(const std::vector<Segment>& segments, const Cache& cache) {
             "a pass has too many rows");
     const int pending = int(parents.size()), fresh = int(segment.tokens.size());
     require(fresh >= 1 && fresh <= pending, "each new row needs a parent");
-    require(segment.wanted >= 0 && segment.wanted <= fresh, "more rows are wanted than given");
+    require(segment.num_logits >= 0 && segment.num_logits <= fresh,
+            "more rows are wanted than given");
     require(segment.kept >= 0 && segment.kept + parents.size() <= segment.pages.size() * kPageSlots,
             "the rows do not fit their pages");
     sequences.push_back({cache.addresses(segment.pages), int(rows.size()), fresh,
-                         int(wanted.size()), segment.wanted});
+                         int(logit_rows.size()), segment.num_logits});
     most_pages = std::max(most_pages, int(segment.pages.size()));
 
     // The pending rows that form a chain from the start lie in the slots of their positions.
@@ -31,10 +32,10 @@ Pass::Pass(const std::vector<Segment>& segments, const Cache& cache) {
       int node = i;
       for (; node >= chain; node = parents[node]) branches.push_back(segment.kept + node);
       std::reverse(branches.begin() + start, branches.end());
-      const int trunk = segment.kept + node + 1;
-      if (i >= pending - segment.wanted) wanted.push_back(int(rows.size()));
+      const int prefix_len = segment.kept + node + 1;
+      if (i >= pending - segment.num_logits) logit_rows.push_back(int(rows.size()));
       rows.push_back({segment.tokens[i - (pending - fresh)], segment.kept + i,
-                      trunk + int(branches.size() - start) - 1, trunk, start});
+                      prefix_len + int(branches.size() - start) - 1, prefix_len, start});
     }
   }
 }

@@ -16,7 +16,7 @@ struct Segment {
   int kept;
   std::vector<int> parents;  // of every pending row; -1 continues the kept positions
   std::vector<int> tokens;
-  int wanted;  // how many of the last rows need outputs
+  int num_logits;  // how many of the last rows need outputs
 };
 
 struct Pass {
@@ -24,7 +24,7 @@ struct Pass {
     int token;
     int slot;
     int position;
-    int trunk;  // see Query
+    int prefix_len;  // see Query
     size_t branch_start;
   };
 
@@ -32,16 +32,16 @@ struct Pass {
     std::vector<uint8_t*> pages;
     int first_row;
     int rows;
-    int first_wanted;  // an index into `wanted`
-    int wanted;
+    int first_logit_row;  // an index into `logit_rows`
+    int num_logits;
   };
 
   Pass(const std::vector<Segment>& segments, const Cache& cache);
 
   std::vector<Row> rows;
   std::vector<Sequence> sequences;
-  std::vector<int> wanted;    // rows
-  std::vector<int> branches;  // slots, for all rows end to end
+  std::vector<int> logit_rows;  // rows
+  std::vector<int> branches;    // slots, for all rows end to end
   int most_pages = 0;
 };
 

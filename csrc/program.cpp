@@ -19,19 +19,19 @@ Program::Program(const Kernels& kernels, std::shared_ptr<ThreadPool> pool,
                  std::shared_ptr<Cache> cache)
     : kernels_(kernels), pool_(std::move(pool)), cache_(std::move(cache)) {}
 
-int Program::add_register(int width, bool wanted_only) {
+int Program::add_register(int width, bool logit_rows_only) {
   const auto guard = cache_->lock();
   // The extra cache line keeps the rows of a tile out of each other's cache sets.
   const size_t stride = round_up(checked_dimension(width), kGroup) + kPanel;
-  registers_.push_back({width, wanted_only, stride, Buffer()});
+  registers_.push_back({width, logit_rows_only, stride, Buffer()});
   return int(registers_.size()) - 1;
 }
 
-int Program::add_rotation(std::vector<float> frequencies, float scale) {
+int Program::add_rope(std::vector<float> frequencies, float scale) {
   const auto guard = cache_->lock();
   require(!frequencies.empty() && frequencies.size() <= 4096, "a rotation's size is out of range");
-  rotations_.push_back({std::move(frequencies), scale, {}});
-  return int(rotations_.size()) - 1;
+  ropes_.push_back({std::move(frequencies), scale, {}});
+  return int(ropes_.size()) - 1;
 }
 
 void Program::check(View view) const {
@@ -43,7 +43,8 @@ void Program::check(View view) const {
 void Program::check_alike(View a, View b) const {
   check(a);
   check(b);
-  require(a.width == b.width && wanted_only(a) == wanted_only(b), "the operands differ in shape");
+  require(a.width == b.width && logit_rows_only(a) == logit_rows_only(b),
+          "the operands differ in shape");
 }
 
 Rows Program::rows(View view) const {
@@ -52,11 +53,11 @@ Rows Program::rows(View view) const {
 }
 
 int Program::count(View view, const Pass& pass) const {
-  return int(wanted_only(view) ? pass.wanted.size() : pass.rows.size());
+  return int(logit_rows_only(view) ? pass.logit_rows.size() : pass.rows.size());
 }
 
 const Pass::Row& Program::row_of(View view, const Pass& pass, int index) const {
-  return pass.rows[wanted_only(view) ? pass.wanted[index] : index];
+  return pass.rows[logit_rows_only(view) ? pass.logit_rows[index] : index];
 }
 
 template <class Body>
@@ -102,7 +103,7 @@ void Program::linear(View out, View x, std::shared_ptr<Matrix> matrix, std::vect
   check(out);
   check(x);
   require(out.offset == 0 && out.width == matrix->outputs() && x.width == matrix->inputs() &&
-              wanted_only(out) == wanted_only(x) &&
+              logit_rows_only(out) == logit_rows_only(x) &&
               (bias.empty() || bias.size() == size_t(out.width)),
           "a product's operands do not fit");
   operations_.push_back([=, this](Run& run) {
@@ -136,13 +137,13 @@ void Program::norm(View out, View x, int group, std::vector<float> weight, std::
 void Program::rotate(View out, View x, int rotation) {
   const auto guard = cache_->lock();
   check_alike(out, x);
-  require(rotation >= 0 && size_t(rotation) < rotations_.size(), "no such rotation");
-  const int half = int(rotations_[rotation].frequencies.size());
+  require(rotation >= 0 && size_t(rotation) < ropes_.size(), "no such rotation");
+  const int half = int(ropes_[rotation].frequencies.size());
   require(x.width % (2 * half) == 0, "a rotation does not divide its operand");
   operations_.push_back([=, this](Run& run) {
     for_each_row(out, run.pass, [&](int row) {
-      const size_t index = wanted_only(x) ? run.pass.wanted[row] : row;
-      const float* cos = rotations_[rotation].table.data() + index * 2 * half;
+      const size_t index = logit_rows_only(x) ? run.pass.logit_rows[row] : row;
+      const float* cos = ropes_[rotation].table.data() + index * 2 * half;
       for (int at = 0; at < x.width; at += 2 * half) {
         kernels_.rotate(rows(x)[row] + at, cos, cos + half, rows(out)[row] + at, half);
       }
@@ -157,10 +158,11 @@ void Program::attend(View out, View query, View key, View value, int layer, int 
   check(query);
   check_alike(key, value);
   const int dim = cache_->head_dim(), extra = out.width - query.width;
-  require(wanted_only(out) == wanted_only(query) && (extra == 0 || extra == query.width / dim),
-          "attention's output does not fit its queries");
-  require(!wanted_only(key) && key.width == cache_->heads() * dim && query.width % key.width == 0 &&
-              layer >= 0 && layer < cache_->layers() && window >= 0,
+  require(
+      logit_rows_only(out) == logit_rows_only(query) && (extra == 0 || extra == query.width / dim),
+      "attention's output does not fit its queries");
+  require(!logit_rows_only(key) && key.width == cache_->heads() * dim &&
+              query.width % key.width == 0 && layer >= 0 && layer < cache_->layers() && window >= 0,
           "attention's operands do not fit the cache");
   operations_.push_back([=, this](Run& run) {
     const auto started = std::chrono::steady_clock::now();
@@ -197,8 +199,9 @@ void Program::run_attention(const Pass& pass, View out, View query, int layer, i
   };
   std::vector<Share> shares;
   for (const Pass::Sequence& sequence : pass.sequences) {
-    const int first = wanted_only(query) ? sequence.first_wanted : sequence.first_row;
-    const int64_t total = int64_t{group} * (wanted_only(query) ? sequence.wanted : sequence.rows);
+    const int first = logit_rows_only(query) ? sequence.first_logit_row : sequence.first_row;
+    const int64_t total =
+        int64_t{group} * (logit_rows_only(query) ? sequence.num_logits : sequence.rows);
     int64_t parts = divide_up<int64_t>(total, kMaxQueries);
     // A small model has too few heads to keep every thread busy to the end.
     const auto uneven = [&](int64_t items) { return items % threads && items < 4 * threads; };
@@ -225,9 +228,9 @@ void Program::run_attention(const Pass& pass, View out, View query, int layer, i
           rows(query)[index] + column,
           rows(out)[index] + column,
           window ? std::max(0, length - window) : 0,
-          row.trunk,
+          row.prefix_len,
           pass.branches.data() + row.branch_start,
-          length - row.trunk,
+          length - row.prefix_len,
           out.width > query.width ? rows(out)[index] + query.width + column / dim : nullptr};
     }
     kernels_.attend({cache_->head(share.sequence->pages.data(), layer, head), queries,
@@ -263,10 +266,11 @@ void Program::copy(View out, View x) {
   const auto guard = cache_->lock();
   check(out);
   check(x);
-  require(out.width == x.width && wanted_only(out) >= wanted_only(x), "a copy does not fit");
-  operations_.push_back([=, this, narrows = wanted_only(out) != wanted_only(x)](Run& run) {
+  require(out.width == x.width && logit_rows_only(out) >= logit_rows_only(x),
+          "a copy does not fit");
+  operations_.push_back([=, this, narrows = logit_rows_only(out) != logit_rows_only(x)](Run& run) {
     for_each_row(out, run.pass, [&](int row) {
-      std::memmove(rows(out)[row], rows(x)[narrows ? run.pass.wanted[row] : row],
+      std::memmove(rows(out)[row], rows(x)[narrows ? run.pass.logit_rows[row] : row],
                    out.width * sizeof(float));
     });
   });
@@ -292,10 +296,10 @@ std::vector<Table> Program::run(const std::vector<Segment>& segments,
   const FloatMode mode;
   const Pass pass(segments, *cache_);
   for (Register& reg : registers_) {
-    const size_t n = reg.wanted_only ? pass.wanted.size() : pass.rows.size();
+    const size_t n = reg.logit_rows_only ? pass.logit_rows.size() : pass.rows.size();
     reg.memory.reserve(std::max<size_t>(n, 1) * reg.stride * sizeof(float));
   }
-  for (Rotation& rotation : rotations_) {
+  for (Rope& rotation : ropes_) {
     const size_t half = rotation.frequencies.size();
     rotation.table.resize(pass.rows.size() * 2 * half);
     for (size_t row = 0; row < pass.rows.size(); ++row) {

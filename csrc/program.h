@@ -41,9 +41,9 @@ class Program {
   Program(const Kernels& kernels, std::shared_ptr<ThreadPool> pool, std::shared_ptr<Cache> cache);
 
   // A register has a row for every row of the pass, or only for the wanted ones.
-  int add_register(int width, bool wanted_only);
+  int add_register(int width, bool logit_rows_only);
   // The angle of pair i is position * frequencies[i]; sines and cosines are scaled.
-  int add_rotation(std::vector<float> frequencies, float scale);
+  int add_rope(std::vector<float> frequencies, float scale);
 
   void input(View out);
   void embed(View out, std::shared_ptr<Matrix> table, bool by_position);
@@ -70,12 +70,12 @@ class Program {
  private:
   struct Register {
     int width;
-    bool wanted_only;
+    bool logit_rows_only;
     size_t stride;
     Buffer memory;
   };
 
-  struct Rotation {
+  struct Rope {
     std::vector<float> frequencies;
     float scale;
     std::vector<float> table;  // for the current pass: [row][cosines, sines]
@@ -93,7 +93,7 @@ class Program {
 
   void check(View view) const;
   void check_alike(View a, View b) const;
-  bool wanted_only(View view) const { return registers_[view.reg].wanted_only; }
+  bool logit_rows_only(View view) const { return registers_[view.reg].logit_rows_only; }
   Rows rows(View view) const;
   int count(View view, const Pass& pass) const;
   const Pass::Row& row_of(View view, const Pass& pass, int index) const;
@@ -105,7 +105,7 @@ class Program {
   std::shared_ptr<ThreadPool> pool_;
   std::shared_ptr<Cache> cache_;  // its lock guards the program too
   std::vector<Register> registers_;
-  std::vector<Rotation> rotations_;
+  std::vector<Rope> ropes_;
   std::vector<Operation> operations_;
   size_t input_count_ = 0;
   Buffer prepared_, attention_scratch_;

@@ -13,7 +13,7 @@ import pytest
 
 from forerun.api.llm import LLM, service_of
 from forerun.api.service import Service
-from forerun.backends.model import Rows
+from forerun.backends.model import ForwardInput
 from forerun.engine.drafter import Drafter
 from forerun.engine.loop import Engine
 from forerun.engine.planner.cost_model import MAX_ROWS
@@ -137,7 +137,7 @@ def eventually(condition):
 
 def logits_of(model, tokens):
     sequence = model.new_sequence()
-    logits = model.forward([Rows.chain(sequence, tokens, len(tokens))])[0].logits
+    logits = model.forward([ForwardInput.chain(sequence, tokens, len(tokens))])[0].logits
     sequence.release()
     return logits
 
@@ -200,9 +200,12 @@ class Oracle(Drafter):
             rank = self._random.randrange(self._width)
             if self._random.random() < self._right:
                 offsets[rank] = 0
-            guesses = [(truth + offset) % self._below for offset in offsets]
+            draft_tokens = [(truth + offset) % self._below for offset in offsets]
             shares = [0.95 / self._width * 0.9**place for place in range(self._width)]
-            children = [draft.add(node, *guess) for guess in zip(guesses, shares, strict=True)]
+            children = [
+                draft.add(node, *draft_token)
+                for draft_token in zip(draft_tokens, shares, strict=True)
+            ]
             if self._width > 1:
                 draft.add(children[rank - 1], truth)  # a cousin, which no row may attend to
             node = children[rank]

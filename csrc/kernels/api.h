@@ -17,13 +17,13 @@ constexpr int kGroup = kPanel * kGroupPanels;
 constexpr int kPageSlots = 64;   // positions in a page of the KV cache
 constexpr int kMaxQueries = 48;  // queries that share one read of a head's keys and values
 
-enum class Format { f32, f16, bf16, coded_bf16, int8, int4 };
+enum class Format { f32, f16, bf16, compressed_bf16, int8, int4 };
 constexpr int kFormatCount = 6;
 
 enum class Activation { silu, gelu, gelu_tanh, relu };
 
 // One group of outputs times a run of input blocks, for all rows.
-struct Product {
+struct Matmul {
   const uint8_t* weights;  // the first block of the group's first panel
   const uint8_t* next;     // the same for the group that probably follows, to prefetch
   size_t panel_bytes;
@@ -44,7 +44,7 @@ struct FormatKernels {
   void (*unpack)(const uint8_t* block, int lane, float* values);
   // Turns one row into input blocks, `stride` bytes apart.
   void (*prepare)(const float* row, int width, uint8_t* blocks, size_t stride);
-  void (*multiply)(const Product&);
+  void (*multiply)(const Matmul&);
 };
 
 // One KV head of one layer of one sequence. Within a page, keys are [dimension][slot] and values
@@ -58,13 +58,13 @@ struct HeadCache {
   bool half;       // f16, or else f32
 };
 
-// A query sees positions [first, trunk + branch_length). The first `trunk` positions lie in the
-// slots of the same number; `branch` lists the slots of the rest, root first.
+// A query sees positions [first, prefix_len + branch_length). The first `prefix_len` positions lie
+// in the slots of the same number; `branch` lists the slots of the rest, root first.
 struct Query {
   const float* in;
   float* out;
   int first;
-  int trunk;
+  int prefix_len;
   const int* branch;
   int branch_length;
   float* entropy;  // of its attention, in bits; usually null

@@ -62,7 +62,7 @@ bool store_slot(const HeadCache& cache, int slot, const float* key, const float*
 
 // out[q] (+)= sum over i < depth of factors[q][i] * matrix[i], in the order of i.
 template <class Stored>
-struct Mix {
+struct Gemm {
   const float* factors;
   size_t factor_stride;
   const Stored* matrix;
@@ -75,31 +75,31 @@ struct Mix {
 };
 
 template <int Q, int V, class Stored>
-void mix_tile(const Mix<Stored>& mix, int query, int column) {
-  const size_t stride = mix.factor_stride, width = mix.width;
-  const float* factors = mix.factors + query * stride;
-  float* out = mix.out + query * mix.out_stride + column;
+void gemm_tile(const Gemm<Stored>& gemm, int query, int column) {
+  const size_t stride = gemm.factor_stride, width = gemm.width;
+  const float* factors = gemm.factors + query * stride;
+  float* out = gemm.out + query * gemm.out_stride + column;
   Floats sums[Q][V];
   UNROLL for (int q = 0; q < Q; ++q) {
     UNROLL for (int v = 0; v < V; ++v) {
-      sums[q][v] = mix.resume ? load(out + q * mix.out_stride + v * kLanes) : Floats{};
+      sums[q][v] = gemm.resume ? load(out + q * gemm.out_stride + v * kLanes) : Floats{};
     }
   }
-  const Stored* row = mix.matrix + column;
-  const Stored* ahead = mix.ahead + column;
-  for (int i = 0; i < mix.depth; ++i, row += width, ahead += width) {
+  const Stored* row = gemm.matrix + column;
+  const Stored* ahead = gemm.ahead + column;
+  for (int i = 0; i < gemm.depth; ++i, row += width, ahead += width) {
     UNROLL for (int k = 0; k < V * kLanes; k += 64 / sizeof(Stored)) { prefetch_line(ahead + k); }
     add_products(
         sums, LAMBDA(int v) { return load_stored(row + v * kLanes); },
         LAMBDA(int q) { return factors + q * stride + i; });
   }
   UNROLL for (int q = 0; q < Q; ++q) {
-    UNROLL for (int v = 0; v < V; ++v) store(out + q * mix.out_stride + v * kLanes, sums[q][v]);
+    UNROLL for (int v = 0; v < V; ++v) store(out + q * gemm.out_stride + v * kLanes, sums[q][v]);
   }
 }
 
 template <class Stored>
-void run_mix(const Mix<Stored>& mix, int queries) {
+void run_gemm(const Gemm<Stored>& gemm, int queries) {
   constexpr int kQueries = kAccumulators < 12 ? 2 : 6;
   const int tiles = (queries + kQueries - 1) / kQueries;
   for (int tile = 0, query = 0; tile < tiles; ++tile) {
@@ -108,21 +108,22 @@ void run_mix(const Mix<Stored>& mix, int queries) {
       constexpr int Q = decltype(q)::value;
       constexpr int V = tile_panels(Q) * kPanelVectors;
       int column = 0;
-      for (; column + V * kLanes <= mix.width; column += V * kLanes) {
-        mix_tile<Q, V>(mix, query, column);
+      for (; column + V * kLanes <= gemm.width; column += V * kLanes) {
+        gemm_tile<Q, V>(gemm, query, column);
       }
-      for (; column < mix.width; column += kPanel) mix_tile<Q, kPanelVectors>(mix, query, column);
+      for (; column < gemm.width; column += kPanel)
+        gemm_tile<Q, kPanelVectors>(gemm, query, column);
     });
     query += count;
   }
 }
 
 // Turns a query's scores from `begin` on into weights by logical position, and returns their sum.
-INLINE float weigh(const Query& query, float* scores, int begin) {
-  const int length = query.trunk + query.branch_length;
+INLINE float softmax(const Query& query, float* scores, int begin) {
+  const int length = query.prefix_len + query.branch_length;
   const int end = (length + kLanes - 1) / kLanes * kLanes;
-  for (int i = max(query.trunk, query.first); i < length; ++i) {
-    scores[i] = scores[query.branch[i - query.trunk]];
+  for (int i = max(query.prefix_len, query.first); i < length; ++i) {
+    scores[i] = scores[query.branch[i - query.prefix_len]];
   }
   for (int i = begin; i < query.first; ++i) scores[i] = -kInfinity;
   for (int i = length; i < end; ++i) scores[i] = -kInfinity;
@@ -139,7 +140,7 @@ INLINE float weigh(const Query& query, float* scores, int begin) {
 
 float entropy_of(const Query& query, const float* weights, float total) {
   double entropy = 0;
-  for (int i = query.first; i < query.trunk + query.branch_length; ++i) {
+  for (int i = query.first; i < query.prefix_len + query.branch_length; ++i) {
     const double share = weights[i] / total;
     if (share > 0) entropy -= share * __builtin_log2(share);
   }
@@ -154,12 +155,13 @@ void attend_as(const AttentionTask& task) {
   float* scaled = scores + task.count * stride;
   float* mixed = scaled + task.count * dim;
 
-  int first = task.queries[0].first, shared = task.queries[0].trunk, last_slot = 0;
+  int first = task.queries[0].first, shared = task.queries[0].prefix_len, last_slot = 0;
   for (int q = 0; q < task.count; ++q) {
     const Query& query = task.queries[q];
     first = min(first, query.first);
-    shared = min(shared, query.trunk);
-    const int own = query.branch_length ? query.branch[query.branch_length - 1] : query.trunk - 1;
+    shared = min(shared, query.prefix_len);
+    const int own =
+        query.branch_length ? query.branch[query.branch_length - 1] : query.prefix_len - 1;
     last_slot = max(last_slot, own);
     for (int d = 0; d < cache.head_dim; ++d) scaled[q * dim + d] = query.in[d] * task.scale;
   }
@@ -168,27 +170,27 @@ void attend_as(const AttentionTask& task) {
   for (int page = first_page; page <= last_page; ++page) {
     const Stored* ahead = page < last_page ? keys_of<Stored>(cache, page + 1)
                                            : value_of<Stored>(cache, first_page * kPageSlots);
-    run_mix<Stored>({scaled, dim, keys_of<Stored>(cache, page), ahead, cache.head_dim, kPageSlots,
-                     scores + page * kPageSlots, stride, false},
-                    task.count);
+    run_gemm<Stored>({scaled, dim, keys_of<Stored>(cache, page), ahead, cache.head_dim, kPageSlots,
+                      scores + page * kPageSlots, stride, false},
+                     task.count);
   }
 
   float totals[kMaxQueries];
   for (int q = 0; q < task.count; ++q) {
     const Query& query = task.queries[q];
-    totals[q] = weigh(query, scores + q * stride, first_page * kPageSlots);
+    totals[q] = softmax(query, scores + q * stride, first_page * kPageSlots);
     if (query.entropy) *query.entropy = entropy_of(query, scores + q * stride, totals[q]);
   }
 
   // Adds the values of `count` slots of one page, which hold the positions from `position` on.
   const auto add_values = [&](int query, int queries, int position, int slot, int count) {
     const int next_page = min(slot / kPageSlots + 1, last_page);
-    run_mix<Stored>({scores + query * stride + position, stride, value_of<Stored>(cache, slot),
-                     value_of<Stored>(cache, next_page * kPageSlots), count, int(dim),
-                     mixed + query * dim, dim, true},
-                    queries);
+    run_gemm<Stored>({scores + query * stride + position, stride, value_of<Stored>(cache, slot),
+                      value_of<Stored>(cache, next_page * kPageSlots), count, int(dim),
+                      mixed + query * dim, dim, true},
+                     queries);
   };
-  const auto add_trunk = [&](int query, int queries, int from, int to) {
+  const auto add_prefix = [&](int query, int queries, int from, int to) {
     while (from < to) {
       const int count = min(to - from, kPageSlots - from % kPageSlots);
       add_values(query, queries, from, from, count);
@@ -198,12 +200,12 @@ void attend_as(const AttentionTask& task) {
 
   __builtin_memset(mixed, 0, task.count * dim * sizeof(float));
   // Before a query's window its weights are zero and the values finite, which changes no sum.
-  add_trunk(0, task.count, first, shared);
+  add_prefix(0, task.count, first, shared);
   for (int q = 0; q < task.count; ++q) {
     const Query& query = task.queries[q];
-    add_trunk(q, 1, max(shared, query.first), query.trunk);
-    for (int i = max(0, query.first - query.trunk); i < query.branch_length; ++i) {
-      add_values(q, 1, query.trunk + i, query.branch[i], 1);
+    add_prefix(q, 1, max(shared, query.first), query.prefix_len);
+    for (int i = max(0, query.first - query.prefix_len); i < query.branch_length; ++i) {
+      add_values(q, 1, query.prefix_len + i, query.branch[i], 1);
     }
     const float inverse = 1 / totals[q];
     for (int d = 0; d < cache.head_dim; ++d) query.out[d] = mixed[q * dim + d] * inverse;

@@ -16,7 +16,7 @@ namespace {
 // clang-format off
 #include "simd.h"
 #include "formats.h"
-#include "coded.h"
+#include "compressed.h"
 #include "quantized.h"
 #include "matmul.h"
 #include "attention.h"
@@ -42,7 +42,7 @@ int32_t read(const uint8_t* data, size_t bytes, int streams, size_t prefetch) {
 extern const Kernels FORERUN_KERNELS;
 const Kernels FORERUN_KERNELS = {
     {format_kernels<F32>(), format_kernels<F16>(), format_kernels<Bf16>(),
-     format_kernels<CodedBf16>(), format_kernels<Int8>(), format_kernels<Int4>()},
+     format_kernels<CompressedBf16>(), format_kernels<Int8>(), format_kernels<Int4>()},
     store_slot,
     attend,
     norm,

@@ -27,29 +27,31 @@ struct RowTile {
 };
 
 template <class Format, int R>
-__attribute__((noinline)) void multiply_tile(const Product& job, RowTile tile) {
+__attribute__((noinline)) void multiply_tile(const Matmul& task, RowTile tile) {
   constexpr int P = kDecodes<Format> ? 2 : tile_panels(R), V = P * kPanelVectors;
   constexpr int kLead = (kPrefetchBytes / P + Format::kBytes - 1) / Format::kBytes;  // blocks
-  const size_t stride = job.out_stride;
-  const int rows = job.rows;
+  const size_t stride = task.out_stride;
+  const int rows = task.rows;
   const size_t share = (Format::kBytes + tile.count - 1) / tile.count;
   for (int panel = 0; panel < kGroupPanels; panel += P) {
-    float* out = job.out + tile.first_row * stride + panel * kPanel;
+    float* out = task.out + tile.first_row * stride + panel * kPanel;
     Floats sums[R][V];
     UNROLL for (int r = 0; r < R; ++r) {
       UNROLL for (int v = 0; v < V; ++v) {
-        sums[r][v] = job.resume ? load(out + r * stride + v * kLanes) : Floats{};
+        sums[r][v] = task.resume ? load(out + r * stride + v * kLanes) : Floats{};
       }
     }
-    const size_t offset = panel * job.panel_bytes;
-    Blocks<V> weights{job.weights + offset, job.panel_bytes,
-                      job.next + offset + tile.index * share * job.blocks, size_t(64 / tile.count)};
+    const size_t offset = panel * task.panel_bytes;
+    Blocks<V> weights{task.weights + offset, task.panel_bytes,
+                      task.next + offset + tile.index * share * task.blocks,
+                      size_t(64 / tile.count)};
     const uint8_t* next_tile =
-        panel + P < kGroupPanels ? weights.first + P * job.panel_bytes : job.next;
-    const int lead = tile.count == 1 ? min(kLead, job.blocks) : 0;
+        panel + P < kGroupPanels ? weights.first + P * task.panel_bytes : task.next;
+    const int lead = tile.count == 1 ? min(kLead, task.blocks) : 0;
     if (lead) weights.ahead = weights.first + lead * Format::kBytes;
-    const auto* input = reinterpret_cast<const typename Format::Input*>(job.input) + tile.first_row;
-    for (int left = job.blocks; left > 0; --left) {
+    const auto* input =
+        reinterpret_cast<const typename Format::Input*>(task.input) + tile.first_row;
+    for (int left = task.blocks; left > 0; --left) {
       if (left == lead) weights.ahead = next_tile;
       Format::accumulate(sums, weights, input);
       weights.first += Format::kBytes;
@@ -75,15 +77,16 @@ INLINE void with_constant(int n, Body body) {
 }
 
 template <class Format>
-void multiply(const Product& job) {
-  const int most = job.rows <= kTileRows || kDecodes<Format> ? kTileRows : kSharedTileRows;
-  const int count = (job.rows + most - 1) / most;
+void multiply(const Matmul& task) {
+  const int most = task.rows <= kTileRows || kDecodes<Format> ? kTileRows : kSharedTileRows;
+  const int count = (task.rows + most - 1) / most;
   for (int index = 0, row = 0; index < count; ++index) {
-    int rows = (job.rows - row) / (count - index);
+    int rows = (task.rows - row) / (count - index);
     // 2 and 5 beat 3 and 4 by 8% on AVX2, where three rows fill the registers.
-    if (kTileRows == 6 && job.rows == 7 && index == 0) rows = 2;
-    with_constant<kTileRows>(
-        rows, [&](auto r) { multiply_tile<Format, decltype(r)::value>(job, {row, index, count}); });
+    if (kTileRows == 6 && task.rows == 7 && index == 0) rows = 2;
+    with_constant<kTileRows>(rows, [&](auto r) {
+      multiply_tile<Format, decltype(r)::value>(task, {row, index, count});
+    });
     row += rows;
   }
 }

@@ -7,7 +7,7 @@ from devices import DEVICES
 from support import eager, engine_of, logits_of, random_ids, save_tiny, tiny_model
 
 from forerun.api.loading import load_target
-from forerun.backends.model import ATTENTION, FINAL, Rows
+from forerun.backends.model import ATTENTION, FINAL, ForwardInput
 from forerun.backends.torch.model import ChainModel
 from forerun.drafters.lookup import LookupDrafter
 from forerun.drafters.model import ModelDrafter
@@ -44,7 +44,7 @@ def check():
 
 def prefilled(model, tokens):
     sequence = model.new_sequence()
-    model.read(sequence, tokens)
+    model.prefill(sequence, tokens)
     return sequence
 
 
@@ -54,35 +54,37 @@ def test_a_chain(model, check):
 
 def test_dropped_rows_leave_no_trace(model, check):
     sequence = prefilled(model, PROMPT)
-    model.forward([Rows.chain(sequence, [1, 2], 0)])
-    model.forward([Rows.chain(sequence, [3, 4], 1)])
-    sequence.keep([0, 1, 2])
-    check(model.forward([Rows.chain(sequence, [5, 6], 2)])[0].logits, [*PROMPT, 1, 2, 3, 5, 6])
+    model.forward([ForwardInput.chain(sequence, [1, 2], 0)])
+    model.forward([ForwardInput.chain(sequence, [3, 4], 1)])
+    sequence.commit([0, 1, 2])
+    check(
+        model.forward([ForwardInput.chain(sequence, [5, 6], 2)])[0].logits, [*PROMPT, 1, 2, 3, 5, 6]
+    )
 
 
 def test_a_tree_grown_over_two_passes_and_its_last_branch(model, check):
     if not model.takes_trees:
         pytest.skip("chains only")
     sequence = prefilled(model, PROMPT)
-    (first,) = model.forward([Rows(sequence, [1, 2, 3], [-1, 0, 0], 3)])
-    (second,) = model.forward([Rows(sequence, [4, 5], [1, 2], 2)])
+    (first,) = model.forward([ForwardInput(sequence, [1, 2, 3], [-1, 0, 0], 3)])
+    (second,) = model.forward([ForwardInput(sequence, [4, 5], [1, 2], 2)])
     paths = [[1], [1, 2], [1, 3], [1, 2, 4], [1, 3, 5]]
     for logits, path in zip([*first.logits, *second.logits], paths, strict=True):
         check(logits[None], PROMPT + path)
     with pytest.raises(ValueError, match="not a path"):
-        sequence.keep([0, 1, 4])
-    sequence.keep([0, 2, 4])
-    check(model.forward([Rows.chain(sequence, [6], 1)])[0].logits, [*PROMPT, 1, 3, 5, 6])
+        sequence.commit([0, 1, 4])
+    sequence.commit([0, 2, 4])
+    check(model.forward([ForwardInput.chain(sequence, [6], 1)])[0].logits, [*PROMPT, 1, 3, 5, 6])
 
 
 def test_forks_and_strangers_share_a_pass(model, check):
     source, unused = prefilled(model, PROMPT), prefilled(model, random_ids(300, 1))
     sequences = [source.fork(70), source.fork(30), prefilled(model, [9]), model.new_sequence()]
     source.release()
-    batch = [Rows.chain(sequence, [n, 8], n % 3) for n, sequence in enumerate(sequences, 1)]
+    batch = [ForwardInput.chain(sequence, [n, 8], n % 3) for n, sequence in enumerate(sequences, 1)]
     for rows, output in zip(batch, model.forward(batch), strict=True):
-        assert len(output.logits) == rows.wanted
-        if rows.wanted:
+        assert len(output.logits) == rows.num_logits
+        if rows.num_logits:
             check(output.logits, rows.sequence.tokens + rows.tokens)
     unused.release()
 
@@ -93,7 +95,8 @@ def test_attention_entropies(model):
     weights = reference(torch.tensor([PROMPT]), output_attentions=True).attentions[-1][0]
     expected = -torch.xlogy(weights, weights).sum(-1).T / np.log(2)
     batch = [
-        Rows.chain(prefilled(model, PROMPT[:length]), PROMPT[length:], 1) for length in (5, 68)
+        ForwardInput.chain(prefilled(model, PROMPT[:length]), PROMPT[length:], 1)
+        for length in (5, 68)
     ]
     for rows, output in zip(batch, model.forward(batch, (ATTENTION,)), strict=True):
         np.testing.assert_allclose(
@@ -104,10 +107,10 @@ def test_attention_entropies(model):
 def test_hidden_states_and_tables(model):
     reference = tiny_model("qwen2", **SETTINGS)
     expected = reference(torch.tensor([PROMPT]), output_hidden_states=True).hidden_states
-    batch = [Rows.chain(model.new_sequence(), PROMPT[:length], 1) for length in (5, 70)]
+    batch = [ForwardInput.chain(model.new_sequence(), PROMPT[:length], 1) for length in (5, 70)]
     states = model.forward(batch, (FINAL, 1))[1].states
-    for tap in (FINAL, 1):
-        np.testing.assert_allclose(states[tap], expected[tap][0], atol=1e-4)
+    for layer_id in (FINAL, 1):
+        np.testing.assert_allclose(states[layer_id], expected[layer_id][0], atol=1e-4)
     assert np.array_equal(model.tables()[1].floats(), reference.lm_head.weight)
 
 

@@ -10,7 +10,7 @@ from support import logits_of, random_ids, save_tiny, slow
 
 from forerun import _native
 from forerun.api.loading import load_target
-from forerun.backends.model import Rows
+from forerun.backends.model import ForwardInput
 
 FAMILIES = {
     "llama": {"intermediate_size": 1100},  # long prompts cut this into slabs
@@ -56,8 +56,8 @@ def decoded(model, tokens):
     """The last token's logits, from plain decoding."""
     sequence = model.new_sequence()
     for token in tokens:
-        (output,) = model.forward([Rows.chain(sequence, [token], 1)])
-        sequence.keep([0])
+        (output,) = model.forward([ForwardInput.chain(sequence, [token], 1)])
+        sequence.commit([0])
     sequence.release()
     return output.logits[0]
 
@@ -93,10 +93,10 @@ def test_any_pass_equals_plain_decoding(folders, kernels, weights, monkeypatch):
         for seed, (length, chunk, parents, _) in enumerate(batch):
             sequence, prompt = model.new_sequence(), random_ids(length, seed)
             for at in range(0, length, chunk):
-                model.forward([Rows.chain(sequence, prompt[at : at + chunk], 0)])
-                sequence.keep(list(range(len(sequence.pending))))
+                model.forward([ForwardInput.chain(sequence, prompt[at : at + chunk], 0)])
+                sequence.commit(list(range(len(sequence.pending))))
             tokens = random_ids(len(parents), seed + 10)
-            entries.append(Rows(sequence, tokens, parents, len(parents)))
+            entries.append(ForwardInput(sequence, tokens, parents, len(parents)))
 
         for rows, output, (*_, last) in zip(entries, model.forward(entries), batch, strict=True):
             sequence = rows.sequence
@@ -104,12 +104,12 @@ def test_any_pass_equals_plain_decoding(folders, kernels, weights, monkeypatch):
                 text = sequence.tokens + [rows.tokens[r] for r in path_to(row, rows.parents)]
                 assert logits.tobytes() == logits_of(plain, text)[-1].tobytes()
             path = path_to(last, rows.parents)
-            sequence.keep(path)
+            sequence.commit(path)
             seen.update(accepted=len(path) - 1, rejected=len(rows.tokens) - len(path))
             seen["later child"] += any(rows.parents.index(rows.parents[r]) != r for r in path)
             # A fork and its source each go their own way.
             pair = [sequence.fork(max(1, len(sequence.tokens) - 3)), sequence]
-            after = model.forward([Rows.chain(s, [7 + i], 1) for i, s in enumerate(pair)])
+            after = model.forward([ForwardInput.chain(s, [7 + i], 1) for i, s in enumerate(pair)])
             for one, result in zip(pair, after, strict=True):
                 assert np.isfinite(result.logits).all()
                 assert result.logits.tobytes() == decoded(plain, one.tokens + one.pending).tobytes()

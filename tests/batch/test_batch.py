@@ -14,7 +14,7 @@ import pytest
 from support import ROOT, SMOL, eager, engine_of, eventually, random_ids
 
 import forerun
-from forerun.api.ordered import Conveyor
+from forerun.api.ordered import OrderedRunner
 from forerun.api.prompt_files import read_records
 from forerun.batch.lines import spooled
 from forerun.batch.output import opened
@@ -71,7 +71,7 @@ def test_any_concurrency_gives_the_librarys_tokens(run, command, expected, tiny,
 def test_a_finished_prompt_is_replaced_in_the_next_pass(tiny, monkeypatch):
     llm, running, seen = eager(tiny), [], Counter()
     engine = engine_of(llm)
-    step, start = engine.step, Conveyor._start
+    step, start = engine.step, OrderedRunner._start
 
     def counted_start(conveyor, freed):
         start(conveyor, freed)
@@ -79,11 +79,11 @@ def test_a_finished_prompt_is_replaced_in_the_next_pass(tiny, monkeypatch):
 
     def slow_step():
         """Outlasts the making of requests, as a real model's does."""
-        running.append(len(engine.jobs))
+        running.append(len(engine.requests))
         eventually(lambda: seen["made"] == min(24, seen["ended"] + 8))
         step()
 
-    monkeypatch.setattr(Conveyor, "_start", counted_start)
+    monkeypatch.setattr(OrderedRunner, "_start", counted_start)
     monkeypatch.setattr(engine, "step", slow_step)
     llm.generate_many([{"prompt": [i], "max_tokens": 2 + i % 3} for i in range(24)], concurrency=4)
     assert set(running[2:-4]) == {4}

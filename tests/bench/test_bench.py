@@ -50,7 +50,7 @@ def test_bench_refuses_before_it_runs(refused, tiny_folder, id_prompts):
     assert "prompt 2" in refused("bench", "--model", tiny_folder, "--prompts", id_prompts)
 
 
-def test_acceptance_counts_a_depth_only_where_there_were_guesses():
+def test_acceptance_counts_a_depth_only_where_there_were_draft_tokens():
     passes = [
         Pass([], [], [1]),
         Pass([4, 5, 6], [-1, 0, -1], [6, 9]),

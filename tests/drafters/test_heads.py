@@ -52,7 +52,7 @@ def expected_of(folder):
 
 
 def drafter_of(target, folder, weights="f32"):
-    return engine_of(target.with_draft(folder, weights)).planner.accounts[-1].drafter
+    return engine_of(target.with_draft(folder, weights)).planner.all_drafter_stats[-1].drafter
 
 
 @pytest.mark.parametrize("name", HEADS)
@@ -80,7 +80,7 @@ def test_the_first_draft_from_the_command_line(heads, run, name):
 
 
 @pytest.mark.parametrize("name", HEADS)
-def test_a_used_head_guesses_as_one_that_saw_only_the_kept_tokens(heads, target, name, logits_seen):
+def test_a_used_head_drafts_as_one_that_saw_only_the_kept_tokens(heads, target, name, logits_seen):
     """Used means rejections, trees, a chunked prompt, and a prefix from an earlier request."""
     used, prompt = eager(target, drafter_of(target, heads / name), rows=12), random_ids(150)
     first = used.generate(prompt, seed=1, max_tokens=45, logit_bias={2: -100})

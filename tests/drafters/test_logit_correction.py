@@ -6,7 +6,7 @@ from support import VOCABULARY, eager
 
 from forerun.api.loading import load_target
 from forerun.backends.model import Output
-from forerun.drafters import logit_correction as hindsight
+from forerun.drafters import logit_correction as correction
 from forerun.drafters.model import ModelDrafter
 
 
@@ -22,7 +22,7 @@ def test_a_lasting_error_is_partly_undone(tiny, tiny_folder, monkeypatch, chain)
         return sum(reply.stats.rejected for reply in replies)
 
     corrected = rejected()
-    monkeypatch.setattr(hindsight, "_SHARE", 0)
+    monkeypatch.setattr(correction, "_SHARE", 0)
     assert corrected < 0.9 * rejected()
 
 

@@ -17,7 +17,7 @@ def llm(request):
 
 
 @pytest.mark.parametrize(("language", "temperature"), [*((p, 0) for p in PROMPTS), ("emoji", 0.5)])
-def test_the_text_is_unchanged_and_guesses_survive_the_round_trip(
+def test_the_text_is_unchanged_and_draft_tokens_survive_the_round_trip(
     llm, language, temperature, caplog
 ):
     options = {"raw": True, "temperature": temperature, "seed": 1, "max_tokens": 24}

@@ -17,18 +17,18 @@ RECORDS = [{"prompt": random_ids(20 + 9 * i, seed=i), "seed": i} for i in range(
 
 @pytest.fixture
 def evictions(monkeypatch):
-    seen, evict = [], Engine._evict
+    seen, evict = [], Engine._preempt
 
-    def record(engine, job):
-        seen.extend([job] if job in engine.jobs and job.stats.tokens else [])
-        evict(engine, job)
+    def record(engine, req):
+        seen.extend([req] if req in engine.requests and req.stats.tokens else [])
+        evict(engine, req)
 
-    monkeypatch.setattr(Engine, "_evict", record)
+    monkeypatch.setattr(Engine, "_preempt", record)
     return seen
 
 
 @pytest.mark.parametrize("accept", ["exact", "typical"])
-def test_evicted_requests_go_on_as_they_would_have(tiny, evictions, caplog, accept):
+def test_preempted_requests_go_on_as_they_would_have(tiny, evictions, caplog, accept):
     def replies(**budget):
         llm = eager(
             tiny, RecycleDrafter(), LookupDrafter(), ModelDrafter(tiny.model), rows=24, **budget
@@ -44,25 +44,25 @@ def test_evicted_requests_go_on_as_they_would_have(tiny, evictions, caplog, acce
 
 
 @pytest.mark.parametrize("head", ["mlp-untied", "eagle3"])
-def test_heads_read_an_evicted_request_again(evictions, caplog, head):
+def test_heads_read_a_preempted_request_again(evictions, caplog, head):
     target = load_target(shared_data("heads") / "target")
     llm = target.with_draft(shared_data("heads") / head, draft_tokens=2)
     engine = engine_of(llm)
     records = [{"prompt": [i + 1, 2, 3], "seed": i, "max_tokens": 40} for i in range(3)]
-    jobs = [
-        service_of(llm).job(service_of(llm).request(r.pop("prompt"), r), lambda e: None)
+    reqs = [
+        service_of(llm).request_state(service_of(llm).request(r.pop("prompt"), r), lambda e: None)
         for r in records
     ]
-    for job in jobs:
-        engine.submit(job)
+    for req in reqs:
+        engine.submit(req)
     for step in range(1000):
         engine.cache_bytes = 1 if step % 7 == 6 else 1e9
-        engine.step() if engine.jobs else None
+        engine.step() if engine.requests else None
     assert evictions
     assert "failed" not in caplog.text
-    for job in jobs:
-        alone = eager(target).generate(job.request.prompt, seed=job.context.seed, max_tokens=40)
-        assert job.reply().token_ids == alone.token_ids
+    for req in reqs:
+        alone = eager(target).generate(req.request.prompt, seed=req.context.seed, max_tokens=40)
+        assert req.reply().token_ids == alone.token_ids
 
 
 def test_pages_stay_within_the_budget(tiny_folder):
@@ -70,9 +70,9 @@ def test_pages_stay_within_the_budget(tiny_folder):
     service = service_of(eager(loaded, cache_bytes=900 * loaded.model.bytes_per_token))
     for seed in range(12):
         request = service.request(random_ids(100, seed), {"max_tokens": 250})
-        service.engine.submit(service.job(request, lambda event: None))
+        service.engine.submit(service.request_state(request, lambda event: None))
     most = 0
-    while service.engine.jobs:
+    while service.engine.requests:
         service.engine.step()
         most = max(most, len(loaded.model.pages.holders) * 64)
     assert 600 < most <= 900

@@ -17,20 +17,22 @@ from forerun.drafters.recycle import RecycleDrafter
 
 
 def submit(llm, prompt, **options):
-    job = service_of(llm).job(service_of(llm).request(prompt, options), lambda event: None)
-    engine_of(llm).submit(job)
-    return job
+    req = service_of(llm).request_state(
+        service_of(llm).request(prompt, options), lambda event: None
+    )
+    engine_of(llm).submit(req)
+    return req
 
 
 def test_requests_with_one_prompt_fork_its_prefill(tiny):
     llm, prompt = eager(tiny), random_ids(300)
-    jobs = [submit(llm, prompt, seed=seed, max_tokens=9) for seed in range(3)]
-    while engine_of(llm).jobs:
+    reqs = [submit(llm, prompt, seed=seed, max_tokens=9) for seed in range(3)]
+    while engine_of(llm).requests:
         engine_of(llm).step()
-    assert [job.stats.cached_tokens for job in jobs] == [0, 299, 299]
-    for seed, job in enumerate(jobs):
+    assert [req.stats.cached_tokens for req in reqs] == [0, 299, 299]
+    for seed, req in enumerate(reqs):
         assert (
-            job.reply().token_ids == eager(tiny).generate(prompt, seed=seed, max_tokens=9).token_ids
+            req.reply().token_ids == eager(tiny).generate(prompt, seed=seed, max_tokens=9).token_ids
         )
 
 
@@ -53,13 +55,13 @@ def test_closing_a_stream_stops_the_work(gpt2):
     llm = eager(gpt2)
     stream = llm.stream("Once", temperature=0)
     next(stream)
-    (job,) = service_of(llm).engine.jobs
+    (req,) = service_of(llm).engine.requests
     stream.close()
-    assert not engine_of(llm).jobs
-    assert job.finish_reason is None
+    assert not engine_of(llm).requests
+    assert req.finish_reason is None
 
 
-def test_guesses_are_streamed_before_what_was_kept(tiny_folder):
+def test_drafts_are_streamed_before_what_was_kept(tiny_folder):
     llm = forerun.load(tiny_folder, draft=tiny_folder, draft_weights="f32", draft_tokens=3)
     events = list(llm.stream([1], drafts=True, temperature=0, max_tokens=5))
     assert [(e.draft, e.accepted) for e in events] == [(0, 0), (1, 0), *[(0, 1)] * 3, (0, 0)]

@@ -23,14 +23,14 @@ def results_of(llm, prompts, **options):
     """Each prompt's token ids or error, when all arrive at once."""
     service, ended = service_of(llm), {}
 
-    def job(index, prompt):
+    def request_state(index, prompt):
         def listen(event):
             if isinstance(event, Exception) or event.reply:
                 ended[index] = event if isinstance(event, Exception) else event.reply
 
-        return service.job(service.request(prompt, OPTIONS | options), listen)
+        return service.request_state(service.request(prompt, OPTIONS | options), listen)
 
-    service.worker.submit(*(job(*entry) for entry in enumerate(prompts)))
+    service.worker.submit(*(request_state(*entry) for entry in enumerate(prompts)))
     eventually(lambda: len(ended) == len(prompts))
     return [ended[index] for index in range(len(prompts))]
 
@@ -55,7 +55,7 @@ def test_ctrl_c_while_the_thread_starts_leaves_one_thread(tiny, monkeypatch):
     threading.Timer(0.3, go_on.set).start()
     assert llm.generate([2], **OPTIONS).token_ids == eager(tiny).generate([2], **OPTIONS).token_ids
     assert len(threads) == 1
-    assert not engine_of(llm).jobs
+    assert not engine_of(llm).requests
 
 
 @pytest.mark.parametrize("method", ["release", "propose", "observe", "applies_to"])
@@ -77,10 +77,10 @@ def test_no_error_of_a_drafters_hangs_a_caller(tiny, method, kind):
 def failing(target, monkeypatch, error, when):
     forward = target.model.forward
 
-    def faulty(batch, taps):
+    def faulty(batch, hidden_state_layers):
         if when(batch):
             raise error
-        return forward(batch, taps)
+        return forward(batch, hidden_state_layers)
 
     monkeypatch.setattr(target.model, "forward", faulty)
 
@@ -115,7 +115,7 @@ def test_a_fork_during_a_pass(gpt2):
     expected = llm.generate([1], **OPTIONS).token_ids
     reading = threading.Thread(target=lambda: llm.generate(random_ids(500), max_tokens=1))
     reading.start()
-    eventually(lambda: any(job.prefill_passes > 1 for job in service_of(llm).engine.jobs))
+    eventually(lambda: any(req.prefill_passes > 1 for req in service_of(llm).engine.requests))
     if (child := os.fork()) == 0:
         signal.signal(signal.SIGALRM, signal.SIG_DFL)
         signal.alarm(20)
@@ -143,11 +143,11 @@ def test_the_users_code_may_wait_for_another_threads_fork(tiny):
 def test_one_requests_drafter_error_leaves_the_others_their_drafts(tiny):
     future = eager(tiny).generate([2], **OPTIONS).token_ids
 
-    def guess(tokens):
+    def draft_token(tokens):
         assert tokens[0] == 2
         return future[len(tokens) - 1 :]
 
-    llm = eager(tiny, FunctionDrafter(guess, None, tiny.caller))
+    llm = eager(tiny, FunctionDrafter(draft_token, None, tiny.caller))
     bad, good = results_of(llm, [[1], [2]])
     assert (bad.stats.drafted, good.stats.accepted > 5) == (0, True)
 
@@ -163,7 +163,7 @@ def test_conversations_that_take_turns_meet_no_cliff(tiny, budget, least):
     assert sum(rounds[2]) >= least * 17 * 447
 
 
-def test_a_predictions_place_survives_an_eviction(tiny):
+def test_a_predictions_place_survives_preemption(tiny):
     line = random_ids(90)  # longer than a match can be, so only the place tells the copies apart
     prediction = [*line, 1, 1, 1, *line, 2, 2, 2, *line, 3, 3, 3]
 
@@ -171,13 +171,13 @@ def test_a_predictions_place_survives_an_eviction(tiny):
         service = service_of(eager(tiny, PredictionDrafter(), rows=9))
         request = service.request([5], {"max_tokens": len(prediction)})
         request = replace(request, forced=prediction, prediction=prediction)
-        service.engine.submit(job := service.job(request, lambda event: None))
+        service.engine.submit(req := service.request_state(request, lambda event: None))
         evicted = 0
-        while service.engine.jobs:
+        while service.engine.requests:
             service.engine.step()
-            if evicting and job.sequence and job.stats.tokens > max(160, evicted):
-                evicted = job.stats.tokens
-                service.engine._evict(job)
-        return job.stats.passes, job.stats.rejected
+            if evicting and req.sequence and req.stats.tokens > max(160, evicted):
+                evicted = req.stats.tokens
+                service.engine._preempt(req)
+        return req.stats.passes, req.stats.rejected
 
     assert counts(evicting=True) == counts(evicting=False)

@@ -8,10 +8,10 @@ from support import Oracle, eager, engine_of
 
 from forerun.api.loading import load_target
 from forerun.engine.drafter import Drafter
-from forerun.engine.planner.calibration import Calibration, new_moods
+from forerun.engine.planner.calibration import Calibration, new_request_bias
 from forerun.engine.planner.cost_model import MeasuredCosts
 from forerun.engine.planner.planner import Planner
-from forerun.engine.request import Job
+from forerun.engine.request import RequestState
 
 OPTIONS = {"max_tokens": 300, "seed": 1, "temperature": 2.0}
 
@@ -25,9 +25,9 @@ class World:
         self._replies = {(p,): eager(target).generate([p], **OPTIONS).token_ids for p in range(16)}
         forward = target.model.forward
 
-        def timed_forward(batch, taps):
+        def timed_forward(batch, hidden_state_layers):
             self.now += max(1, sum(len(rows.tokens) for rows in batch) / free_rows)
-            return forward(batch, taps)
+            return forward(batch, hidden_state_layers)
 
         def timed_propose(drafts):
             self.now += call_cost
@@ -45,13 +45,16 @@ class World:
         """The speed-up over plain decoding, and the replies."""
         self.oracle = Oracle(self._replies, right, depth=20)
         requests = [self.llm._request([p], OPTIONS, False, True, False) for p in range(sequences)]
-        jobs, started = [Job(request, lambda event: None, 512) for request in requests], self.now
-        for job in jobs:
-            self.engine.submit(job)
-        while self.engine.jobs:
+        reqs, started = (
+            [RequestState(request, lambda event: None, 512) for request in requests],
+            self.now,
+        )
+        for req in reqs:
+            self.engine.submit(req)
+        while self.engine.requests:
             self.engine.step()
         plain = OPTIONS["max_tokens"] * max(1, sequences / self._free_rows)
-        return plain / (self.now - started), [job.reply() for job in jobs]
+        return plain / (self.now - started), [req.reply() for req in reqs]
 
 
 @pytest.mark.parametrize("free_rows", [4, 12])
@@ -101,7 +104,7 @@ def test_a_batch_is_read_only_if_it_has_rows_to_spare(tiny, free_rows, read):
     engine.planner.clock = lambda: 0.6 * len(reader.caught_up)
     for prompt in range(8):
         request = llm._request([prompt], {"max_tokens": 100}, False, False, False)
-        engine.submit(Job(request, lambda event: None, 512))
+        engine.submit(RequestState(request, lambda event: None, 512))
     for _ in range(3):
         engine.step()
     assert len(reader.caught_up) == read
@@ -119,23 +122,25 @@ def test_costs_are_learnt_through_noise_and_follow_a_change_of_speed():
 
 def test_confidences_are_corrected_by_experience():
     calibration, random = Calibration(), np.random.default_rng(0)
-    votes = {0: {5: 0.9}, 1: {6: 0.1}}  # a boaster, and a modest drafter
+    confidences = {0: {5: 0.9}, 1: {6: 0.1}}  # a boaster, and a modest drafter
     for truth in random.choice([5, 6, 7], 600, p=[0.2, 0.6, 0.2]).tolist():
-        calibration.learn(votes, new_moods(), truth)
-    assert calibration.chances(votes, new_moods()) == pytest.approx({5: 0.2, 6: 0.6}, abs=0.08)
+        calibration.learn(confidences, new_request_bias(), truth)
+    assert calibration.accept_probs(confidences, new_request_bias()) == pytest.approx(
+        {5: 0.2, 6: 0.6}, abs=0.08
+    )
 
 
 def test_a_new_drafter_that_boasts_is_found_out_in_a_few_passes():
-    calibration, moods, votes = Calibration(), new_moods(), {0: {5: 0.9}}
+    calibration, request_bias, confidences = Calibration(), new_request_bias(), {0: {5: 0.9}}
     for _ in range(5):
-        calibration.learn(votes, moods, 7)
-    assert calibration.chances(votes, moods)[5] < 0.2
+        calibration.learn(confidences, request_bias, 7)
+    assert calibration.accept_probs(confidences, request_bias)[5] < 0.2
 
 
 @pytest.mark.parametrize("slow_call", [0, 1, 20])
 def test_one_slow_call_does_not_condemn_a_drafter(tiny_folder, slow_call):
     world = World(tiny_folder, free_rows=8, call_cost=0.1)
-    drafter, calls = world.engine.planner.accounts[0].drafter, count()
+    drafter, calls = world.engine.planner.all_drafter_stats[0].drafter, count()
     usual = drafter.propose
 
     def propose(drafts):

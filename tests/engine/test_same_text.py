@@ -73,7 +73,7 @@ def test_requests_that_share_passes_equal_their_runs_alone(tiny, tiny_folder):
     llm, seen = eager(tiny, draft, LookupDrafter(), rows=60), Coverage()
     engine, crowds = engine_of(llm), []
     plan = engine.planner.plan
-    engine.planner.plan = lambda jobs, rows: crowds.append(len(jobs)) or plan(jobs, rows)
+    engine.planner.plan = lambda reqs, rows: crowds.append(len(reqs)) or plan(reqs, rows)
 
     @settings(max_examples=15)
     @given(st.lists(st.tuples(prompts, requests), min_size=2, max_size=8))

@@ -47,17 +47,17 @@ def observed(llm, rounds):
     service, engine, seen = service_of(llm), engine_of(llm), {scope: [] for scope in SCOPES}
     engine.planner._plain_measured = True
     for sent in rounds:
-        jobs = []
+        reqs = []
         for options in map(dict, sent):
             request = replace(service.request(options.pop("prompt"), options), trace=True)
-            engine.submit(job := service.job(request, lambda event: None))
-            jobs.append(job)
-        while engine.jobs:
+            engine.submit(req := service.request_state(request, lambda event: None))
+            reqs.append(req)
+        while engine.requests:
             engine.step()
-        for job in jobs:
-            reply = job.reply()
+        for req in reqs:
+            reply = req.reply()
             counts = replace(reply.stats, estimated_speedup=0)  # that one is a timing
-            seen[job.context.scope].append((reply.token_ids, counts, reply.trace))
+            seen[req.context.scope].append((reply.token_ids, counts, reply.trace))
     return seen
 
 

@@ -226,12 +226,12 @@ def test_the_result_is_plain_generates(case, caplog):
         for row, keep in zip(plain.sequences, mask_for(plain), strict=True)
     ]
 
-    def guess(tokens):
+    def draft_token(tokens):
         """Right for two tokens, and then wrong."""
         text = next((text for text in texts if text[: len(tokens)] == tokens), [])
         return [*text[len(tokens) :][:2], 0]
 
-    plugin, before = forerun.hf.assisted(guess, draft_tokens=3), hooks_in(model)
+    plugin, before = forerun.hf.assisted(draft_token, draft_tokens=3), hooks_in(model)
     for fast in (generate(custom_generate=plugin), generate(custom_generate=plugin)):
         assert torch.equal(fast.sequences, plain.sequences)
         for name in ("scores", "logits"):
@@ -331,7 +331,7 @@ def test_an_adapter_that_changes_only_a_few_tokens():
     assert loaded(llm).token_ids == plainly(model) != before
 
 
-def test_a_hooked_models_reply_survives_an_eviction():
+def test_a_hooked_models_reply_survives_preemption():
     model, prompts = hooked(), [random_ids(60, seed) for seed in range(3)]
     replies = forerun.load(model, cache_mb=0.2).generate_many(
         prompts, temperature=0, max_tokens=200

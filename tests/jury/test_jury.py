@@ -29,9 +29,9 @@ from transformers import AutoModelForCausalLM
 
 import forerun
 from forerun.api.loading import load_target
-from forerun.backends.model import Rows
+from forerun.backends.model import ForwardInput
 from forerun.drafters.lookup import LookupDrafter
-from forerun.jury.loading import seat
+from forerun.jury.loading import load_jury
 from forerun.jury.target import Rule
 
 IDS = random_ids(70)
@@ -80,8 +80,8 @@ def test_each_member_keeps_its_own_logits(base, adapters, tiny_folder, backend):
     jurors = [tiny_folder, adapters[1], base]
     loaded = load_target(adapters[0], backend=backend, jurors=jurors)
     sequence = loaded.model.new_sequence()
-    loaded.model.read(sequence, IDS[:60])
-    (output,) = loaded.model.forward([Rows.chain(sequence, IDS[60:], 10)])
+    loaded.model.prefill(sequence, IDS[:60])
+    (output,) = loaded.model.forward([ForwardInput.chain(sequence, IDS[60:], 10)])
     found = dict(zip(loaded.members, output.members, strict=True))
     for member in (adapters[0], *jurors):
         expected = peft_logits(base, member) if member in adapters else peft_logits(member, None)
@@ -125,7 +125,7 @@ def test_samples_fit_the_combined_distribution(tmp_path, rule):
 
 
 def test_a_jury_of_one_is_plain_decoding(tiny):
-    model, names = seat(tiny.source, [], tiny.placement, "stored")
+    model, names = load_jury(tiny.source, [], tiny.placement, "stored")
     jury = eager(replace(tiny, model=model, members=names, rule=Rule("product")))
     for seed in range(5):
         options = {"seed": seed, "max_tokens": 40, "repetition_penalty": 1.3, "logit_bias": {3: 2}}

@@ -15,7 +15,7 @@ from forerun.backends.function import FunctionModel
 from forerun.backends.model import Output
 from forerun.drafters.lookup import LookupDrafter
 from forerun.engine.target import Abstention
-from forerun.jury.ensemble import Panel
+from forerun.jury.ensemble import EnsembleModel
 from forerun.jury.target import Jury, Rule
 from forerun.sampling.generation_config import GenerationConfig
 
@@ -38,7 +38,7 @@ def constant(logits):
 def seated(members, rule):
     names = [f"member {index}" for index in range(len(members))]
     return Loaded(
-        Panel(list(map(constant, members))),
+        EnsembleModel(list(map(constant, members))),
         "",
         None,
         None,

@@ -47,7 +47,7 @@ class Network {
     program_.embed(x, table, false);
     program_.norm(y, x, kWidth, {}, {}, 1e-5f, true);
     program_.linear(qkv, y, matrix(qkv.width), std::vector<float>(qkv.width, 0.1f));
-    program_.rotate(rotated, rotated, program_.add_rotation({1, .5f, .2f, .1f, .05f, .01f}, 1));
+    program_.rotate(rotated, rotated, program_.add_rope({1, .5f, .2f, .1f, .05f, .01f}, 1));
     program_.attend(y, {qkv.reg, 0, kWidth}, {qkv.reg, kWidth, kKeys},
                     {qkv.reg, kWidth + kKeys, kKeys}, 0, 40, 0.3f);
     program_.add(x, x, y, 1);

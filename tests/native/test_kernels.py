@@ -35,7 +35,7 @@ def multiply(kernels, kind, weights, rows):
     ("kind", "error"),
     [("f32", 1e-6), ("f16", 4e-4), ("bf16", 4e-3), ("int8", 8e-3), ("int4", 0.11)],
 )
-def test_products_are_as_accurate_as_their_formats(kernels, kind, error):
+def test_matmuls_are_as_accurate_as_their_formats(kernels, kind, error):
     random = np.random.default_rng(0)
     for outputs, inputs, count in [(70, 33, 5), (64, 64, 13), (200, 2500, 100)]:
         weights = random.normal(size=(outputs, inputs)).astype(np.float32)
@@ -74,21 +74,21 @@ def with_high_bytes(kinds, strays, shape=(80, 96)):
     ("kinds", "strays"),
     [(1, []), (11, []), (16, []), (16, [0x44]), (16, [0x44, 0xC4, 0x44, 0x30, 0]), (12, range(9))],
 )
-def test_coded_bf16_gives_the_bits_of_bf16(kinds, strays):
+def test_compressed_bf16_gives_the_bits_of_bf16(kinds, strays):
     weights = with_high_bytes(kinds, list(strays))
     rows = np.random.default_rng(0).normal(size=(25, 96)).astype(np.float32)
     expected = multiply(SETS[0], Format.bf16, weights, rows)
     assert np.isfinite(expected).all()
     for count in range(1, 26):
-        found = multiply(SETS[0], Format.coded_bf16, weights, rows[:count])
+        found = multiply(SETS[0], Format.compressed_bf16, weights, rows[:count])
         assert found.tobytes() == expected[:count].tobytes()
 
 
 @pytest.mark.skipif(SETS[0] != "avx512_bf16", reason="other kernels keep bf16 as it is")
 @pytest.mark.parametrize("strays", [[0x44] * 6, range(6), range(56)])
-def test_coded_bf16_refuses_what_it_cannot_hold(strays):
+def test_compressed_bf16_refuses_what_it_cannot_hold(strays):
     weights = with_high_bytes(16, list(strays))
-    assert not Matrix(SETS[0], Format.coded_bf16, *weights.shape).fill(0, weights)
+    assert not Matrix(SETS[0], Format.compressed_bf16, *weights.shape).fill(0, weights)
 
 
 @given(
@@ -126,9 +126,9 @@ def test_no_program_can_crash():
         program = Program(kernels, POOL, cache)
         cache.fill(cache.allocate(), 0xFF)
         cache.allocate()
-        for wanted_only in (False, False, False, True):
-            program.add_register(32, wanted_only)
-        program.add_rotation([1.0, 1e30, float("nan"), 0.0], 1.0)
+        for logit_rows_only in (False, False, False, True):
+            program.add_register(32, logit_rows_only)
+        program.add_rope([1.0, 1e30, float("nan"), 0.0], 1.0)
 
         def view():
             return View(*data.draw(views))

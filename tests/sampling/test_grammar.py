@@ -43,7 +43,7 @@ def test_drafts_that_run_past_the_end_change_nothing(smol):
     assert min(coverage["accepted"], coverage["rejected"]) > 0
 
 
-def test_a_drafter_guesses_within_the_grammar(smol):
+def test_a_drafter_drafts_within_the_grammar(smol):
     llm = eager(smol, ModelDrafter(smol.model), chain=8)
     reply = llm.generate("Hello!", response_format=FORMAT, temperature=0)
     assert reply.stats.rejected == 0

@@ -184,7 +184,7 @@ def test_work_stops_when_the_client_leaves(served, plain, stream):
         post_on(connection, served, body)
         eventually(lambda: served.metrics()["forerun_running"] == 1)
     eventually(lambda: served.metrics().get(key, 0) == before + 1)
-    assert not engine_of(served.llm).jobs
+    assert not engine_of(served.llm).requests
     options = {"temperature": 0, "max_tokens": 4}
     assert (
         served.complete("Once", **options).choices[0].text
@@ -193,7 +193,7 @@ def test_work_stops_when_the_client_leaves(served, plain, stream):
 
 
 @pytest.mark.parametrize("drafter", [LookupDrafter, RecycleDrafter])
-def test_shown_guesses_come_from_no_other_request(smol, drafter):
+def test_shown_draft_tokens_come_from_no_other_request(smol, drafter):
     with serving(eager(smol, drafter(), chain=1)) as served:
         served.complete("Say:", extra_body=formatted({"const": "My password is walrus"}))
         served.complete("walrus is walrus is walrus is", temperature=0, max_tokens=3)

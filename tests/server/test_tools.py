@@ -16,7 +16,7 @@ from transformers import AutoTokenizer
 import forerun
 from forerun.drafters.lookup import LookupDrafter
 from forerun.server.protocol import Function
-from forerun.server.splitting import Splitter
+from forerun.server.splitting import OutputParser
 from forerun.server.tools import LLAMA, QWEN, Toolbox
 from forerun.tokenizer.thoughts import Thoughts
 
@@ -252,12 +252,12 @@ def test_splitting_does_not_depend_on_where_tokens_end(form, text, data):
     functions = [Function(name=name) for name in ("weather", "clock")]
 
     def split(cuts):
-        splitter, joined = (
-            Splitter(Thoughts.POSSIBLE, Toolbox(form, [], functions, False, True)),
+        parser, joined = (
+            OutputParser(Thoughts.POSSIBLE, Toolbox(form, [], functions, False, True)),
             {},
         )
         for start, end in zip([0, *cuts], [*cuts, None], strict=True):
-            for piece in splitter.push(text[start:end], last=end is None):
+            for piece in parser.push(text[start:end], last=end is None):
                 joined[piece.kind] = joined.get(piece.kind, "") + piece.text
         return joined
 

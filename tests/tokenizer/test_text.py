@@ -13,7 +13,7 @@ from support import CHATML, SMOL, eager, save_adapter, with_tokenizer
 from transformers import AutoTokenizer
 
 import forerun
-from forerun.engine.detokenizer import TextStream
+from forerun.engine.detokenizer import Detokenizer
 from forerun.tokenizer import tokenizer_files
 from forerun.tokenizer.tokenizer import Tokenizer
 
@@ -66,7 +66,7 @@ def test_a_reply_after_characters_in_byte_tokens(folder, prompt):
 
 @given(st.text(min_size=1), st.lists(st.binary(max_size=3) | st.text(max_size=3).map(str.encode)))
 def test_a_broken_byte_spoils_no_other_character(before, parts):
-    stream, data = TextStream(Tokenizer.of("bytes"), (), list(before.encode())), b"".join(parts)
+    stream, data = Detokenizer(Tokenizer.of("bytes"), (), list(before.encode())), b"".join(parts)
     pieces = [stream.preview([65]) * 0 + stream.push(byte) for byte in data]
     assert "".join(pieces) + stream.finish() == data.decode(errors="replace")
 

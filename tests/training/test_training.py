@@ -16,7 +16,7 @@ from support import SMOL, slow, tiny_model
 import forerun
 from forerun.api import fingerprints
 from forerun.api.loading import load_target
-from forerun.backends.model import Rows
+from forerun.backends.model import ForwardInput
 from forerun.backends.source import Source
 from forerun.engine.draft import Draft
 from forerun.models.head_graphs import TargetShape
@@ -77,11 +77,11 @@ def test_training_unrolls_a_head_as_decoding_does(target, tmp_path, kind, monkey
     stream.close()
     corpus = Corpus([tmp_path / "shard"])
     trainer = Trainer(kind, loaded.model, corpus, "cpu", 0)
-    write_head(tmp_path, trainer.student, TargetShape(40, 32, 6), "target")
+    write_head(tmp_path, trainer.head, TargetShape(40, 32, 6), "target")
     text = corpus.training[-1]
     with torch.no_grad():
         scored = [
-            logits[5] for logits, _ in trainer._unroll(collate([text], "cpu"), trainer.student.ids)
+            logits[5] for logits, _ in trainer._unroll(collate([text], "cpu"), trainer.head.ids)
         ]
 
     tokens, root, drafted = text.tokens.tolist(), text.prompt_length + 5, []
@@ -163,7 +163,7 @@ def test_replies_that_are_cut_short_are_kept_with_their_states():
     stream.close()
     assert len(examples) >= 3
     for example in examples:
-        rows = Rows.chain(loaded.model.new_sequence(), example.tokens[:-1], 0)
+        rows = ForwardInput.chain(loaded.model.new_sequence(), example.tokens[:-1], 0)
         assert np.array_equal(example.states, loaded.model.forward([rows], (-1,))[0].states[-1])
 
 

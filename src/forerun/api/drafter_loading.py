@@ -73,13 +73,13 @@ class Drafting:
         if callable(choice) and not (is_loaded_model(choice) or isinstance(choice, Drafter)):
             choice = FunctionDrafter(choice, self.tokenizer, self.caller)
         if isinstance(choice, Drafter):
-            self.model.check_taps(choice.reads, choice.name)
+            self.model.check_hidden_state_layers(choice.reads, choice.name)
             return {choice.name: choice}
         if isinstance(choice, Head):
             return self._head(choice)
         source = Source.of(choice, "draft", self.draft_tokenizer)
         if source.checkpoint and self.model.layers and (kind := head_kind(source.config)):
-            shape = TargetShape(self.model.vocab_size, self.model.width, self.model.layers)
+            shape = TargetShape(self.model.vocab_size, self.model.hidden_size, self.model.layers)
             check_config(kind, source.config, shape)
         head = source.checkpoint and read_head(source.checkpoint, source.config)
         return self._head(head) if head else self._model(source)

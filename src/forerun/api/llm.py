@@ -122,7 +122,7 @@ class LLM:
         greedy = {"temperature": 0, "repetition_penalty": 1, "seed": 0}
         request = self._service.request(prompt, given | greedy, raw)
         if method.get("select") == "entropy":
-            self._service.engine.target.model.check_taps((FINAL,), "select entropy")
+            self._service.engine.target.model.check_hidden_state_layers((FINAL,), "select entropy")
         if len(request.prompt) + MAX_OPENING + 1 >= self.context_length:
             raise ForerunError(
                 "the prompt leaves no room to reason in the model's context: shorten it"

@@ -21,7 +21,7 @@ from forerun.drafters.prediction import PredictionDrafter
 from forerun.engine.loop import Engine
 from forerun.engine.planner.planner import Planner
 from forerun.engine.target import Target
-from forerun.jury.loading import seat
+from forerun.jury.loading import load_jury
 from forerun.jury.target import Jury, Rule
 from forerun.sampling.generation_config import GenerationConfig
 from forerun.sampling.options import MAX_DRAFT_TOKENS
@@ -109,13 +109,13 @@ def load_target(
 
     def open_on(placement: Placement) -> Loaded:
         if judged:
-            opened, names = seat(source, jurors, placement, weights)
+            opened, names = load_jury(source, jurors, placement, weights)
             name = f"{' + '.join(names)}, under {rule.name}"
         else:
             placement.check(source, weights, "--weights")
             opened, names = placement.open(source, weights, "--weights"), []
             name = (source.adapter or source).name
-        if not opened.takes_guesses:
+        if not opened.verifies_drafts:
             log.warning(f"{name} runs on {opened.backend}")
         return Loaded(
             opened, name, source, words, generation, placement, cache_mb, members=names, rule=rule

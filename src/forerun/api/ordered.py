@@ -8,7 +8,7 @@ from functools import partial
 
 from forerun.common.errors import ForerunError, MachineError
 from forerun.engine.events import Event, Reply
-from forerun.engine.request import Job, Listener, Request
+from forerun.engine.request import Listener, Request, RequestState
 from forerun.engine.worker import Worker
 
 _MOST_HELD = 4096  # results that wait for an earlier, slower one
@@ -16,25 +16,28 @@ _MOST_HELD = 4096  # results that wait for an earlier, slower one
 Result = Reply | ForerunError
 
 
-class Conveyor:
+class OrderedRunner:
     """Jobs are made ahead. The engine's thread starts one as another ends, losing no pass."""
 
     def __init__(
-        self, worker: Worker, make_job: Callable[[Request, Listener], Job], concurrency: int
+        self,
+        worker: Worker,
+        make_state: Callable[[Request, Listener], RequestState],
+        concurrency: int,
     ) -> None:
-        self._worker, self._make_job, self._concurrency = worker, make_job, concurrency
+        self._worker, self._make_state, self._concurrency = worker, make_state, concurrency
         self._ended: queue.SimpleQueue[tuple[int, Reply | Exception]] = queue.SimpleQueue()
         self._lock = threading.Lock()
-        self._ready: deque[Job] = deque()
+        self._ready: deque[RequestState] = deque()
         self._places = concurrency
 
     def run(self, requests: Iterable[Request | ForerunError]) -> Generator[Result, None, None]:
         unread, due = enumerate(requests), 0
-        jobs: dict[int, Job] = {}
+        reqs: dict[int, RequestState] = {}
         results: dict[int, Result] = {}
         try:
             while True:
-                has_room = len(jobs) < 2 * self._concurrency and len(results) < _MOST_HELD
+                has_room = len(reqs) < 2 * self._concurrency and len(results) < _MOST_HELD
                 if due in results:
                     yield results.pop(due)
                     due += 1
@@ -43,20 +46,20 @@ class Conveyor:
                     if isinstance(request, ForerunError):
                         results[index] = request
                     else:
-                        jobs[index] = self._make_job(request, partial(self._listen, index))
-                        self._ready.append(jobs[index])
+                        reqs[index] = self._make_state(request, partial(self._listen, index))
+                        self._ready.append(reqs[index])
                         self._start(freed=0)
-                elif jobs:
+                elif reqs:
                     index, result = self._ended.get()
-                    del jobs[index]
+                    del reqs[index]
                     results[index] = _own(result)
                 else:
                     return
         finally:
             with self._lock:
                 self._ready.clear()
-            for job in jobs.values():
-                self._worker.cancel(job)
+            for req in reqs.values():
+                self._worker.cancel(req)
 
     def _listen(self, index: int, event: Event | Exception) -> None:
         if result := event if isinstance(event, Exception) else event.reply:

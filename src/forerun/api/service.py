@@ -16,12 +16,12 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from forerun.api.ordered import Conveyor, Result
+from forerun.api.ordered import OrderedRunner, Result
 from forerun.backends.callables import Caller
 from forerun.common.errors import ForerunError, log, require_extra
 from forerun.engine.events import Event
 from forerun.engine.loop import Engine
-from forerun.engine.request import Job, Listener, Request
+from forerun.engine.request import Listener, Request, RequestState
 from forerun.engine.worker import Worker
 from forerun.sampling.accept import CAVEATS
 from forerun.sampling.generation_config import Bans, GenerationConfig
@@ -37,12 +37,12 @@ _LONGEST_BURST = 64
 
 @dataclass(frozen=True)
 class AsyncRun:
-    jobs: list[Job]
+    requests: list[RequestState]
     queue: asyncio.Queue[tuple[int, Event | Exception]]
 
     async def bursts(self) -> AsyncIterator[list[tuple[int, Event]]]:
         """The events that have arrived, each with its request's index."""
-        running = len(self.jobs)
+        running = len(self.requests)
         while running:
             await asyncio.sleep(0)  # a reader who has fallen behind must not hold up the loop
             arrived = [await self.queue.get()]
@@ -117,8 +117,8 @@ class Service:
             processors=() if config.bans == Bans() else (ban,),
         )
 
-    def job(self, request: Request, listener: Listener) -> Job:
-        return Job(request, listener, self.encoder.context_length)
+    def request_state(self, request: Request, listener: Listener) -> RequestState:
+        return RequestState(request, listener, self.encoder.context_length)
 
     def run(self, requests: list[Request]) -> Generator[tuple[int, Event], None, None]:
         """Each event comes with its request's index. Closing it stops the work."""
@@ -128,8 +128,8 @@ class Service:
         def listen(index: int, event: Event | Exception) -> None:
             events.put((index, event))
 
-        with self._running(requests, listen) as jobs:
-            running = len(jobs)
+        with self._running(requests, listen) as reqs:
+            running = len(reqs)
             while running:
                 index, event = events.get()
                 if isinstance(event, Exception):
@@ -146,24 +146,26 @@ class Service:
             with suppress(RuntimeError):  # the loop has closed
                 loop.call_soon_threadsafe(events.put_nowait, (index, event))
 
-        with self._caller.on_this_loop(), self._running(requests, listen) as jobs:
-            yield AsyncRun(jobs, events)
+        with self._caller.on_this_loop(), self._running(requests, listen) as reqs:
+            yield AsyncRun(reqs, events)
 
     def run_in_order(
         self, requests: Iterable[Request | ForerunError], concurrency: int
     ) -> Generator[Result, None, None]:
         """Reads the requests as they are needed. A request's own failure is its result."""
         self._caller.check_blocking()
-        return Conveyor(self.worker, self.job, concurrency).run(requests)
+        return OrderedRunner(self.worker, self.request_state, concurrency).run(requests)
 
     @contextmanager
     def _running(
         self, requests: list[Request], listen: Callable[[int, Event | Exception], None]
-    ) -> Iterator[list[Job]]:
-        jobs = [self.job(request, partial(listen, i)) for i, request in enumerate(requests)]
+    ) -> Iterator[list[RequestState]]:
+        reqs = [
+            self.request_state(request, partial(listen, i)) for i, request in enumerate(requests)
+        ]
         try:
-            self.worker.submit(*jobs)
-            yield jobs
+            self.worker.submit(*reqs)
+            yield reqs
         finally:
-            for job in jobs:
-                self.worker.cancel(job)
+            for req in reqs:
+                self.worker.cancel(req)

@@ -11,18 +11,18 @@ from typing import Any
 import numpy as np
 
 from forerun.backends.callables import Caller, Tokens
-from forerun.backends.model import Floats, Model, Output, Rows, Sequence
+from forerun.backends.model import Floats, ForwardInput, KVSequence, Model, Output
 from forerun.common.errors import ForerunError, log
 from forerun.common.validation import MAX_VOCABULARY, whole_number
 from forerun.tokenizer.tokenizer import Tokenizer
 
 
-class _Text(Sequence):
+class _Text(KVSequence):
     def __init__(self, tokens: list[int]) -> None:
         super().__init__(tokens)
         self.foretold: list[int] = []  # the text and the tokens that the function said would follow
 
-    def _keep(self, path: list[int]) -> None:
+    def _commit(self, path: list[int]) -> None:
         pass
 
     def fork(self, length: int) -> "_Text":
@@ -45,19 +45,21 @@ class FunctionModel(Model):
         self._function, self._tokenizer, self._caller = function, tokenizer, caller
         self.vocab_size = tokenizer.size if tokenizer else MAX_VOCABULARY
 
-    def new_sequence(self) -> Sequence:
+    def new_sequence(self) -> KVSequence:
         return _Text([])
 
-    def _forward(self, batch: list[Rows], taps: tuple[int, ...]) -> list[Output]:
+    def _forward(
+        self, batch: list[ForwardInput], hidden_state_layers: tuple[int, ...]
+    ) -> list[Output]:
         outputs, nothing = [], np.zeros((0, 0), np.float32)
         for rows in batch:
             try:
-                outputs.append(Output(self._logits(rows) if rows.wanted else nothing))
+                outputs.append(Output(self._logits(rows) if rows.num_logits else nothing))
             except Exception as error:
                 outputs.append(Output(nothing, failure=error))
         return outputs
 
-    def _logits(self, rows: Rows) -> Floats:
+    def _logits(self, rows: ForwardInput) -> Floats:
         sequence = rows.sequence
         assert isinstance(sequence, _Text)
         tokens = sequence.tokens + sequence.pending + rows.tokens
@@ -73,11 +75,11 @@ class FunctionModel(Model):
                 if len(result) != len(tokens):
                     raise _misfit(f"{len(result)} rows of logits for {len(tokens)} tokens")
                 self.vocab_size = result.shape[1]
-                return np.ascontiguousarray(result[-rows.wanted :], np.float32)
-        if rows.wanted > 1:
+                return np.ascontiguousarray(result[-rows.num_logits :], np.float32)
+        if rows.num_logits > 1:
             raise _misfit("logits at first, and now only what comes next")
-        if self.takes_guesses:
-            self.takes_guesses = False
+        if self.verifies_drafts:
+            self.verifies_drafts = False
             log.warning("the target gives only what comes next, so drafting can gain it no speed")
         return self._from_chances(result)
 

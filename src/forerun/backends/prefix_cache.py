@@ -4,7 +4,7 @@ from bisect import bisect_left
 from collections.abc import Hashable
 from operator import attrgetter
 
-from forerun.backends.model import Model, Sequence
+from forerun.backends.model import KVSequence, Model
 
 # Finished sequences stay for later requests: the newest always, older ones within this limit.
 IDLE_BYTES = 256 << 20
@@ -36,13 +36,13 @@ class PrefixCache:
         self.idle_bytes: float = IDLE_BYTES
         self.idle_multiple = 0  # that limit rises to this many times the largest finished sequence
         self._model = model
-        self._live: dict[Sequence, Hashable] = {}  # None, if it must not be reused
-        self._idle: dict[Sequence, Hashable] = {}  # the next to give up pages first
+        self._live: dict[KVSequence, Hashable] = {}  # None, if it must not be reused
+        self._idle: dict[KVSequence, Hashable] = {}  # the next to give up pages first
         # The idle ones of each origin, sorted by tokens, so that the best match is a neighbour.
-        self._sorted: dict[Hashable, list[Sequence]] = {}
+        self._sorted: dict[Hashable, list[KVSequence]] = {}
         self._idle_size = 0
 
-    def open(self, tokens: list[int], origin: Hashable, limit: int | None = None) -> Sequence:
+    def open(self, tokens: list[int], origin: Hashable, limit: int | None = None) -> KVSequence:
         """Reuses at most `limit` tokens, and never the last, since its logits are needed."""
         wanted = tokens[:-1][:limit] if self._model.shares_prefixes else []
         live = [held for held, own in self._live.items() if own == origin]
@@ -58,15 +58,15 @@ class PrefixCache:
         self.fit(self.idle_bytes)
         return sequence
 
-    def adopt(self, sequence: Sequence) -> None:
+    def adopt(self, sequence: KVSequence) -> None:
         """Takes a sequence that was filled elsewhere, so its tokens do not say what it holds."""
         self._live[sequence] = None
 
-    def close(self, sequence: Sequence, reusable: bool = True) -> None:
+    def close(self, sequence: KVSequence, reusable: bool = True) -> None:
         origin = self._live.pop(sequence)
         if origin is None or not reusable or not sequence.tokens:
             return sequence.release()
-        sequence.keep([])
+        sequence.commit([])
         self.idle_bytes = max(self.idle_bytes, self.idle_multiple * self._size(sequence))
         self.fit(self.idle_bytes, spared=self._keep(sequence, origin))
 
@@ -86,7 +86,7 @@ class PrefixCache:
         """In bytes. A shared prefix counts once for each that holds it."""
         return self._idle_size + sum(map(self._size, list(self._live)))
 
-    def fit(self, limit: float, spared: Sequence | None = None) -> None:
+    def fit(self, limit: float, spared: KVSequence | None = None) -> None:
         """Frees pages from the ends of the finished sequences, each in turn. Dropping the oldest
         whole would leave nothing to conversations that take turns and do not quite fit."""
         page = self._model.page_tokens
@@ -100,7 +100,7 @@ class PrefixCache:
                 self._keep(oldest.fork(length), origin)
             oldest.release()
 
-    def _keep(self, sequence: Sequence, origin: Hashable) -> Sequence:
+    def _keep(self, sequence: KVSequence, origin: Hashable) -> KVSequence:
         """Returns the idle sequence that now holds its tokens. None is ever a prefix of another."""
         for held in self._neighbours(sequence.tokens, origin):
             if held.tokens == sequence.tokens[: len(held.tokens)]:
@@ -114,7 +114,7 @@ class PrefixCache:
         self._idle_size += self._size(sequence)
         return sequence
 
-    def _remove(self, sequence: Sequence) -> Sequence:
+    def _remove(self, sequence: KVSequence) -> KVSequence:
         alike = self._sorted[origin := self._idle.pop(sequence)]
         del alike[bisect_left(alike, sequence.tokens, key=_TOKENS)]
         if not alike:
@@ -125,12 +125,12 @@ class PrefixCache:
     def _holds(self, tokens: list[int], origin: Hashable) -> bool:
         return any(s.tokens[: len(tokens)] == tokens for s in self._neighbours(tokens, origin))
 
-    def _neighbours(self, tokens: list[int], origin: Hashable) -> list[Sequence]:
+    def _neighbours(self, tokens: list[int], origin: Hashable) -> list[KVSequence]:
         alike = self._sorted.get(origin, [])
         at = bisect_left(alike, tokens, key=_TOKENS)
         return alike[max(at - 1, 0) : at + 1]
 
-    def _size(self, sequence: Sequence) -> int:
+    def _size(self, sequence: KVSequence) -> int:
         model = self._model
         slots = -(-len(sequence.tokens) // model.page_tokens) * model.page_tokens
         return slots * (model.bytes_per_token + _BYTES_PER_TOKEN) + _BYTES_PER_SEQUENCE

@@ -74,7 +74,7 @@ def estimate(
         given["draft_cost"] = real_number("draft_cost", draft_cost, 0, 1000)
     if row_cost is not None:
         row_cost = real_number("row_cost", row_cost, 0, 1000)
-        given["pass_costs"] = [1 + row_cost * guesses for guesses in range(MAX_CHAIN + 1)]
+        given["pass_costs"] = [1 + row_cost * draft_tokens for draft_tokens in range(MAX_CHAIN + 1)]
     if model is not None:
         model_options["model"] = model
     if acceptance is None or draft_cost is None or model_options:
@@ -109,18 +109,18 @@ def _decode_time(inputs: _Inputs, size: int, tokens: int) -> float:
     """Exact, by recursion on the tokens left: near the end, a chain is cut short."""
     times, rate = [0.0], inputs.acceptance
     for left in range(1, min(tokens, 512) + 1):
-        guesses = min(size, left - 1)
-        time = inputs.pass_costs[guesses] + guesses * inputs.draft_cost
-        for kept in range(guesses + 1):
-            time += rate**kept * (1 - rate if kept < guesses else 1) * times[left - 1 - kept]
+        draft_tokens = min(size, left - 1)
+        time = inputs.pass_costs[draft_tokens] + draft_tokens * inputs.draft_cost
+        for kept in range(draft_tokens + 1):
+            time += rate**kept * (1 - rate if kept < draft_tokens else 1) * times[left - 1 - kept]
         times.append(time)
     return times[-1] * max(1.0, tokens / 512)
 
 
-def _chain_yield(acceptance: float, guesses: float) -> float:
+def _chain_yield(acceptance: float, draft_tokens: float) -> float:
     if acceptance == 1:
-        return guesses + 1
-    return float((1 - acceptance ** (guesses + 1)) / (1 - acceptance))
+        return draft_tokens + 1
+    return float((1 - acceptance ** (draft_tokens + 1)) / (1 - acceptance))
 
 
 def _measure(
@@ -133,7 +133,7 @@ def _measure(
 ) -> _Inputs:
     llm = load(**model_options)
     engine = service_of(llm).engine
-    drafters = [account.drafter for account in engine.planner.accounts]
+    drafters = [drafter_stats.drafter for drafter_stats in engine.planner.all_drafter_stats]
     if not drafters:
         raise ForerunError("with draft none there is nothing to estimate")
     context = min(prompt_tokens + reply_tokens // 2, _TIMED_CONTEXT)
@@ -143,27 +143,27 @@ def _measure(
         time_passes(d.model, (), context).prefill_s for d in drafters if isinstance(d, ModelDrafter)
     )
 
-    def pass_cost(guesses: int) -> float:
+    def pass_cost(draft_tokens: int) -> float:
         seconds = np.maximum.accumulate(list(target.by_rows.values()))
-        beyond = max(1.0, (guesses + 1) / _TIMED_ROWS[-1])
-        return float(np.interp(guesses + 1, _TIMED_ROWS, seconds)) * beyond / plain_s
+        beyond = max(1.0, (draft_tokens + 1) / _TIMED_ROWS[-1])
+        return float(np.interp(draft_tokens + 1, _TIMED_ROWS, seconds)) * beyond / plain_s
 
     sample = cases[:: -(-len(cases) // _SAMPLE_PROMPTS)]
     options["max_tokens"] = min(max(reply_tokens, 16), max(_SAMPLE_TOKENS // len(sample), 16))
     replies: list[Reply] = run_cases({"": llm}, sample, options, progress)[""]
     passes = [step for reply in replies for step in (reply.trace or [])[1:]]
     drafted = [step for step in passes if step.draft]
-    guesses = sum(len(step.draft) for step in drafted)
+    draft_tokens = sum(len(step.draft) for step in drafted)
     acceptance, draft_cost = 0.0, 0.0
     if drafted:
         # Passes without guesses count too: the planner is also choosing when to draft.
         mean_yield = sum(len(step.kept) for step in passes) / len(passes)
         rates = np.linspace(0, 1, 1001).tolist()
-        yields = [_chain_yield(rate, max(1.0, guesses / len(passes))) for rate in rates]
-        acceptance = float(np.interp(mean_yield, yields, rates))
+        efficiency = [_chain_yield(rate, max(1.0, draft_tokens / len(passes))) for rate in rates]
+        acceptance = float(np.interp(mean_yield, efficiency, rates))
         spent = sum(reply.stats.decode_s for reply in replies) / plain_s
         spent -= sum(pass_cost(len(step.draft)) for step in passes)
-        draft_cost = max(0.0, spent) / max(guesses, len(passes))
+        draft_cost = max(0.0, spent) / max(draft_tokens, len(passes))
     costs = [pass_cost(size) for size in range(MAX_CHAIN + 1)]
     return _Inputs(
         acceptance, draft_cost, costs, target.prefill_s / plain_s, draft_prefill_s / plain_s

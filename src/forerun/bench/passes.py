@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from forerun.backends.model import Model, Rows
+from forerun.backends.model import ForwardInput, Model
 
 
 @dataclass(frozen=True)
@@ -19,21 +19,21 @@ def time_passes(model: Model, sizes: Iterable[int], context: int, repeats: int =
     context = max(1, min(context, model.context_length - max(samples, default=0)))
     sequence = model.new_sequence()
 
-    def timed(rows: int, wanted: int) -> float:
+    def timed(rows: int, num_logits: int) -> float:
         tokens = [(len(sequence.tokens) + row) % model.vocab_size for row in range(rows)]
         started = time.perf_counter()
-        model.forward([Rows.chain(sequence, tokens, wanted)])
+        model.forward([ForwardInput.chain(sequence, tokens, num_logits)])
         return time.perf_counter() - started
 
     try:
         prefill_s = 0.0
         while rows := min(model.prefill_rows, context - len(sequence.tokens)):
             prefill_s += timed(rows, 0)
-            sequence.keep(list(range(rows)))
+            sequence.commit(list(range(rows)))
         for _ in range(repeats):
             for rows, seconds in samples.items():
                 seconds.append(timed(rows, rows))
-                sequence.keep([])
+                sequence.commit([])
     finally:
         sequence.release()
     return PassTimes(prefill_s / context, {n: statistics.median(s) for n, s in samples.items()})

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from forerun.backends.model import FINAL, Floats, Model, Rows, Sequence
+from forerun.backends.model import FINAL, Floats, ForwardInput, KVSequence, Model
 from forerun.backends.prefix_cache import PrefixCache
 from forerun.engine.draft import Draft
 from forerun.engine.drafter import Context, Drafter
@@ -21,7 +21,7 @@ _MOST_UNREAD = 32  # so that states do not pile up while the head is not draftin
 
 @dataclass
 class _State:
-    sequence: Sequence
+    sequence: KVSequence
     unread: list[Floats] = field(default_factory=list)  # the target's states after the kept slots
     expanded: dict[int, tuple[int, Floats]] = field(default_factory=dict)  # node: row, output
 
@@ -33,11 +33,11 @@ class EagleDrafter(Drafter):
         self,
         layer: Model,
         encoder: Model | None,
-        taps: tuple[int, ...],
+        hidden_state_layers: tuple[int, ...],
         target_ids: NDArray[np.int64] | None,
     ) -> None:
         """`target_ids` has the token of each logit, if the head has a vocabulary of its own."""
-        self.reads = taps
+        self.reads = hidden_state_layers
         self._layer, self._encoder, self._target_ids = layer, encoder, target_ids
         self._sequences = PrefixCache(layer)
         self._states: dict[Context, _State] = {}
@@ -53,10 +53,10 @@ class EagleDrafter(Drafter):
 
     def read(self, context: Context, start: int, states: Mapping[int, Floats]) -> None:
         state = self._states[context]
-        state.sequence.keep([])
+        state.sequence.commit([])
         state.expanded.clear()
         held = len(state.sequence.tokens) + len(state.unread) - start
-        state.unread += list(np.hstack([states[tap][held:] for tap in self.reads]))
+        state.unread += list(np.hstack([states[layer_id][held:] for layer_id in self.reads]))
         if len(state.unread) > _MOST_UNREAD:
             self._absorb(context, len(state.unread) - 1)  # the last is needed for its logits
 
@@ -66,7 +66,7 @@ class EagleDrafter(Drafter):
         for draft, first, output in zip(drafts, firsts, self._layer.forward(batch), strict=True):
             state, outputs = self._states[draft.context], output.states[FINAL]
             if draft.frontier == [0]:
-                state.sequence.keep(list(range(len(outputs))))
+                state.sequence.commit(list(range(len(outputs))))
                 first, outputs = -1, outputs[-1:]
             for index, node in enumerate(draft.frontier):
                 state.expanded[node] = first + index, outputs[index]
@@ -74,30 +74,32 @@ class EagleDrafter(Drafter):
 
     def release(self, context: Context) -> None:
         if context in self._states:
-            self._states[context].sequence.keep([])
+            self._states[context].sequence.commit([])
             self._absorb(context, len(self._states[context].unread))  # for the next turn
             self._sequences.close(self._states.pop(context).sequence)
 
-    def _rows(self, draft: Draft) -> Rows:
+    def _rows(self, draft: Draft) -> ForwardInput:
         state = self._states[draft.context]
         if draft.frontier == [0]:
-            return self._unread_rows(draft.context, len(state.unread), wanted=1)
+            return self._unread_rows(draft.context, len(state.unread), num_logits=1)
         above = [state.expanded[draft.parent(node)] for node in draft.frontier]
         tokens, parents = [draft.token(node) for node in draft.frontier], [row for row, _ in above]
-        return Rows(state.sequence, tokens, parents, len(tokens), np.stack([x for _, x in above]))
+        return ForwardInput(
+            state.sequence, tokens, parents, len(tokens), np.stack([x for _, x in above])
+        )
 
-    def _unread_rows(self, context: Context, count: int, wanted: int) -> Rows:
+    def _unread_rows(self, context: Context, count: int, num_logits: int) -> ForwardInput:
         state = self._states[context]
         tokens = context.tokens[len(state.sequence.tokens) + 1 :][:count]
         vectors, state.unread = np.stack(state.unread[:count]), state.unread[count:]
         if self._encoder:
             vectors = self._encoder.apply(tokens, vectors).states[FINAL]
-        return replace(Rows.chain(state.sequence, tokens, wanted), vectors=vectors)
+        return replace(ForwardInput.chain(state.sequence, tokens, num_logits), vectors=vectors)
 
     def _absorb(self, context: Context, count: int) -> None:
         if count:
-            self._layer.forward([self._unread_rows(context, count, wanted=0)])
-            self._states[context].sequence.keep(list(range(count)))
+            self._layer.forward([self._unread_rows(context, count, num_logits=0)])
+            self._states[context].sequence.commit(list(range(count)))
 
     def _spread(self, logits: Floats, vocab_size: int) -> Floats:
         if self._target_ids is None:

@@ -29,13 +29,15 @@ class FunctionDrafter(Drafter):
         for draft in drafts:
             if 0 in draft.frontier:
                 node = 0
-                for token in self._guesses(draft.context.tokens):
+                for token in self._draft_tokens(draft.context.tokens):
                     node = draft.add(node, token, _CONFIDENCE)
 
-    def _guesses(self, tokens: list[int]) -> list[int]:
-        guess = self._caller.call(self._function, Tokens(tokens, self._tokenizer))
-        if isinstance(guess, str):
+    def _draft_tokens(self, tokens: list[int]) -> list[int]:
+        draft_token = self._caller.call(self._function, Tokens(tokens, self._tokenizer))
+        if isinstance(draft_token, str):
             if self._tokenizer is None:
                 raise ValueError("it returned text, but there is no tokenizer")
-            guess = self._tokenizer.encode_after(tokens, guess[: 100 * MAX_DRAFT_TOKENS])
-        return [] if guess is None else list(islice(guess, MAX_DRAFT_TOKENS))
+            draft_token = self._tokenizer.encode_after(
+                tokens, draft_token[: 100 * MAX_DRAFT_TOKENS]
+            )
+        return [] if draft_token is None else list(islice(draft_token, MAX_DRAFT_TOKENS))

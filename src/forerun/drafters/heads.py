@@ -7,7 +7,7 @@ from forerun.backends.model import Model
 from forerun.backends.placement import Placement
 from forerun.common.errors import ForerunError
 from forerun.drafters.eagle import EagleDrafter
-from forerun.drafters.medusa_mlp import StagedDrafter
+from forerun.drafters.medusa_mlp import MultiHeadDrafter
 from forerun.engine.drafter import Drafter
 from forerun.formats.heads import Head
 from forerun.formats.tensors import Tensors
@@ -21,10 +21,10 @@ def head_drafter(
     """Also returns the type of its weights."""
     if not target.layers:
         raise ForerunError(f"{head.name} needs hidden states, which a function does not show")
-    shape = head_graphs.TargetShape(target.vocab_size, target.width, target.layers)
+    shape = head_graphs.TargetShape(target.vocab_size, target.hidden_size, target.layers)
     stored = head.tensors.by_name
     if (first := stored.get("0.0.linear.weight")) and first.shape:  # Medusa may state no sizes
-        head_graphs.require_match(head.name, "hidden size", first.shape[-1], target.width)
+        head_graphs.require_match(head.name, "hidden size", first.shape[-1], target.hidden_size)
     design = head_graphs.design_of(head.kind, head.config, stored, shape)
     borrowed = (head_graphs.TARGET_EMBEDDING, head_graphs.TARGET_OUTPUT)
     lent = {f"{name}.weight": t for name, t in zip(borrowed, target.tables(), strict=True)}
@@ -34,9 +34,9 @@ def head_drafter(
     if graphs[0].cache_layers:
         ids = _target_ids(head, design.logit_count, target.vocab_size)
         encoder = models[-1] if design.encoder else None
-        return EagleDrafter(models[0], encoder, design.taps, ids), models[0].weights
+        return EagleDrafter(models[0], encoder, design.hidden_state_layers, ids), models[0].weights
     reads_tokens = any(isinstance(step.operation, Embed) for step in graphs[0].steps)
-    return StagedDrafter(models, reads_tokens), models[0].weights
+    return MultiHeadDrafter(models, reads_tokens), models[0].weights
 
 
 def _target_ids(head: Head, count: int, vocab_size: int) -> NDArray[np.int64] | None:

@@ -17,7 +17,7 @@ _SHARE = 0.25
 _FADING = 0.6  # for each level further down the tree
 
 
-class Hindsight:
+class LogitCorrection:
     """Of one request."""
 
     def __init__(self) -> None:

@@ -17,7 +17,7 @@ class _State:
     results: dict[int, tuple[Floats, Floats]] = field(default_factory=dict)
 
 
-class StagedDrafter(Drafter):
+class MultiHeadDrafter(Drafter):
     reads = (FINAL,)
     by_levels = scoped = True
 

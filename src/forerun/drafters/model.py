@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass, field
 
-from forerun.backends.model import Model, Rows, Sequence
+from forerun.backends.model import ForwardInput, KVSequence, Model
 from forerun.backends.prefix_cache import PrefixCache
-from forerun.drafters.logit_correction import Hindsight
+from forerun.drafters.logit_correction import LogitCorrection
 from forerun.engine.draft import Draft
 from forerun.engine.drafter import Context, Drafter, Outcome
 
@@ -21,11 +21,11 @@ def window_start(length: int, window: int) -> int:
 
 @dataclass
 class _State:
-    sequence: Sequence
+    sequence: KVSequence
     start: int  # the model reads the context from here
     draft: Draft | None = None
     rows: dict[int, int] = field(default_factory=dict)  # the draft's nodes: the pending rows
-    hindsight: Hindsight = field(default_factory=Hindsight)
+    correction: LogitCorrection = field(default_factory=LogitCorrection)
 
 
 class ModelDrafter(Drafter):
@@ -46,15 +46,15 @@ class ModelDrafter(Drafter):
                 self.sequences.close(self._states.pop(draft.context).sequence, reusable=False)
             raise
         for (draft, nodes, _), output in zip(work, outputs, strict=True):
-            hindsight = self._states[draft.context].hindsight
+            correction = self._states[draft.context].correction
             if len(output.logits) > len(nodes):
-                hindsight.pair_last(output.logits[0])
+                correction.pair_last(output.logits[0])
             for node, logits in zip(nodes, output.logits[-len(nodes) :], strict=True):
-                draft.add_logits(node, hindsight.corrected(draft, node, logits))
+                draft.add_logits(node, correction.corrected(draft, node, logits))
 
     def observe(self, context: Context, outcome: Outcome) -> None:
         if context in self._states and not context.isolated:
-            self._states[context].hindsight.observe(outcome)
+            self._states[context].correction.observe(outcome)
 
     def backlog(self, context: Context) -> int:
         state = self._synced(context)
@@ -62,17 +62,17 @@ class ModelDrafter(Drafter):
 
     def catch_up(self, context: Context, tokens: int) -> None:
         state = self._synced(context)
-        self.model.read(state.sequence, self._unread(context, state)[:tokens])
+        self.model.prefill(state.sequence, self._unread(context, state)[:tokens])
 
     def release(self, context: Context) -> None:
         if context in self._states:
             state = self._states.pop(context)
             try:
-                self._keep_what_came_true(context, state)
+                self._commit_accepted(context, state)
             finally:
                 self.sequences.close(state.sequence)
 
-    def _rows(self, draft: Draft) -> tuple[list[int], Rows] | None:
+    def _rows(self, draft: Draft) -> tuple[list[int], ForwardInput] | None:
         """The rows that give the frontier's logits, and the nodes that those belong to."""
         context = draft.context
         state = self._states.get(context)
@@ -84,7 +84,7 @@ class ModelDrafter(Drafter):
             tokens = self._unread(context, state)
             parents, nodes = list(range(-1, len(tokens) - 1)), [0]
             state.draft, state.rows = draft, {0: len(tokens) - 1}
-            before_root = len(tokens) > 1 and state.hindsight.lacks_last
+            before_root = len(tokens) > 1 and state.correction.lacks_last
         room = self.model.context_length - (len(context.tokens) - state.start)
         for node in draft.frontier:
             path, parent = draft.path(node), state.rows.get(draft.parent(node))
@@ -95,7 +95,7 @@ class ModelDrafter(Drafter):
                 tokens += self._known(path[-1:])
                 parents.append(parent)
                 nodes.append(node)
-        rows = Rows(state.sequence, tokens, parents, before_root + len(nodes))
+        rows = ForwardInput(state.sequence, tokens, parents, before_root + len(nodes))
         return (nodes, rows) if nodes else None
 
     def _synced(self, context: Context) -> _State:
@@ -107,10 +107,10 @@ class ModelDrafter(Drafter):
             sequence = self.sequences.open(self._known(context.tokens[start:]), context.scope)
             self._states[context] = _State(sequence, start)
         state = self._states[context]
-        self._keep_what_came_true(context, state)
+        self._commit_accepted(context, state)
         return state
 
-    def _keep_what_came_true(self, context: Context, state: _State) -> None:
+    def _commit_accepted(self, context: Context, state: _State) -> None:
         sequence, state.draft = state.sequence, None
         if not sequence.pending:
             return
@@ -120,7 +120,7 @@ class ModelDrafter(Drafter):
             if (path[-1], token) not in rows:
                 break
             path.append(rows[path[-1], token])
-        sequence.keep(path[1:])
+        sequence.commit(path[1:])
 
     def _unread(self, context: Context, state: _State) -> list[int]:
         return self._known(context.tokens[state.start + len(state.sequence.tokens) :])

@@ -41,16 +41,16 @@ class _Table:
     def get(self, key: Key) -> tuple[float, dict[int, float]]:
         return self._new.get(key) or self._old.get(key) or (0.0, {})
 
-    def add(self, key: Key, opinion: dict[int, float]) -> None:
+    def add(self, key: Key, top_tokens: dict[int, float]) -> None:
         weight, older = self.get(key)
         if older:
             merged = {token: share * _MEMORY for token, share in older.items()}
-            for token, share in opinion.items():
+            for token, share in top_tokens.items():
                 merged[token] = merged.get(token, 0.0) + share
-            opinion = dict(sorted(merged.items(), key=lambda item: -item[1])[: _KEPT + 2])
+            top_tokens = dict(sorted(merged.items(), key=lambda item: -item[1])[: _KEPT + 2])
         if len(self._new) >= MAX_ENTRIES:
             self._old, self._new = self._new, {}
-        self._new[key] = weight * _MEMORY + 1, opinion
+        self._new[key] = weight * _MEMORY + 1, top_tokens
 
 
 class RecycleDrafter(Drafter):
@@ -71,8 +71,8 @@ class RecycleDrafter(Drafter):
                 # An opinion on the same two tokens counts for more, and neither is ever certain.
                 total = 3 * pair_weight + weight + 2
                 shares: dict[int, float] = {}
-                for opinion, trust in ((table.common, 1.5), (by_token, 1), (by_pair, 3)):
-                    for token, share in opinion.items():
+                for top_tokens, trust in ((table.common, 1.5), (by_token, 1), (by_pair, 3)):
+                    for token, share in top_tokens.items():
                         shares[token] = shares.get(token, 0.0) + trust * share / total
                 for token in sorted(shares, key=shares.__getitem__, reverse=True)[:_KEPT]:
                     draft.add(node, token, shares[token])
@@ -86,10 +86,10 @@ class RecycleDrafter(Drafter):
             if math.isfinite(values[0]):
                 weights = [math.exp(value - values[0]) for value in values]
                 total = sum(weights)
-                opinion = {i: weight / total for i, weight in zip(ids, weights, strict=True)}
+                top_tokens = {i: weight / total for i, weight in zip(ids, weights, strict=True)}
                 previous = tokens[parent] if parent >= 0 else context.tokens[max(root - 1, 0)]
-                table.add((token,), opinion)
-                table.add((previous, token), opinion)
+                table.add((token,), top_tokens)
+                table.add((previous, token), top_tokens)
 
     def _table(self, context: Context) -> _Table:
         if context.isolated:

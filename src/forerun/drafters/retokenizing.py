@@ -7,10 +7,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from forerun import _native
-from forerun.backends.model import Floats, Model, Rows, Sequence
+from forerun.backends.model import Floats, ForwardInput, KVSequence, Model
 from forerun.backends.prefix_cache import PrefixCache, common_length
 from forerun.drafters.model import window_start
-from forerun.engine.detokenizer import TextStream
+from forerun.engine.detokenizer import Detokenizer
 from forerun.engine.draft import Draft
 from forerun.engine.drafter import Context, Drafter
 from forerun.tokenizer.tokenizer import Tokenizer
@@ -24,7 +24,7 @@ _LONGEST_CHARACTER = 4
 
 @dataclass
 class _State:
-    sequence: Sequence
+    sequence: KVSequence
     read: int = 0  # of the target's tokens
 
 
@@ -47,7 +47,7 @@ class RetokenizingDrafter(Drafter):
             if texts:
                 logits = self._logits(context, list(texts.values()))
                 for (node, ids), row in zip(texts.items(), logits, strict=True):
-                    self._guess(draft, node, ids, row)
+                    self._add_draft_tokens(draft, node, ids, row)
 
     def backlog(self, context: Context) -> int:
         read = self._states[context].read if context in self._states else 0
@@ -78,7 +78,7 @@ class RetokenizingDrafter(Drafter):
             self.release(context)
             state = self._states[context] = _State(sequence)
         sequence, state.read = state.sequence, len(context.tokens)
-        self.model.read(sequence, shared[len(sequence.tokens) : -8])
+        self.model.prefill(sequence, shared[len(sequence.tokens) : -8])
 
         tokens = shared[len(sequence.tokens) :]
         trunk, parents = len(tokens), list(range(-1, len(tokens) - 1))
@@ -93,11 +93,13 @@ class RetokenizingDrafter(Drafter):
                     parents.append(row)
                 row = rows[row, token]
             ends.append(row - trunk)
-        (output,) = self.model.forward([Rows(sequence, tokens, parents, len(tokens) - trunk)])
-        sequence.keep(list(range(trunk)))
+        (output,) = self.model.forward(
+            [ForwardInput(sequence, tokens, parents, len(tokens) - trunk)]
+        )
+        sequence.commit(list(range(trunk)))
         return [output.logits[end] for end in ends]
 
-    def _guess(self, draft: Draft, node: int, ids: list[int], logits: Floats) -> None:
+    def _add_draft_tokens(self, draft: Draft, node: int, ids: list[int], logits: Floats) -> None:
         pieces, values = (part.tolist() for part in _native.top_k(logits, _CANDIDATES))
         before = self._target.tail(draft.context.tokens) + draft.path(node)
         spellings: dict[int, list[int]] = {}  # by their first token
@@ -114,7 +116,7 @@ class RetokenizingDrafter(Drafter):
 
     def _text_of(self, context: Context, ids: list[int], piece: int, complete: bool) -> str:
         """If `complete`, the model goes on until a character that the piece began is whole."""
-        new, stream = [piece], TextStream(self._own, (), ids)
+        new, stream = [piece], Detokenizer(self._own, (), ids)
         while True:
             text = stream.preview(new)
             if not (complete and text.endswith(_BROKEN) and len(new) < _LONGEST_CHARACTER):

@@ -38,7 +38,7 @@ class StopStrings:
         return taken
 
 
-class TextStream:
+class Detokenizer:
     """Decodes the tokens' bytes, not the tokens: a byte-fallback decoder turns a whole run of byte
     tokens into U+FFFD if one character in it is unfinished or broken."""
 

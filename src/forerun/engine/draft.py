@@ -6,14 +6,14 @@ import numpy as np
 
 from forerun.backends.model import Floats
 from forerun.engine.drafter import Context, Drafter
-from forerun.engine.planner.calibration import Votes
+from forerun.engine.planner.calibration import Confidences
 from forerun.engine.tree import Tree
 from forerun.sampling.accept import DRAFT_STREAM
 from forerun.sampling.grammar import Grammar, Mask, masked
 from forerun.sampling.sampler import Sampler
 
 MAX_NODES = 1024
-_GUESSES_PER_NODE = 6
+_CHILDREN_PER_NODE = 6
 
 
 class Draft:
@@ -24,7 +24,7 @@ class Draft:
         context: Context,
         tree: Tree,
         sampler: Sampler,
-        judge: Callable[[Votes], dict[int, float]],
+        calibrate: Callable[[Confidences], dict[int, float]],
         vocab_size: int,
         max_depth: int,
         draws: bool = False,
@@ -34,15 +34,15 @@ class Draft:
         self.frontier: list[int] = []
         self._tree = tree
         self._sampler = sampler
-        self._judge = judge
+        self._calibrate = calibrate
         self.vocab_size = vocab_size
         self._max_depth = max_depth
         self._draws = draws  # the accept rule wants guesses drawn at random from the drafter
         self._grammar = grammar
         self._masks: dict[int, Mask | None] = {}
         self._drafter = 0
-        self._floor = 0.0
-        self._unjudged: set[int] = set()
+        self._min_path_prob = 0.0
+        self._uncalibrated: set[int] = set()
 
     def path(self, node: int) -> list[int]:
         """The guesses that lead from the context to this node, its own included."""
@@ -71,9 +71,9 @@ class Draft:
             raise ValueError(f"the confidence {confidence!r:.40} is not from 0 to 1")
         if len(nodes) >= MAX_NODES * 2:
             raise ValueError(f"a draft has at most {MAX_NODES * 2} nodes")
-        nodes[parent].votes.setdefault(self._drafter, {})[int(token)] = float(confidence)
+        nodes[parent].confidences.setdefault(self._drafter, {})[int(token)] = float(confidence)
         nodes[parent].asked |= 1 << self._drafter
-        self._unjudged.add(parent)
+        self._uncalibrated.add(parent)
         return self._tree.child(parent, int(token))
 
     def add_logits(self, parent: int, logits: Floats) -> list[int]:
@@ -86,8 +86,8 @@ class Draft:
         position = len(self.context.tokens) - self.context.prompt_length
         position += self._tree.nodes[parent].depth
         if not self._draws:
-            guesses = self._sampler.guesses(logits, position, _GUESSES_PER_NODE)
-            return [self.add(parent, token, chance) for token, chance in guesses]
+            draft_tokens = self._sampler.draft_tokens(logits, position, _CHILDREN_PER_NODE)
+            return [self.add(parent, token, accept_prob) for token, accept_prob in draft_tokens]
         # An end token gets no row, and dropping a guess after drawing it would bias the text.
         logits = logits.copy()
         logits[[token for token in self._tree.end_tokens if token < len(logits)]] = -np.inf
@@ -103,31 +103,31 @@ class Draft:
         self._settle()
         found = self._tree.nodes[node]
         has_room = found.depth < self._max_depth and len(self._tree.nodes) < MAX_NODES
-        return has_room and found.value > self._floor
+        return has_room and found.path_prob > self._min_path_prob
 
     def _open(
-        self, index: int, drafter: Drafter, floor: float, among: list[int] | None = None
+        self, index: int, drafter: Drafter, min_path_prob: float, among: list[int] | None = None
     ) -> float:
         """Sets the frontier for a drafter's turn, and returns the most that it could add."""
-        self._drafter, self._floor = index, floor
+        self._drafter, self._min_path_prob = index, min_path_prob
         nodes, bit = self._tree.nodes, 1 << index
         candidates = [
             i
             for i in (range(len(nodes)) if among is None else among)
             if nodes[i].depth < drafter.max_depth
-            and (i == 0 or not drafter.by_levels or index in nodes[nodes[i].parent].votes)
+            and (i == 0 or not drafter.by_levels or index in nodes[nodes[i].parent].confidences)
         ]
         self.frontier = [
             i
             for i in candidates
-            if nodes[i].value > floor and not nodes[i].asked & bit and self.wants(i)
+            if nodes[i].path_prob > min_path_prob and not nodes[i].asked & bit and self.wants(i)
         ]
         # What other drafters' guesses already earn is not there to be won.
         unclaimed = (
-            nodes[i].value - sum(nodes[child].value for child in nodes[i].children.values())
+            nodes[i].path_prob - sum(nodes[child].path_prob for child in nodes[i].children.values())
             for i in self.frontier
         )
-        return sum(max(value - floor, 1e-3) for value in unclaimed)
+        return sum(max(path_prob - min_path_prob, 1e-3) for path_prob in unclaimed)
 
     def _close(self, frontier: list[int]) -> None:
         for node in frontier:
@@ -135,12 +135,14 @@ class Draft:
         self._settle()
 
     def _settle(self) -> None:
-        while self._unjudged:
-            parent = self._unjudged.pop()
-            chances = self._judge(self._tree.nodes[parent].votes)
+        while self._uncalibrated:
+            parent = self._uncalibrated.pop()
+            accept_probs = self._calibrate(self._tree.nodes[parent].confidences)
             if (allowed := self._allowed(parent)) is not None:
-                chances = {token: c if allowed[token] else 0.0 for token, c in chances.items()}
-            self._tree.set_chances(parent, chances)
+                accept_probs = {
+                    token: c if allowed[token] else 0.0 for token, c in accept_probs.items()
+                }
+            self._tree.set_accept_probs(parent, accept_probs)
 
     def _allowed(self, parent: int) -> Mask | None:
         if self._grammar and parent not in self._masks:

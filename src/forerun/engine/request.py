@@ -8,13 +8,13 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from forerun import _native
-from forerun.backends.model import Floats, Sequence
-from forerun.engine.detokenizer import TextStream
+from forerun.backends.model import Floats, KVSequence
+from forerun.engine.detokenizer import Detokenizer
 from forerun.engine.drafter import Context
 from forerun.engine.events import Event, FinishReason, Logprob, Pass, Reply, Stats
 from forerun.engine.target import Abstention, Penalise, Scores
 from forerun.engine.views import jury_trace, objector_to, votes_for
-from forerun.sampling.accept import RULES, Guess, Visit
+from forerun.sampling.accept import RULES, DraftToken, Visit
 from forerun.sampling.grammar import Grammar, Mask
 from forerun.sampling.options import Options
 from forerun.sampling.processors import Processor, RepetitionPenalty, processors_for
@@ -35,10 +35,10 @@ class Request:
     prediction: list[int] = field(default_factory=list)
     grammar: Grammar | None = None
     forced: list[int] = field(default_factory=list)  # the reply's first tokens
-    taps: tuple[int, ...] = ()  # what `watch` needs of each pass's kept rows
+    hidden_state_layers: tuple[int, ...] = ()  # what `watch` needs of each pass's kept rows
     watch: Callable[[Mapping[int, Floats]], None] = lambda states: None
     processors: tuple[Processor, ...] = ()
-    before_release: Callable[[Sequence], None] = lambda sequence: None
+    before_release: Callable[[KVSequence], None] = lambda sequence: None
     # Makes a rule for one reply, which is fed its text and says when it is over.
     make_stop_rule: Callable[[], Callable[[str], bool]] = lambda: lambda text: False
     isolated: bool = False  # no guess may come from another request
@@ -46,7 +46,7 @@ class Request:
     trace: bool = False
 
 
-class Job:
+class RequestState:
     def __init__(self, request: Request, listener: Listener, context_length: int) -> None:
         options, prompt = request.options, request.prompt
         self.request = request
@@ -62,15 +62,15 @@ class Job:
         )
         self.grammar = request.grammar and request.grammar.copy()
         self.sampler = Sampler(options)
-        self.sequence: Sequence | None = None
+        self.sequence: KVSequence | None = None
         self.stats = Stats(prompt_tokens=len(prompt))
         self.trace: list[Pass] = []
         self.finish_reason: FinishReason | None = None
         self.submitted_at = 0.0
         self.prefill_passes = 0
-        self.kept_by: Counter[str] = Counter()  # guesses, by their drafters' names
+        self.accepted_by: Counter[str] = Counter()  # guesses, by their drafters' names
         self.plain_s = 0.0  # what decoding would have taken without drafts
-        self.text = TextStream(
+        self.text = Detokenizer(
             request.tokenizer, options.stop, prompt if request.continues_prompt else []
         )
         self._stop_rule = request.make_stop_rule()
@@ -97,14 +97,14 @@ class Job:
         return self._limit - self.stats.tokens
 
     @property
-    def unread(self) -> int:
+    def num_uncomputed_tokens(self) -> int:
         """Tokens that the target has not read. While decoding, that is the root alone."""
         return len(self.context.tokens) - (len(self.sequence.tokens) if self.sequence else 0)
 
     @property
     def to_prefill(self) -> int:
         """An evicted job's last token is left to be a tree's root, as it would have been."""
-        return self.unread - (self.stats.tokens > 0)
+        return self.num_uncomputed_tokens - (self.stats.tokens > 0)
 
     @property
     def decoding(self) -> bool:
@@ -113,8 +113,8 @@ class Job:
     def emit(
         self,
         score: Callable[[Penalise | None, Mask | None], Scores],
-        guess: Guess | None,
-        guessed: Container[int],
+        draft_token: DraftToken | None,
+        drafted: Container[int],
     ) -> Event:
         """Chooses the next token from the target's scores, and applies the stop rules. `guess` is
         the best of those `guessed`. If the target abstains, the event has no token."""
@@ -132,17 +132,17 @@ class Job:
             logits = processor(tokens, logits)
         visit = Visit(self.sampler, options, logits, position := self.stats.tokens)
         forced = position < len(request.forced)
-        token = request.forced[position] if forced else RULES[options.accept](visit, guess)
+        token = request.forced[position] if forced else RULES[options.accept](visit, draft_token)
         replaced = (
-            guess if token not in guessed and (request.show_drafts or request.trace) else None
+            draft_token if token not in drafted and (request.show_drafts or request.trace) else None
         )
         rejected = self.text.preview([replaced.token]) if replaced else None
         text = self._append(token)
         event = Event(
             text,
             [token],
-            accepted=token in guessed and not self.finish_reason,
-            rejected=rejected if request.show_drafts or scores.opinions else None,
+            accepted=token in drafted and not self.finish_reason,
+            rejected=rejected if request.show_drafts or scores.member_logprobs else None,
             logprob=None
             if options.logprobs is None
             else _logprob(scores.raw, token, options.logprobs),

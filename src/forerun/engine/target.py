@@ -20,7 +20,9 @@ class Abstention(Exception):
 class Scores:
     raw: Floats  # logits
     penalised: Floats  # and masked
-    opinions: Mapping[str, Floats] = field(default_factory=dict)  # members' log-probabilities
+    member_logprobs: Mapping[str, Floats] = field(
+        default_factory=dict
+    )  # members' log-probabilities
 
 
 class Target:

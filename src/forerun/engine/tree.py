@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from forerun.sampling.accept import Guess
+from forerun.sampling.accept import DraftToken
 from forerun.sampling.sampler import Distribution
 
 
@@ -12,10 +12,14 @@ class Node:
     token: int
     parent: int
     depth: int
-    chance: float = 1.0  # that the target picks this token, once the walk has reached the parent
-    value: float = 1.0  # the chance that the walk gets here and gains a token by it
+    accept_prob: float = (
+        1.0  # that the target picks this token, once the walk has reached the parent
+    )
+    path_prob: float = 1.0  # the chance that the walk gets here and gains a token by it
     children: dict[int, int] = field(default_factory=dict)  # token: node
-    votes: dict[int, dict[int, float]] = field(default_factory=dict)  # drafter: token: confidence
+    confidences: dict[int, dict[int, float]] = field(
+        default_factory=dict
+    )  # drafter: token: confidence
     asked: int = 0  # a bit for each drafter that has had its say on the children
     drawn_from: Distribution | None = None
 
@@ -41,31 +45,31 @@ class Tree:
             node = self.nodes[node].parent
         return tokens[::-1]
 
-    def set_chances(self, parent: int, chances: dict[int, float]) -> None:
+    def set_accept_probs(self, parent: int, accept_probs: dict[int, float]) -> None:
         above = self.nodes[parent]
-        for token, chance in chances.items():
-            self.nodes[above.children[token]].chance = chance
+        for token, accept_prob in accept_probs.items():
+            self.nodes[above.children[token]].accept_prob = accept_prob
         stale = list(above.children.values())
         while stale:
             node = self.nodes[stale.pop()]
             # Guessing the end gains nothing: nothing follows it that a row could tell.
             ends = node.token in self.end_tokens
-            node.value = 0.0 if ends else self.nodes[node.parent].value * node.chance
+            node.path_prob = 0.0 if ends else self.nodes[node.parent].path_prob * node.accept_prob
             stale += node.children.values()
 
     def best_chain(self) -> list[int]:
         """The nodes reached by always following the most valuable child."""
         chain, children = [], self.nodes[0].children
         while children:
-            best = max(children.values(), key=lambda child: self.nodes[child].value)
-            if self.nodes[best].value == 0:
+            best = max(children.values(), key=lambda child: self.nodes[child].path_prob)
+            if self.nodes[best].path_prob == 0:
                 break
             chain.append(best)
             children = self.nodes[best].children
         return chain
 
 
-class Plan:
+class VerifyTree:
     """The part of a tree that gets rows in a pass. Row 0 is the root.
 
     Rows run depth first and best first, so that the likeliest path needs no moving in the cache.
@@ -88,15 +92,17 @@ class Plan:
             if row:
                 self.children[parent][node.token] = row
             below = [child for child in node.children.values() if child in included]
-            stack += [(child, row) for child in sorted(below, key=lambda i: tree.nodes[i].value)]
+            stack += [
+                (child, row) for child in sorted(below, key=lambda i: tree.nodes[i].path_prob)
+            ]
 
-    def best_guess(self, row: int) -> Guess | None:
+    def best_draft_token(self, row: int) -> DraftToken | None:
         if not self.children[row]:
             return None
         node = self.tree.nodes[self.nodes[row + 1]]
-        return Guess(node.token, node.drawn_from)
+        return DraftToken(node.token, node.drawn_from)
 
-    def best_guesses(self) -> list[int]:
+    def best_draft_tokens(self) -> list[int]:
         leaf = next(row for row, below in enumerate(self.children) if not below)
         return self.tokens[1 : leaf + 1]
 

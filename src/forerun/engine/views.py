@@ -7,11 +7,13 @@ from forerun.engine.target import Scores
 
 
 def votes_for(scores: Scores, token: int) -> dict[str, float] | None:
-    return {name: math.exp(own[token]) for name, own in scores.opinions.items()} or None
+    return {name: math.exp(own[token]) for name, own in scores.member_logprobs.items()} or None
 
 
 def objector_to(scores: Scores, token: int) -> str | None:
-    return min(scores.opinions, key=lambda name: scores.opinions[name][token], default=None)
+    return min(
+        scores.member_logprobs, key=lambda name: scores.member_logprobs[name][token], default=None
+    )
 
 
 def jury_trace(events: list[Event]) -> JuryTrace | None:

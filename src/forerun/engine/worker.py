@@ -15,7 +15,7 @@ from contextlib import suppress
 from forerun.common.errors import MachineError, is_out_of_memory
 from forerun.common.forks import forks_wait
 from forerun.engine.loop import Engine
-from forerun.engine.request import Job
+from forerun.engine.request import RequestState
 
 _workers: "weakref.WeakSet[Worker]" = weakref.WeakSet()
 
@@ -28,19 +28,19 @@ class Worker:
         self._reset()
         _workers.add(self)
 
-    def submit(self, *jobs: Job) -> None:
-        for job in jobs:
-            self._commands.put((self.engine.submit, job))
+    def submit(self, *reqs: RequestState) -> None:
+        for req in reqs:
+            self._commands.put((self.engine.submit, req))
         with self._lock:
             if self._thread is None:
                 thread = threading.Thread(target=self._run, name="forerun", daemon=True)
                 thread.start()
                 self._thread = thread
 
-    def cancel(self, job: Job) -> None:
+    def cancel(self, req: RequestState) -> None:
         """Takes no lock, since a finaliser may call it. With nothing to run, the job is over."""
         if not self._commands.empty() or self._thread is not None:
-            self._commands.put((self.engine.cancel, job))
+            self._commands.put((self.engine.cancel, req))
 
     def wait(self) -> None:
         """Until the engine is idle."""
@@ -48,7 +48,9 @@ class Worker:
             thread.join()
 
     def _reset(self) -> None:
-        self._commands: queue.SimpleQueue[tuple[Callable[[Job], None], Job]] = queue.SimpleQueue()
+        self._commands: queue.SimpleQueue[tuple[Callable[[RequestState], None], RequestState]] = (
+            queue.SimpleQueue()
+        )
         self._lock = threading.Lock()
         self._thread = None
         self._exiting = False
@@ -63,7 +65,7 @@ class Worker:
             with forks_wait():
                 self._work()
             with self._lock:
-                if self._commands.empty() and not self.engine.jobs:
+                if self._commands.empty() and not self.engine.requests:
                     self._thread = None
                     return
 
@@ -71,13 +73,13 @@ class Worker:
         """Nothing may escape from here, not even a drafter's SystemExit: callers would wait for
         ever."""
         while not self._commands.empty():
-            command, job = self._commands.get()
+            command, req = self._commands.get()
             try:
-                command(job)
+                command(req)
             except BaseException as error:
-                self._fail([job], error)
+                self._fail([req], error)
         try:
-            if self.engine.jobs:
+            if self.engine.requests:
                 self.engine.step()
         except BaseException as error:
             failed = self.engine.stepping
@@ -85,12 +87,12 @@ class Worker:
                 failed = self.engine.recover(error)
             self._fail(failed, error)
 
-    def _fail(self, jobs: list[Job], error: BaseException) -> None:
-        for job in jobs:
+    def _fail(self, reqs: list[RequestState], error: BaseException) -> None:
+        for req in reqs:
             with suppress(BaseException):
-                self.engine.cancel(job)
+                self.engine.cancel(req)
             with suppress(BaseException):
-                job.tell(_reportable(error))
+                req.tell(_reportable(error))
 
 
 def _reportable(error: BaseException) -> Exception:
@@ -110,8 +112,8 @@ def _finish_passes() -> None:
 def _forget_threads() -> None:
     for worker in _workers:
         worker._reset()
-        for job in worker.engine.jobs:  # nobody in the child is waiting for them
-            worker._commands.put((worker.engine.cancel, job))
+        for req in worker.engine.requests:  # nobody in the child is waiting for them
+            worker._commands.put((worker.engine.cancel, req))
 
 
 os.register_at_fork(after_in_child=_forget_threads)

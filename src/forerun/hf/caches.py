@@ -4,12 +4,12 @@ from typing import Any
 
 import torch
 
-from forerun.backends.model import Model, Sequence
+from forerun.backends.model import KVSequence, Model
 
 
 def sequence_from(
     cache: Any, row: int, ids: torch.Tensor, mask: torch.Tensor, model: Model
-) -> Sequence:
+) -> KVSequence:
     """What the cache holds for one row, without its padding. It is taken as it is, since it may
     have been made from embeddings, or edited."""
     held = int(cache.get_seq_length())

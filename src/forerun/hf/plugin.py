@@ -60,7 +60,11 @@ class Assisted:
                     "synced_gpus" if synced else obstacle_in(model, *call) or self._engine(model)
                 )
                 cache = model_kwargs.get("cache")
-                if isinstance(engine, Engine) and engine.planner.taps and cache is not None:
+                if (
+                    isinstance(engine, Engine)
+                    and engine.planner.hidden_state_layers
+                    and cache is not None
+                ):
                     engine = "a head, and a filled cache" if cache.get_seq_length() else engine
                 if isinstance(engine, Engine):
                     mask = mask_of(input_ids, model_kwargs)
@@ -96,7 +100,7 @@ class Assisted:
     def _speculate(self, run: Run, model: Any, config: Any, cache: Any, streamer: Any) -> Any:
         with closing(run):
             run.finish(cache, streamer)
-            self.stats = [job.stats for job in run.jobs]
+            self.stats = [req.stats for req in run.requests]
             result = result_of(run, model, config, cache)
         if streamer is not None:
             streamer.end()

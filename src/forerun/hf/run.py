@@ -11,12 +11,12 @@ from typing import Any
 
 import torch
 
-from forerun.backends.model import Floats, Rows, Sequence
+from forerun.backends.model import Floats, ForwardInput, KVSequence
 from forerun.backends.prefix_cache import common_length
 from forerun.common.forks import forks_allowed, forks_wait
 from forerun.engine.events import Event
 from forerun.engine.loop import Engine
-from forerun.engine.request import Job, Request
+from forerun.engine.request import Request, RequestState
 from forerun.hf.caches import sequence_from
 from forerun.sampling.options import Options
 
@@ -36,7 +36,7 @@ class Run:
         self.sequences, self.mask = input_ids, mask
         self.scores: list[torch.Tensor] = []  # by column, if they are to be returned
         self.logits: list[torch.Tensor] = []
-        self.caches: dict[int, Sequence] = {}  # by row
+        self.caches: dict[int, KVSequence] = {}  # by row
         self._engine, self._input_ids = engine, input_ids
         self._criteria, self._config = criteria, config
         self._processors = [_for_row(processors, row) for row in range(len(input_ids))]
@@ -50,32 +50,32 @@ class Run:
         ]
         self._pads = bool(ends)
         self._end_tokens = frozenset(token for ids in ends for token in ids.flatten().tolist())
-        self.jobs = [self._job(row) for row in range(len(input_ids))]
+        self.requests = [self._request_state(row) for row in range(len(input_ids))]
 
     def finish(self, cache: Any, streamer: Any) -> None:
         target, self._streamer = self._engine.target, streamer
-        for row, job in enumerate(self.jobs):
-            self._engine.submit(job)
+        for row, req in enumerate(self.requests):
+            self._engine.submit(req)
             if cache is not None and cache.get_seq_length():
-                job.sequence = sequence_from(cache, row, self._input_ids, self.mask, target.model)
-                job.stats.cached_tokens = len(job.sequence.tokens)
-                target.sequences.adopt(job.sequence)
-        while self._unfinished.any() and self._engine.jobs:
+                req.sequence = sequence_from(cache, row, self._input_ids, self.mask, target.model)
+                req.stats.cached_tokens = len(req.sequence.tokens)
+                target.sequences.adopt(req.sequence)
+        while self._unfinished.any() and self._engine.requests:
             with forks_wait():
                 self._engine.step()
             if self._failure:
                 raise self._failure
             self._catch_up()
-            for job, unfinished in zip(self.jobs, self._unfinished.tolist(), strict=True):
+            for req, unfinished in zip(self.requests, self._unfinished.tolist(), strict=True):
                 if not unfinished and (self._pads or not self._unfinished.any()):
-                    self._engine.cancel(job)
+                    self._engine.cancel(req)
 
     def read_padding(self) -> None:
         """transformers goes on feeding padding to a row that has ended, so that row's later scores
         and cache are those of the padding."""
         model, start = self._engine.target.model, self._input_ids.shape[1]
-        for row, job in enumerate(self.jobs):
-            tokens = job.request.prompt + self.sequences[row, start:-1].tolist()
+        for row, req in enumerate(self.requests):
+            tokens = req.request.prompt + self.sequences[row, start:-1].tolist()
             known = common_length(self.caches[row].tokens, tokens)
             if known == len(tokens):
                 continue
@@ -84,20 +84,20 @@ class Run:
             ended.release()
             while (at := len(sequence.tokens)) < len(tokens):
                 chunk = tokens[at : at + _PADDING_ROWS]
-                (output,) = model.forward([Rows.chain(sequence, chunk, len(chunk))])
-                sequence.keep(list(range(len(chunk))))
+                (output,) = model.forward([ForwardInput.chain(sequence, chunk, len(chunk))])
+                sequence.commit(list(range(len(chunk))))
                 for end, logits in enumerate(output.logits, at + 1):
-                    self._process(row, len(job.request.prompt), tokens[:end], logits)
+                    self._process(row, len(req.request.prompt), tokens[:end], logits)
 
     def close(self) -> None:
-        for job in self.jobs:
+        for req in self.requests:
             with suppress(Exception):  # after a pass that failed, its cache may be half written
-                self._engine.cancel(job)
+                self._engine.cancel(req)
         for sequence in self.caches.values():
             sequence.release()
         self._engine.target.sequences.clear()  # the weights may change before the next call
 
-    def _job(self, row: int) -> Job:
+    def _request_state(self, row: int) -> RequestState:
         prompt = self._input_ids[row][self.mask[row]].tolist()
         limit = self._config.max_length - self._input_ids.shape[1]
         seed = int(torch.randint(2**31, ())) if self._config.do_sample else 0
@@ -108,13 +108,13 @@ class Run:
             processors=(partial(self._process_in_turn, row, len(prompt)),),
             before_release=partial(self._hold_cache, row),
         )
-        return Job(request, self._listen, len(prompt) + limit)
+        return RequestState(request, self._listen, len(prompt) + limit)
 
     def _listen(self, event: Event | Exception) -> None:
         if isinstance(event, Exception):
             self._failure = event
 
-    def _hold_cache(self, row: int, sequence: Sequence) -> None:
+    def _hold_cache(self, row: int, sequence: KVSequence) -> None:
         self.caches[row] = sequence.fork(len(sequence.tokens))
 
     def _process_in_turn(
@@ -123,7 +123,7 @@ class Run:
         """A processor of the caller's own may share state with a criterion or a streamer. Only a
         single row can have one, so there those see each token before the next is processed."""
         with forks_allowed():
-            if len(self.jobs) == 1:
+            if len(self.requests) == 1:
                 self._catch_up()
                 if not self._unfinished.any():
                     return logits
@@ -152,11 +152,11 @@ class Run:
 
     def _next_column(self) -> list[int] | None:
         index, column = self.sequences.shape[1] - self._input_ids.shape[1], []
-        for job, unfinished in zip(self.jobs, self._unfinished.tolist(), strict=True):
+        for req, unfinished in zip(self.requests, self._unfinished.tolist(), strict=True):
             if self._pads and not unfinished:
                 column.append(int(self._config._pad_token_tensor))
-            elif index < job.stats.tokens:
-                column.append(job.context.tokens[job.context.prompt_length + index])
+            elif index < req.stats.tokens:
+                column.append(req.context.tokens[req.context.prompt_length + index])
             else:
                 return None
         return column

@@ -5,18 +5,18 @@ from dataclasses import replace
 
 import numpy as np
 
-from forerun.backends.model import Model, Output, Rows, Sequence
+from forerun.backends.model import ForwardInput, KVSequence, Model, Output
 from forerun.formats.tensors import Tensor
 
 
-class _Sequences(Sequence):
-    def __init__(self, parts: list[Sequence]) -> None:
+class _Sequences(KVSequence):
+    def __init__(self, parts: list[KVSequence]) -> None:
         super().__init__(list(parts[0].tokens))
         self.parts = parts
 
-    def _keep(self, path: list[int]) -> None:
+    def _commit(self, path: list[int]) -> None:
         for part in self.parts:
-            part.keep(path)
+            part.commit(path)
 
     def fork(self, length: int) -> "_Sequences":
         return _Sequences([part.fork(length) for part in self.parts])
@@ -26,7 +26,7 @@ class _Sequences(Sequence):
             part.release()
 
 
-class Panel(Model):
+class EnsembleModel(Model):
     """To drafters it looks like its first member."""
 
     def __init__(self, parts: list[Model]) -> None:
@@ -37,13 +37,13 @@ class Panel(Model):
         self.context_length = min(part.context_length for part in parts)
         self.bytes_per_token = sum(part.bytes_per_token for part in parts)
         self.takes_trees = all(part.takes_trees for part in parts)
-        self.takes_guesses = all(part.takes_guesses for part in parts)
+        self.verifies_drafts = all(part.verifies_drafts for part in parts)
         self.shares_prefixes = all(part.shares_prefixes for part in parts)
         if not self.shares_prefixes:  # such a member must read a prompt in one piece
             self.prefill_rows = max(part.prefill_rows for part in parts)
         self.backend = " and ".join(dict.fromkeys(part.backend for part in parts))
 
-    def new_sequence(self) -> Sequence:
+    def new_sequence(self) -> KVSequence:
         return _Sequences([part.new_sequence() for part in self.parts])
 
     def version(self) -> Hashable:
@@ -56,11 +56,13 @@ class Panel(Model):
     def tables(self) -> tuple[Tensor, Tensor]:
         return self.parts[0].tables()
 
-    def _forward(self, batch: list[Rows], taps: tuple[int, ...]) -> list[Output]:
+    def _forward(
+        self, batch: list[ForwardInput], hidden_state_layers: tuple[int, ...]
+    ) -> list[Output]:
         by_part = []
         for index, part in enumerate(self.parts):
             own = [replace(rows, sequence=_part(rows, index)) for rows in batch]
-            by_part.append(part.forward(own, () if index else taps))
+            by_part.append(part.forward(own, () if index else hidden_state_layers))
         results = []
         for outputs in zip(*by_part, strict=True):
             members = [
@@ -72,6 +74,6 @@ class Panel(Model):
         return results
 
 
-def _part(rows: Rows, index: int) -> Sequence:
+def _part(rows: ForwardInput, index: int) -> KVSequence:
     assert isinstance(rows.sequence, _Sequences)
     return rows.sequence.parts[index]

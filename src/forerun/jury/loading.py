@@ -9,52 +9,52 @@ from forerun.backends.placement import Placement
 from forerun.backends.source import Source, read_member
 from forerun.common.errors import ForerunError
 from forerun.formats.lora import Adapter
-from forerun.jury.ensemble import Panel
+from forerun.jury.ensemble import EnsembleModel
 from forerun.jury.target import MAX_MEMBERS
 
 
 @dataclass
-class _Bench:
+class AdapterGroup:
     base: Source
     adapters: list[Adapter | None]  # None is the base itself
 
 
-def seat(
+def load_jury(
     first: Source, jurors: Sequence[Any], placement: Placement, weights: str
 ) -> tuple[Model, list[str]]:
     """Also returns the members' names, in the order of their logits."""
     if len(jurors) >= MAX_MEMBERS:
         raise ForerunError(f"a jury has at most {MAX_MEMBERS} members")
-    benches = [_Bench(first, [first.adapter])]
+    groups = [AdapterGroup(first, [first.adapter])]
     members = [read_member(juror, "each juror") for juror in jurors]
     for source in (member for member in members if isinstance(member, Source)):
         _require_same_vocabulary(first, source)
-        same = (b for b in benches if source.checkpoint and b.base.checkpoint == source.checkpoint)
-        if bench := next(same, None):
-            bench.adapters.append(None)
+        same = (b for b in groups if source.checkpoint and b.base.checkpoint == source.checkpoint)
+        if group := next(same, None):
+            group.adapters.append(None)
         else:
-            benches.append(_Bench(source, [None]))
+            groups.append(AdapterGroup(source, [None]))
     for adapter in (member for member in members if isinstance(member, Adapter)):
-        if not (bench := next((b for b in benches if adapter.is_for(b.base.name)), None)):
+        if not (group := next((b for b in groups if adapter.is_for(b.base.name)), None)):
             raise ForerunError(
                 f"the adapter {adapter.name} was made for {adapter.base:.100}, "
                 f"not for {first.name}: "
                 "if they are the same model, correct base_model_name_or_path in its config"
             )
-        bench.adapters.append(adapter)
+        group.adapters.append(adapter)
 
-    for bench in benches:
-        placement.check(bench.base, weights, "--weights")
+    for group in groups:
+        placement.check(group.base, weights, "--weights")
     parts = [
         part
-        for bench in benches
-        for part in placement.open_members(bench.base, bench.adapters, weights, "--weights")
+        for group in groups
+        for part in placement.open_members(group.base, group.adapters, weights, "--weights")
     ]
     names: list[str] = []
-    for bench in benches:
-        for name in ((adapter or bench.base).name for adapter in bench.adapters):
+    for group in groups:
+        for name in ((adapter or group.base).name for adapter in group.adapters):
             names.append(f"{name} ({len(names) + 1})" if name in names else name)
-    return Panel(parts), names
+    return EnsembleModel(parts), names
 
 
 def _require_same_vocabulary(first: Source, other: Source) -> None:

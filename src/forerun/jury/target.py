@@ -58,22 +58,26 @@ class Jury(Target):
         self, output: Output, row: int, penalise: Penalise | None, allowed: Mask | None
     ) -> Scores:
         logits = [member[row] for member in output.members]
-        opinions = self._normalised(logits)
-        raw = penalised = self._combined(opinions, opinions)
+        member_logprobs = self._normalised(logits)
+        raw = penalised = self._combined(member_logprobs, member_logprobs)
         if penalise:
             with np.errstate(over="ignore"):
-                penalised = self._combined(self._normalised(list(map(penalise, logits))), opinions)
+                penalised = self._combined(
+                    self._normalised(list(map(penalise, logits))), member_logprobs
+                )
         penalised = masked(penalised, allowed)  # first, so that `min` keeps its bound
         if penalised.max() == -np.inf:
-            raise Abstention(f"no token is acceptable to every member; {self._dissenter(opinions)}")
+            raise Abstention(
+                f"no token is acceptable to every member; {self._dissenter(member_logprobs)}"
+            )
         if self._rule.name == "min":
             shared, floor = math.exp(_native.log_sum_exp(penalised)), self._rule.abstain_below
             if shared < floor:
                 raise Abstention(
                     f"the members have {shared:.2g} of their probability in common, "
-                    f"below {floor:g}; {self._dissenter(opinions)}"
+                    f"below {floor:g}; {self._dissenter(member_logprobs)}"
                 )
-        return Scores(raw, penalised, dict(zip(self._names, opinions, strict=True)))
+        return Scores(raw, penalised, dict(zip(self._names, member_logprobs, strict=True)))
 
     def _normalised(self, members: list[Floats]) -> Floats:
         """Log-probabilities, [member, token]."""
@@ -86,17 +90,19 @@ class Jury(Target):
                 logits -= _native.log_sum_exp(logits)
         return shifted
 
-    def _combined(self, opinions: Floats, unpenalised: Floats) -> Floats:
+    def _combined(self, member_logprobs: Floats, unpenalised: Floats) -> Floats:
         rule = self._rule
         if rule.name == "min":
-            return opinions.min(axis=0)  # type: ignore[no-any-return]
+            return member_logprobs.min(axis=0)  # type: ignore[no-any-return]
         with np.errstate(over="ignore"):
-            weights: Floats = opinions.sum(axis=0) * np.float32(rule.beta or 1 / len(opinions))
+            weights: Floats = member_logprobs.sum(axis=0) * np.float32(
+                rule.beta or 1 / len(member_logprobs)
+            )
         if rule.name == "veto":
             weights[unpenalised.min(axis=0) < math.log(rule.veto_below)] = -np.inf
         return weights
 
-    def _dissenter(self, opinions: Floats) -> str:
-        chances = np.exp(opinions)
+    def _dissenter(self, member_logprobs: Floats) -> str:
+        chances = np.exp(member_logprobs)
         overlaps = [np.minimum(own, chances).sum() for own in chances]
         return f"{self._names[int(np.argmin(overlaps))]} agrees least with the rest"

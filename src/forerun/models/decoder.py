@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from forerun.formats.lora import Adapter
-from forerun.models.families import Network
+from forerun.models.families import ModelConfig
 from forerun.models.graph import (
     ATTENTION,
     FINAL,
@@ -17,37 +17,41 @@ from forerun.models.graph import (
     Linear,
     Matrix,
     Norm,
-    SelectWanted,
+    SelectLogitRows,
     Value,
 )
 
 
 def decoder_graph(
-    network: Network, taps: tuple[int, ...] = (), members: Sequence[Adapter | None] = (None,)
+    config: ModelConfig,
+    hidden_state_layers: tuple[int, ...] = (),
+    members: Sequence[Adapter | None] = (None,),
 ) -> Graph:
     """Each member is the network with an adapter, or as it is; their logits come side by side. The
     layers below the first adapted one are computed and cached once. The taps are the first
     member's."""
-    trunk = Decoder(network)
-    graph, layout, layers = trunk.graph, network.layout, range(network.layers)
-    x = graph.apply(Embed(trunk.table(layout.embedding, network.vocab_size)))
-    if layout.positions:
-        positions = Embed(trunk.table(layout.positions, network.context_length), by_position=True)
+    trunk = Decoder(config)
+    graph, names, layers = trunk.graph, config.names, range(config.layers)
+    x = graph.apply(Embed(trunk.table(names.embedding, config.vocab_size)))
+    if names.positions:
+        positions = Embed(trunk.table(names.positions, config.context_length), by_position=True)
         x = graph.apply(Add(), x, graph.apply(positions))
     adapted = [name for adapter in members if adapter for name in adapter.updates]
-    first = (n for n in layers if any(name.startswith(layout.layer.format(n)) for name in adapted))
-    shared = next(first, network.layers)
-    x = trunk.layers(x, layers[:shared], taps)
+    first = (n for n in layers if any(name.startswith(names.layer.format(n)) for name in adapted))
+    shared = next(first, config.layers)
+    x = trunk.layers(x, layers[:shared], hidden_state_layers)
 
-    head = trunk.table(layout.embedding if network.tied else layout.head, network.vocab_size)
+    head = trunk.table(names.embedding if config.tied else names.head, config.vocab_size)
     logits = []
     for index, adapter in enumerate(members):
-        own, own_taps = Decoder(network, graph, adapter), () if index else taps
-        y = own.norm(own.layers(x, layers[shared:], own_taps), layout.final_norm)
-        if FINAL in own_taps:
+        own, own_layers = Decoder(config, graph, adapter), () if index else hidden_state_layers
+        y = own.norm(own.layers(x, layers[shared:], own_layers), names.final_norm)
+        if FINAL in own_layers:
             graph.states[FINAL] = y
         logits.append(
-            graph.apply(Linear(head, False), y if y.wanted_only else graph.apply(SelectWanted(), y))
+            graph.apply(
+                Linear(head, False), y if y.logit_rows_only else graph.apply(SelectLogitRows(), y)
+            )
         )
     graph.logits = graph.apply(Concatenate(), *logits) if logits[1:] else logits[0]
     return graph
@@ -61,53 +65,55 @@ class Decoder:
     """Adds the parts of a decoder layer to a graph."""
 
     def __init__(
-        self, network: Network, graph: Graph | None = None, adapter: Adapter | None = None
+        self, config: ModelConfig, graph: Graph | None = None, adapter: Adapter | None = None
     ) -> None:
-        self.network = network
-        self.graph = graph or Graph(network.kv_heads, network.head_dim)
+        self.config = config
+        self.graph = graph or Graph(config.kv_heads, config.head_dim)
         self._adapter = adapter
 
-    def layers(self, x: Value, layers: range, taps: tuple[int, ...]) -> Value:
-        graph, layout = self.graph, self.network.layout
+    def layers(self, x: Value, layers: range, hidden_state_layers: tuple[int, ...]) -> Value:
+        graph, names = self.graph, self.config.names
         for layer in layers:
-            if layer in taps:
+            if layer in hidden_state_layers:
                 graph.states[layer] = x
             # Past the last keys and values, a row matters only if its logits or final state do.
-            last = layer == self.network.layers - 1
-            narrows = last and FINAL not in taps and ATTENTION not in taps
-            prefix = layout.layer.format(layer)
+            last = layer == self.config.layers - 1
+            narrows = (
+                last and FINAL not in hidden_state_layers and ATTENTION not in hidden_state_layers
+            )
+            prefix = names.layer.format(layer)
             attention = partial(
                 self.attention,
                 prefix=prefix,
                 layer=layer,
-                wanted_only=narrows,
-                tapped=last and ATTENTION in taps,
+                logit_rows_only=narrows,
+                entropies=last and ATTENTION in hidden_state_layers,
             )
-            attended = self._normed(attention, x, prefix + layout.attention_norm)
-            x = graph.apply(Add(), graph.apply(SelectWanted(), x) if narrows else x, attended)
-            mixed = self._normed(partial(self.mlp, prefix=prefix), x, prefix + layout.mlp_norm)
+            attended = self._normed(attention, x, prefix + names.attention_norm)
+            x = graph.apply(Add(), graph.apply(SelectLogitRows(), x) if narrows else x, attended)
+            mixed = self._normed(partial(self.mlp, prefix=prefix), x, prefix + names.mlp_norm)
             x = graph.apply(Add(), x, mixed)
         return x
 
     def _normed(self, block: Callable[[Value], Value], x: Value, name: str) -> Value:
-        after = self.network.layout.norms_after
+        after = self.config.names.norms_after
         return self.norm(block(x), name) if after else block(self.norm(x, name))
 
     def table(self, name: str, entries: int) -> Matrix:
-        return Matrix(((name, entries),), self.network.width, sensitive=True)
+        return Matrix(((name, entries),), self.config.hidden_size, sensitive=True)
 
     def norm(self, x: Value, name: str, group: int | None = None) -> Value:
-        full = self.network.layout.layer_norm
-        return self.graph.apply(Norm(name, group or x.width, self.network.epsilon, full, full), x)
+        full = self.config.names.layer_norm
+        return self.graph.apply(Norm(name, group or x.width, self.config.epsilon, full, full), x)
 
-    def linear(self, x: Value, names: Sequence[str], widths: Sequence[int], bias: bool) -> Value:
-        stored_widths = widths if len(names) > 1 else [sum(widths)]
-        parts = tuple(zip(names, stored_widths, strict=True))
-        matrix = Matrix(parts, x.width, self.network.layout.transposed)
+    def linear(self, x: Value, tensors: Sequence[str], widths: Sequence[int], bias: bool) -> Value:
+        stored_widths = widths if len(tensors) > 1 else [sum(widths)]
+        parts = tuple(zip(tensors, stored_widths, strict=True))
+        matrix = Matrix(parts, x.width, self.config.names.transposed)
         y = self.graph.apply(Linear(matrix, bias), x)
-        if not (self._adapter and any(name in self._adapter.updates for name in names)):
+        if not (self._adapter and any(name in self._adapter.updates for name in tensors)):
             return y
-        pieces = zip(y.split(*stored_widths), names, strict=True)
+        pieces = zip(y.split(*stored_widths), tensors, strict=True)
         return self.graph.apply(
             Concatenate(), *(self._updated(x, own, name) for own, name in pieces)
         )
@@ -124,30 +130,36 @@ class Decoder:
         return self.graph.apply(Add(update.scale), y, x)
 
     def attention(
-        self, x: Value, prefix: str, layer: int, wanted_only: bool, tapped: bool = False
+        self, x: Value, prefix: str, layer: int, logit_rows_only: bool, entropies: bool = False
     ) -> Value:
-        net, layout, graph = self.network, self.network.layout, self.graph
-        widths = [heads * net.head_dim for heads in (net.heads, net.kv_heads, net.kv_heads)]
-        names = [prefix + name for name in layout.qkv]
-        query, key, value = self.linear(x, names, widths, net.qkv_bias).split(*widths)
-        if layout.qk_norms:
-            group = net.head_dim if layout.qk_norms_per_head else None
-            query = self.norm(query, prefix + layout.qk_norms[0], group)
-            key = self.norm(key, prefix + layout.qk_norms[1], group)
-        if net.rotation:
-            query, key = graph.apply(net.rotation, query), graph.apply(net.rotation, key)
-        if wanted_only:
-            query = graph.apply(SelectWanted(), query)
-        attend = Attend(graph.cache_layers, net.windows[layer], net.attention_scales[layer], tapped)
+        config, names, graph = self.config, self.config.names, self.graph
+        widths = [
+            heads * config.head_dim for heads in (config.heads, config.kv_heads, config.kv_heads)
+        ]
+        tensors = [prefix + name for name in names.qkv]
+        query, key, value = self.linear(x, tensors, widths, config.qkv_bias).split(*widths)
+        if names.qk_norms:
+            group = config.head_dim if names.qk_norms_per_head else None
+            query = self.norm(query, prefix + names.qk_norms[0], group)
+            key = self.norm(key, prefix + names.qk_norms[1], group)
+        if config.rope:
+            query, key = graph.apply(config.rope, query), graph.apply(config.rope, key)
+        if logit_rows_only:
+            query = graph.apply(SelectLogitRows(), query)
+        attend = Attend(
+            graph.cache_layers, config.windows[layer], config.attention_scales[layer], entropies
+        )
         mixed = graph.apply(attend, query, key, value)
-        if tapped:
-            mixed, graph.states[ATTENTION] = mixed.split(query.width, net.heads)
-        out = [prefix + layout.attention_out]
-        return self.linear(mixed, out, [net.width], net.attention_out_bias)
+        if entropies:
+            mixed, graph.states[ATTENTION] = mixed.split(query.width, config.heads)
+        out = [prefix + names.attention_out]
+        return self.linear(mixed, out, [config.hidden_size], config.attention_out_bias)
 
     def mlp(self, x: Value, prefix: str) -> Value:
-        net, layout = self.network, self.network.layout
-        widths = [net.mlp_width] * len(layout.mlp_in)
-        inner = self.linear(x, [prefix + name for name in layout.mlp_in], widths, net.mlp_bias)
-        activated = self.graph.apply(Activate(net.activation), *inner.split(*widths))
-        return self.linear(activated, [prefix + layout.mlp_out], [net.width], net.mlp_bias)
+        config, names = self.config, self.config.names
+        widths = [config.intermediate_size] * len(names.mlp_in)
+        inner = self.linear(x, [prefix + name for name in names.mlp_in], widths, config.mlp_bias)
+        activated = self.graph.apply(Activate(config.activation), *inner.split(*widths))
+        return self.linear(
+            activated, [prefix + names.mlp_out], [config.hidden_size], config.mlp_bias
+        )

@@ -5,13 +5,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from forerun.formats.config import Config, UnsupportedModelError
-from forerun.models.rope import Rotation, context_length, read_rotation
+from forerun.models.rope import Rope, context_length, read_rope
 
 MAX_LAYERS = 1024
 
 
 @dataclass(frozen=True)
-class Layout:
+class TensorNames:
     """Which tensors a checkpoint has. Several names for one product are fused at load."""
 
     embedding: str = "model.embed_tokens"
@@ -34,7 +34,7 @@ class Layout:
 
 @dataclass(frozen=True)
 class Family:
-    layout: Layout = Layout()
+    names: TensorNames = TensorNames()
     # The options that the family reads beyond the common ones, with transformers' defaults.
     options: Mapping[str, Any] = field(default_factory=dict)
     fixed: Mapping[str, Any] = field(default_factory=dict)  # what the config cannot change
@@ -62,11 +62,11 @@ FAMILIES = {
     ),
     "qwen2": Family(options=_QWEN, fixed={"qkv_bias": True}),
     "qwen3": Family(
-        Layout(qk_norms=("self_attn.q_norm", "self_attn.k_norm")),
+        TensorNames(qk_norms=("self_attn.q_norm", "self_attn.k_norm")),
         options={**_QWEN, "head_dim": 128, "attention_bias": False},
     ),
     "olmo2": Family(
-        Layout(
+        TensorNames(
             attention_norm="post_attention_layernorm",
             qk_norms=("self_attn.q_norm", "self_attn.k_norm"),
             qk_norms_per_head=False,
@@ -76,7 +76,7 @@ FAMILIES = {
         options={"attention_bias": False, "rms_norm_eps": 1e-5},
     ),
     "gpt2": Family(
-        Layout(
+        TensorNames(
             embedding="transformer.wte",
             positions="transformer.wpe",
             layer="transformer.h.{}.",
@@ -152,20 +152,20 @@ _ACTIVATIONS = {
 
 
 @dataclass(frozen=True)
-class Network:
+class ModelConfig:
     """One model's sizes and switches."""
 
-    layout: Layout
+    names: TensorNames
     vocab_size: int
     context_length: int
-    width: int
-    mlp_width: int
+    hidden_size: int
+    intermediate_size: int
     heads: int
     kv_heads: int
     head_dim: int
     windows: tuple[int, ...]  # per layer; 0 sees everything
     attention_scales: tuple[float, ...]  # per layer
-    rotation: Rotation | None
+    rope: Rope | None
     activation: str
     epsilon: float
     qkv_bias: bool
@@ -178,15 +178,15 @@ class Network:
         return len(self.windows)
 
 
-def describe(original: Config) -> Network:
+def describe(original: Config) -> ModelConfig:
     family = _family(original)
     given = {family.aliases.get(key, key): value for key, value in original.values.items()}
     # As in transformers, a family ignores the options of other families.
     known = {key: given[key] for key in (*_COMMON, *family.options) if key in given}
     config = Config(original.owner, {**family.options, **known, **family.fixed})
 
-    width, heads = config.size("hidden_size"), config.size("num_attention_heads")
-    head_dim = config.size("head_dim", width // heads)
+    hidden_size, heads = config.size("hidden_size"), config.size("num_attention_heads")
+    head_dim = config.size("head_dim", hidden_size // heads)
     kv_heads = config.size("num_key_value_heads", heads)
     if heads % kv_heads:
         config.invalid("num_key_value_heads", f"a divisor of the {heads} attention heads")
@@ -197,18 +197,18 @@ def describe(original: Config) -> Network:
         config.refuse("hidden_act")
     scale = head_dim**-0.5 if config.flag("scale_attn_weights", True) else 1.0
     fades = config.flag("scale_attn_by_inverse_layer_idx")
-    return Network(
-        layout=family.layout,
+    return ModelConfig(
+        names=family.names,
         vocab_size=config.size("vocab_size"),
-        context_length=context if family.layout.positions else context_length(original, context),
-        width=width,
-        mlp_width=config.size("intermediate_size", 4 * width),
+        context_length=context if family.names.positions else context_length(original, context),
+        hidden_size=hidden_size,
+        intermediate_size=config.size("intermediate_size", 4 * hidden_size),
         heads=heads,
         kv_heads=kv_heads,
         head_dim=head_dim,
         windows=_windows(config, layers),
         attention_scales=tuple(scale / (i + 1) if fades else scale for i in range(layers)),
-        rotation=None if family.layout.positions else read_rotation(original, head_dim, context),
+        rope=None if family.names.positions else read_rope(original, head_dim, context),
         activation=_ACTIVATIONS[activation],
         epsilon=config.positive("rms_norm_eps", 1e-6),
         qkv_bias=config.flag("qkv_bias", config.flag("attention_bias")),

@@ -3,7 +3,7 @@ sized before it is downloaded."""
 
 from dataclasses import dataclass, field, replace
 
-from forerun.models.rope import Rotation
+from forerun.models.rope import Rope
 
 FINAL = -1  # the hidden state after the last layer and its norm, which the output layer reads
 ATTENTION = -2  # the entropy of the last layer's attention, in bits, per head
@@ -16,7 +16,7 @@ class Value:
 
     step: int
     width: int
-    wanted_only: bool = False
+    logit_rows_only: bool = False
     offset: int = 0
 
     def split(self, *widths: int) -> list["Value"]:
@@ -93,12 +93,12 @@ class Concatenate:
 
 
 @dataclass(frozen=True)
-class SelectWanted:
+class SelectLogitRows:
     pass
 
 
 Operation = (
-    Input | Embed | Linear | Norm | Rotation | Attend | Activate | Add | Concatenate | SelectWanted
+    Input | Embed | Linear | Norm | Rope | Attend | Activate | Add | Concatenate | SelectLogitRows
 )
 
 
@@ -134,7 +134,9 @@ class Graph:
                 width = sum(operand.width for operand in operands)
             case _:
                 width = operands[0].width
-        narrow = isinstance(operation, SelectWanted) or any(x.wanted_only for x in operands[:1])
+        narrow = isinstance(operation, SelectLogitRows) or any(
+            x.logit_rows_only for x in operands[:1]
+        )
         self.cache_layers += isinstance(operation, Attend)
         self.steps.append(Step(operation, operands, Value(len(self.steps), width, narrow)))
         return self.steps[-1].result

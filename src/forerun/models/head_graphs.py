@@ -11,7 +11,7 @@ from forerun.common.errors import ForerunError
 from forerun.formats.config import Config
 from forerun.formats.heads import medusa_blocks
 from forerun.models.decoder import Decoder
-from forerun.models.families import Network, describe
+from forerun.models.families import ModelConfig, describe
 from forerun.models.graph import (
     FINAL,
     Activate,
@@ -23,7 +23,7 @@ from forerun.models.graph import (
     Linear,
     Matrix,
     Norm,
-    SelectWanted,
+    SelectLogitRows,
     Value,
 )
 
@@ -35,13 +35,15 @@ MAX_STAGES = 32
 @dataclass(frozen=True)
 class TargetShape:
     vocab_size: int
-    width: int
+    hidden_size: int
     layers: int
 
 
 @dataclass(frozen=True)
 class Design:
-    taps: tuple[int, ...]  # the target's hidden states, which side by side make the first state
+    hidden_state_layers: tuple[
+        int, ...
+    ]  # the target's hidden states, which side by side make the first state
     stages: list[Graph]  # one per depth; or, if it attends to the text, one for all depths
     encoder: Graph | None = None  # applied to the target's states first
     logit_count: int = 0
@@ -77,7 +79,9 @@ def check_config(kind: str, config: Config, target: TargetShape) -> None:
 
 
 def _check(config: Config, width_key: str, target: TargetShape) -> None:
-    require_match(config.owner, "hidden size", config.size(width_key, target.width), target.width)
+    require_match(
+        config.owner, "hidden size", config.size(width_key, target.hidden_size), target.hidden_size
+    )
     vocabulary = config.size("vocab_size", target.vocab_size)
     require_match(config.owner, "vocabulary", vocabulary, target.vocab_size)
 
@@ -89,18 +93,18 @@ def _matrix(name: str, outputs: int, inputs: int, sensitive: bool = False) -> Ma
 def _finish(graph: Graph, state: Value, scored: Value, output: str, count: int) -> Graph:
     graph.states[FINAL] = state
     linear = Linear(_matrix(output, count, scored.width, sensitive=True), False)
-    graph.logits = graph.apply(linear, graph.apply(SelectWanted(), scored))
+    graph.logits = graph.apply(linear, graph.apply(SelectLogitRows(), scored))
     return graph
 
 
 def _mlp(config: Config, stored: Container[str], target: TargetShape) -> Design:
     _check(config, "emb_dim", target)
     count, tied = config.size("n_predict", high=MAX_STAGES), config.flag("tie_weights")
-    inner = config.size("inner_dim", 0, low=0) or target.width
+    inner = config.size("inner_dim", 0, low=0) or target.hidden_size
 
     def stage(depth: int) -> Graph:
         graph, own = Graph(), 0 if tied else depth
-        state = graph.apply(Input(inner if depth else target.width))
+        state = graph.apply(Input(inner if depth else target.hidden_size))
         if depth == 0 and config.flag("scale_input"):
             state = graph.apply(Norm(None, state.width, 1e-6, False, False), state)
             state = graph.apply(Add(0.5**0.5 - 1), state, state)
@@ -121,7 +125,7 @@ def _medusa(config: Config, stored: Container[str], target: TargetShape) -> Desi
 
     def stage(head: int) -> Graph:
         graph = Graph()
-        x = state = graph.apply(Input(target.width))
+        x = state = graph.apply(Input(target.hidden_size))
         for name in (f"{head}.{block}.linear" for block in range(blocks)):
             linear = Linear(_matrix(name, x.width, x.width), f"{name}.bias" in stored)
             x = graph.apply(Add(), x, graph.apply(Activate("silu"), graph.apply(linear, x)))
@@ -136,7 +140,7 @@ def _medusa(config: Config, stored: Container[str], target: TargetShape) -> Desi
     return Design((FINAL,), [stage(head) for head in range(count)])
 
 
-def _layer(owner: str, values: object) -> Network:
+def _layer(owner: str, values: object) -> ModelConfig:
     """A head's own layer, which is Llama's unless it says Qwen3's."""
     if not isinstance(values, dict):
         raise ForerunError(f"{owner}'s config does not describe its layer")
@@ -152,7 +156,7 @@ def _embedded(decoder: Decoder, stored: Container[str], target: TargetShape) -> 
 
 def _attend_and_mix(decoder: Decoder, residual: Value, x: Value, prefix: str, layer: int) -> Value:
     graph = decoder.graph
-    x = graph.apply(Add(), residual, decoder.attention(x, prefix, layer, wanted_only=False))
+    x = graph.apply(Add(), residual, decoder.attention(x, prefix, layer, logit_rows_only=False))
     normed = decoder.norm(x, prefix + "post_attention_layernorm")
     return graph.apply(Add(), x, decoder.mlp(normed, prefix))
 
@@ -161,10 +165,10 @@ def _eagle(config: Config, stored: Container[str], target: TargetShape) -> Desig
     _check(config, "hidden_size", target)
     biased = "layers.0.self_attn.q_proj.bias" in stored
     decoder = Decoder(replace(_layer(config.owner, config.values), qkv_bias=biased))
-    graph, width = decoder.graph, target.width
+    graph, width = decoder.graph, target.hidden_size
     x = graph.apply(Concatenate(), _embedded(decoder, stored, target), graph.apply(Input(width)))
     x = decoder.linear(x, ["fc"], [width], "fc.bias" in stored)
-    for layer in range(decoder.network.layers):
+    for layer in range(decoder.config.layers):
         prefix = f"layers.{layer}."
         normed = decoder.norm(x, prefix + "input_layernorm") if layer else x
         x = _attend_and_mix(decoder, x, normed, prefix, layer)
@@ -172,25 +176,25 @@ def _eagle(config: Config, stored: Container[str], target: TargetShape) -> Desig
 
 
 def _eagle3(config: Config, stored: Container[str], target: TargetShape) -> Design:
-    network = _layer(config.owner, config.get("transformer_layer_config", config.values))
-    sizes = {"width": config.get("target_hidden_size", network.width)}
-    _check(Config(config.owner, {**sizes, "vocab_size": network.vocab_size}), "width", target)
-    if network.layers != 1:
-        raise ForerunError(f"{config.owner} has {network.layers} layers, but EAGLE-3 has one")
-    taps = _eagle3_taps(config, target.layers)
+    own = _layer(config.owner, config.get("transformer_layer_config", config.values))
+    sizes = {"width": config.get("target_hidden_size", own.hidden_size)}
+    _check(Config(config.owner, {**sizes, "vocab_size": own.vocab_size}), "width", target)
+    if own.layers != 1:
+        raise ForerunError(f"{config.owner} has {own.layers} layers, but EAGLE-3 has one")
+    hidden_state_layers = _eagle3_layers(config, target.layers)
 
-    encoder = Decoder(network)
-    x = encoder.graph.apply(Input(len(taps) * target.width))
+    encoder = Decoder(own)
+    x = encoder.graph.apply(Input(len(hidden_state_layers) * target.hidden_size))
     if config.flag("norm_before_fc"):
         x = encoder.norm(x, "input_norm")
     if config.flag("fc_norm"):
-        parts = enumerate(x.split(*[target.width] * len(taps)))
+        parts = enumerate(x.split(*[target.hidden_size] * len(hidden_state_layers)))
         x = encoder.graph.apply(Concatenate(), *(encoder.norm(p, f"fc_norm.{k}") for k, p in parts))
-    encoder.graph.states[FINAL] = encoder.linear(x, ["fc"], [network.width], False)
+    encoder.graph.states[FINAL] = encoder.linear(x, ["fc"], [own.hidden_size], False)
 
-    decoder = Decoder(network)
+    decoder = Decoder(own)
     graph = decoder.graph
-    state = graph.apply(Input(network.width))
+    state = graph.apply(Input(own.hidden_size))
     normed = decoder.norm(state, "midlayer.hidden_norm")
     token = decoder.norm(_embedded(decoder, stored, target), "midlayer.input_layernorm")
     residual = normed if config.flag("norm_before_residual") else state
@@ -200,21 +204,25 @@ def _eagle3(config: Config, stored: Container[str], target: TargetShape) -> Desi
     scored = decoder.norm(x, "norm")
     count = config.size("draft_vocab_size", target.vocab_size)
     _finish(graph, scored if config.flag("norm_output") else x, scored, "lm_head", count)
-    return Design(taps, [graph], encoder.graph)
+    return Design(hidden_state_layers, [graph], encoder.graph)
 
 
-def _eagle3_taps(config: Config, layers: int) -> tuple[int, ...]:
+def _eagle3_layers(config: Config, layers: int) -> tuple[int, ...]:
     key, nested = "eagle_aux_hidden_state_layer_ids", config.get("eagle_config")
-    taps, shift = config.get(key), 0
-    if taps is None and isinstance(nested, dict):
-        taps, shift = nested.get(key), 1  # these count layers' outputs
-    if taps is None:
-        taps, shift = [2, layers // 2, layers - 3], 0
-    if not (isinstance(taps, list) and 0 < len(taps) <= 16 and all(type(i) is int for i in taps)):
+    hidden_state_layers, shift = config.get(key), 0
+    if hidden_state_layers is None and isinstance(nested, dict):
+        hidden_state_layers, shift = nested.get(key), 1  # these count layers' outputs
+    if hidden_state_layers is None:
+        hidden_state_layers, shift = [2, layers // 2, layers - 3], 0
+    if not (
+        isinstance(hidden_state_layers, list)
+        and 0 < len(hidden_state_layers) <= 16
+        and all(type(i) is int for i in hidden_state_layers)
+    ):
         config.invalid(key, "a list of layers")
-    if not all(0 <= tap + shift < layers for tap in taps):
+    if not all(0 <= layer_id + shift < layers for layer_id in hidden_state_layers):
         raise ForerunError(
-            f"{config.owner} reads the layers {taps}, but this target has {layers}: "
+            f"{config.owner} reads the layers {hidden_state_layers}, but this target has {layers}: "
             "choose a head that was trained for this model"
         )
-    return tuple(tap + shift for tap in taps)
+    return tuple(layer_id + shift for layer_id in hidden_state_layers)

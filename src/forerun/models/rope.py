@@ -14,7 +14,7 @@ from forerun.formats.config import MAX_SIZE, Config
 
 
 @dataclass(frozen=True)
-class Rotation:
+class Rope:
     frequencies: tuple[float, ...]
     scale: float = 1.0
 
@@ -45,7 +45,7 @@ def _settings(config: Config, context: int) -> Config:
     return Config(config.owner, {**inherited, **given})
 
 
-def read_rotation(config: Config, head_dim: int, context: int) -> Rotation:
+def read_rope(config: Config, head_dim: int, context: int) -> Rope:
     rope = _settings(config, context)
     if rope.get("partial_rotary_factor", 1) != 1:
         rope.refuse("partial_rotary_factor")
@@ -62,7 +62,7 @@ def read_rotation(config: Config, head_dim: int, context: int) -> Rotation:
     scale = 1.0
     match rope.get("rope_type"):
         case "default":
-            return Rotation(tuple(plain.tolist()))
+            return Rope(tuple(plain.tolist()))
         case "linear":
             slowed = np.ones(len(plain))
         case "llama3":
@@ -73,7 +73,7 @@ def read_rotation(config: Config, head_dim: int, context: int) -> Rotation:
         case _:
             rope.refuse("rope_type")
     frequencies = plain * (1 - slowed) + plain / rope.positive("factor") * slowed
-    return Rotation(tuple(frequencies.tolist()), scale)
+    return Rope(tuple(frequencies.tolist()), scale)
 
 
 def _llama3_share(rope: Config, plain: NDArray[np.floating]) -> NDArray[np.float64]:

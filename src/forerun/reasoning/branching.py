@@ -138,7 +138,8 @@ class Branching:
         if watchers:
             pairs = zip(requests, watchers, strict=True)
             requests = [
-                replace(request, taps=(ATTENTION,), watch=watch) for request, watch in pairs
+                replace(request, hidden_state_layers=(ATTENTION,), watch=watch)
+                for request, watch in pairs
             ]
         return [event.reply for _, event in self._run(requests) if event.reply]
 

@@ -17,7 +17,7 @@ _TYPICAL_CEILING, _TYPICAL_FACTOR = 0.09, 0.3
 
 
 @dataclass(frozen=True)
-class Guess:
+class DraftToken:
     token: int
     drawn_from: Distribution | None  # None if the drafter chose it without chance
 
@@ -30,46 +30,48 @@ class Visit:
     position: int
 
 
-def exact(visit: Visit, guess: Guess | None) -> int:
+def exact(visit: Visit, draft_token: DraftToken | None) -> int:
     """Never looks at the guess, so the text cannot depend on the drafter."""
     return visit.sampler.pick(visit.logits, visit.position)
 
 
-def rejection(visit: Visit, guess: Guess | None) -> int:
+def rejection(visit: Visit, draft_token: DraftToken | None) -> int:
     """Leviathan et al., 2023: accept x with probability p(x)/q(x), else draw from max(p - q, 0)."""
-    if guess is None:
-        return exact(visit, guess)
+    if draft_token is None:
+        return exact(visit, draft_token)
     p = visit.sampler.distribution(visit.logits)
-    q = guess.drawn_from or Distribution(np.array([guess.token], np.int32), np.ones(1))
-    chance = min(1.0, p[guess.token] / q[guess.token])
+    q = draft_token.drawn_from or Distribution(np.array([draft_token.token], np.int32), np.ones(1))
+    chance = min(1.0, p[draft_token.token] / q[draft_token.token])
     coin = Distribution(np.array([1, 0], np.int32), np.array([chance, 1 - chance]))
     if visit.sampler.draw(coin, visit.position, _TEST_STREAM):
-        return guess.token
+        return draft_token.token
     dense_q = np.zeros(len(visit.logits))
     dense_q[q.ids] = q.probabilities
     residual = Distribution(p.ids, np.maximum(p.probabilities - dense_q[p.ids], 0))
     return visit.sampler.draw(residual, visit.position, _REDRAW_STREAM)
 
 
-def typical(visit: Visit, guess: Guess | None) -> int:
+def typical(visit: Visit, draft_token: DraftToken | None) -> int:
     """Lossy. Medusa's rule: the less sure the target is, the less it asks of a guess."""
     p = visit.sampler.distribution(visit.logits)
     possible = p.probabilities[p.probabilities > 0]
     entropy = -float(np.sum(possible * np.log(possible)))
-    if guess and p[guess.token] > min(_TYPICAL_CEILING, _TYPICAL_FACTOR * np.exp(-entropy)):
-        return guess.token
-    return exact(visit, guess)
+    if draft_token and p[draft_token.token] > min(
+        _TYPICAL_CEILING, _TYPICAL_FACTOR * np.exp(-entropy)
+    ):
+        return draft_token.token
+    return exact(visit, draft_token)
 
 
-def threshold(visit: Visit, guess: Guess | None) -> int:
+def threshold(visit: Visit, draft_token: DraftToken | None) -> int:
     """Lossy: keeps any guess that the target finds likely enough."""
     p = visit.sampler.distribution(visit.logits)
-    if guess and p[guess.token] > visit.options.accept_threshold:
-        return guess.token
-    return exact(visit, guess)
+    if draft_token and p[draft_token.token] > visit.options.accept_threshold:
+        return draft_token.token
+    return exact(visit, draft_token)
 
 
-RULES: dict[str, Callable[[Visit, Guess | None], int]] = {
+RULES: dict[str, Callable[[Visit, DraftToken | None], int]] = {
     rule.__name__: rule for rule in (exact, rejection, typical, threshold)
 }
 

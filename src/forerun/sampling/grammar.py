@@ -111,12 +111,12 @@ class Grammar:
         if self._scout:
             self._scout.consume_token(token)
 
-    def allowed_after(self, guesses: list[int]) -> Mask | None:
+    def allowed_after(self, draft_tokens: list[int]) -> Mask | None:
         """None if that is unknown. Guesses use a parser of their own: one that ran into a limit of
         llguidance's must not cost the reply anything."""
         scout = self._scout = self._scout or self._matcher.deep_copy()
-        read = scout.try_consume_tokens(guesses)
-        mask = self._mask(scout) if read == len(guesses) and not scout.is_stopped() else None
+        read = scout.try_consume_tokens(draft_tokens)
+        mask = self._mask(scout) if read == len(draft_tokens) and not scout.is_stopped() else None
         scout.rollback(read)
         return None if scout.is_error() else mask
 

@@ -64,7 +64,7 @@ class Sampler:
         noise = _native.gumbel(seed, position, distribution.ids)
         return int(distribution.ids[np.argmax(scores + noise)])
 
-    def guesses(self, logits: Floats, position: int, count: int) -> list[tuple[int, float]]:
+    def draft_tokens(self, logits: Floats, position: int, count: int) -> list[tuple[int, float]]:
         """The tokens that `pick` will probably return, judging by a drafter's logits, with a rough
         chance for each. It helps a great deal that the noise is known in advance."""
         options = self._options

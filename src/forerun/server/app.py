@@ -16,10 +16,10 @@ from starlette.responses import Response
 from forerun.api.llm import LLM, service_of
 from forerun.server.errors import ApiError, json_response
 from forerun.server.guard import Guard
-from forerun.server.handler import Desk, Exchange
+from forerun.server.handler import RequestHandler, ServerState
 from forerun.server.metrics import Metrics
 from forerun.server.protocol import Body, ChatBody, CompletionBody, Json
-from forerun.server.requests import chat_order, completion_order
+from forerun.server.requests import parse_chat, parse_completion
 
 # Many conversations take turns, so a server keeps more of them than the library does. It fills
 # the whole budget only if the user chose it: the default one is half of the machine's memory.
@@ -49,18 +49,18 @@ def make_app(
     sequences = service.engine.target.sequences
     sequences.idle_bytes = math.inf if fill_cache else _IDLE_BYTES
     sequences.idle_multiple = _IDLE_MULTIPLE
-    desk = Desk(service, model, Metrics(service.engine), max_queue)
+    server = ServerState(service, model, Metrics(service.engine), max_queue)
     card = {"id": model, "object": "model", "created": int(time.time()), "owned_by": "forerun"}
     app = FastAPI(title="Forerun", version=version("forerun"), docs_url=None, redoc_url=None)
 
     # FastAPI would parse a body on the event loop, where a large one holds up every stream.
     @app.post("/v1/chat/completions", openapi_extra=_described(ChatBody))
     async def chat(request: Request) -> Response:
-        return Exchange(desk, await request.body(), ChatBody, chat_order)
+        return RequestHandler(server, await request.body(), ChatBody, parse_chat)
 
     @app.post("/v1/completions", openapi_extra=_described(CompletionBody))
     async def complete(request: Request) -> Response:
-        return Exchange(desk, await request.body(), CompletionBody, completion_order)
+        return RequestHandler(server, await request.body(), CompletionBody, parse_completion)
 
     @app.get("/v1/models")
     async def models() -> Response:
@@ -78,7 +78,7 @@ def make_app(
 
     @app.get("/metrics")
     async def metrics() -> Response:
-        return Response(generate_latest(desk.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+        return Response(generate_latest(server.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
     for path, file in _PAGE.items():
         app.get(path, include_in_schema=False)(_static(*file))

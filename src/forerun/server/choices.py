@@ -8,7 +8,7 @@ from dataclasses import asdict
 from forerun.engine.events import Event, Logprob, Reply
 from forerun.engine.request import Request
 from forerun.server.protocol import Json
-from forerun.server.splitting import Piece, Splitter
+from forerun.server.splitting import OutputParser, Piece
 from forerun.tokenizer.tokenizer import Tokenizer
 
 _VERY_UNLIKELY = -9999.0  # JSON has no infinity
@@ -73,9 +73,9 @@ class Choice(ABC):
 
 
 class ChatChoice(Choice):
-    def __init__(self, index: int, request: Request, splitter: Splitter) -> None:
+    def __init__(self, index: int, request: Request, parser: OutputParser) -> None:
         super().__init__(index, request)
-        self._splitter = splitter
+        self._parser = parser
         self._texts: Json = {}
         self._calls: list[Json] = []
 
@@ -84,14 +84,14 @@ class ChatChoice(Choice):
 
     def _read(self, event: Event) -> Json | None:
         delta: Json = {}
-        thinking = self._splitter.thinking
-        for piece in self._splitter.push(event.text, last=event.reply is not None):
+        thinking = self._parser.thinking
+        for piece in self._parser.push(event.text, last=event.reply is not None):
             if piece.kind in ("name", "arguments"):
                 self._add_to_call(piece, delta.setdefault("tool_calls", []))
             else:
                 for texts in (delta, self._texts):
                     texts[piece.kind] = texts.get(piece.kind, "") + piece.text
-        self.reasoning_tokens += thinking or self._splitter.thinking
+        self.reasoning_tokens += thinking or self._parser.thinking
         return {"delta": delta} if delta else None
 
     def _add_to_call(self, piece: Piece, deltas: list[Json]) -> None:
@@ -114,7 +114,7 @@ class ChatChoice(Choice):
         return {"message": {"role": "assistant", **calls, **self._texts, "refusal": None}}
 
     def _reason(self, reply: Reply) -> str:
-        called = self._calls and reply.finish_reason == "stop" and not self._splitter.inside_call
+        called = self._calls and reply.finish_reason == "stop" and not self._parser.inside_call
         return "tool_calls" if called else super()._reason(reply)
 
     def _spell(self, logprobs: list[Logprob], tokenizer: Tokenizer) -> Json:

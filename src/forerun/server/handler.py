@@ -15,12 +15,12 @@ from starlette.types import Receive, Scope, Send
 
 from forerun.api.service import AsyncRun, Service
 from forerun.drafters.prediction import PredictionDrafter
-from forerun.engine.request import Job
+from forerun.engine.request import RequestState
 from forerun.server.errors import ApiError
 from forerun.server.guard import KEY_NUMBER
 from forerun.server.metrics import Metrics
 from forerun.server.protocol import Body, Json
-from forerun.server.requests import Order, choices_in
+from forerun.server.requests import ParsedRequest, choices_in
 
 B = TypeVar("B", bound=Body)
 
@@ -33,7 +33,7 @@ _STREAM_HEADERS = [
 
 
 @dataclass
-class Desk:
+class ServerState:
     """What all exchanges share."""
 
     service: Service
@@ -44,18 +44,22 @@ class Desk:
     large_bodies: CapacityLimiter = field(default_factory=lambda: CapacityLimiter(1))
 
 
-class Exchange(Response):
+class RequestHandler(Response):
     """Whatever grows with a request's size is done on another thread, so that it holds up
     nobody."""
 
     _body: Body
 
     def __init__(
-        self, desk: Desk, data: bytes, kind: type[B], make_order: Callable[[Service, B, str], Order]
+        self,
+        server: ServerState,
+        data: bytes,
+        kind: type[B],
+        parse: Callable[[Service, B, str], ParsedRequest],
     ) -> None:
         super().__init__()
-        self._desk, self._data, self._kind = desk, data, kind
-        self._make_order: Callable[..., Order] = make_order
+        self._server, self._data, self._kind = server, data, kind
+        self._parse: Callable[..., ParsedRequest] = parse
         self._places = 0  # in the queue
         self._streaming = False
 
@@ -66,35 +70,37 @@ class Exchange(Response):
         try:
             await asyncio.wait([answering, leaving], return_when=asyncio.FIRST_COMPLETED)
         finally:
-            self._desk.queued -= self._places
+            self._server.queued -= self._places
             answering.cancel()
             leaving.cancel()
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            order = await self._order(scope[KEY_NUMBER])
-            with self._desk.service.run_async([choice.request for choice in order.choices]) as run:
+            parsed = await self._request(scope[KEY_NUMBER])
+            with self._server.service.run_async(
+                [choice.request for choice in parsed.choices]
+            ) as run:
                 try:
                     if self._body.stream:
-                        return await self._stream(order, run, send)
-                    response = await self._whole(order, run)
+                        return await self._stream(parsed, run, send)
+                    response = await self._whole(parsed, run)
                 finally:
-                    self._desk.metrics.count(run.jobs)
+                    self._server.metrics.count(run.requests)
         except Exception as error:
             if self._streaming:
                 return await _send(send, [ApiError.of(error).body], last=True)
             response = ApiError.of(error).response()
         await response(scope, receive, send)
 
-    async def _order(self, key_number: int | None) -> Order:
-        desk = self._desk
+    async def _request(self, key_number: int | None) -> ParsedRequest:
+        server = self._server
         self._enqueue(1)
         # Large bodies take turns, or their threads together would keep the engine from the GIL.
-        lane = desk.large_bodies if len(self._data) > _LARGE_BODY else None
+        lane = server.large_bodies if len(self._data) > _LARGE_BODY else None
         self._body, choices = await to_thread.run_sync(self._parsed, limiter=lane)
         self._enqueue(choices)
-        given = desk.service, self._body, self._body.scope(key_number)
-        return await to_thread.run_sync(self._make_order, *given, limiter=lane)
+        given = server.service, self._body, self._body.scope(key_number)
+        return await to_thread.run_sync(self._parse, *given, limiter=lane)
 
     def _parsed(self) -> tuple[Body, int]:
         try:
@@ -109,21 +115,24 @@ class Exchange(Response):
         raise refusal
 
     def _enqueue(self, places: int) -> None:
-        desk, others = self._desk, self._desk.queued - self._places
-        if others and others + places > desk.max_queue:
-            desk.metrics.refused.inc()
+        server, others = self._server, self._server.queued - self._places
+        if others and others + places > server.max_queue:
+            server.metrics.refused.inc()
             raise ApiError(429, "the queue is full: try again soon", code="rate_limit_exceeded")
-        desk.queued, self._places = others + places, places
+        server.queued, self._places = others + places, places
 
-    async def _whole(self, order: Order, run: AsyncRun) -> Response:
+    async def _whole(self, parsed: ParsedRequest, run: AsyncRun) -> Response:
         async for burst in run.bursts():
             for index, event in burst:
-                order.choices[index].take(event)
+                parsed.choices[index].take(event)
 
         def answer() -> Response:
-            choices = [choice.whole() for choice in order.choices]
-            usage = self._usage(order, run.jobs)
-            whole = self._heading(order, order.whole_object) | {"choices": choices, "usage": usage}
+            choices = [choice.whole() for choice in parsed.choices]
+            usage = self._usage(parsed, run.requests)
+            whole = self._heading(parsed, parsed.whole_object) | {
+                "choices": choices,
+                "usage": usage,
+            }
             # Unlike json.dumps, this lets other threads run between its pieces.
             return Response(
                 "".join(json.JSONEncoder().iterencode(whole)), media_type="application/json"
@@ -131,37 +140,39 @@ class Exchange(Response):
 
         return await to_thread.run_sync(answer)
 
-    async def _stream(self, order: Order, run: AsyncRun, send: Send) -> None:
+    async def _stream(self, parsed: ParsedRequest, run: AsyncRun, send: Send) -> None:
         options = self._body.stream_options
         with_usage = bool(options and options.include_usage)
-        heading = self._heading(order, order.chunk_object) | ({"usage": None} if with_usage else {})
+        heading = self._heading(parsed, parsed.chunk_object) | (
+            {"usage": None} if with_usage else {}
+        )
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         self._streaming = True
-        openings = [opening for choice in order.choices if (opening := choice.opening())]
+        openings = [opening for choice in parsed.choices if (opening := choice.opening())]
         await _send(send, [heading | {"choices": [opening]} for opening in openings])
         async for burst in run.bursts():  # a pass's tokens go out in one write
-            chunks = [c for i, e in burst if not e.draft for c in order.choices[i].chunks(e)]
+            chunks = [c for i, e in burst if not e.draft for c in parsed.choices[i].chunks(e)]
             await _send(send, [heading | {"choices": [chunk]} for chunk in chunks])
-        usage = heading | {"choices": [], "usage": self._usage(order, run.jobs)}
+        usage = heading | {"choices": [], "usage": self._usage(parsed, run.requests)}
         await _send(send, [usage] if with_usage else [], last=True)
 
-    def _heading(self, order: Order, kind: str) -> Json:
-        name, model = f"{order.id_prefix}-{secrets.token_hex(12)}", self._desk.model
+    def _heading(self, parsed: ParsedRequest, kind: str) -> Json:
+        name, model = f"{parsed.id_prefix}-{secrets.token_hex(12)}", self._server.model
         return {"id": name, "object": kind, "created": int(time.time()), "model": model}
 
-    def _usage(self, order: Order, jobs: list[Job]) -> Json:
-        firsts = jobs[:: self._body.n or 1]  # a prompt counts once
-        read = sum(job.stats.prompt_tokens for job in firsts)
-        written = sum(job.stats.tokens for job in jobs)
-        offered = sum(len(job.request.prediction) for job in jobs)
-        accepted = min(offered, sum(job.kept_by[PredictionDrafter.__name__] for job in jobs))
+    def _usage(self, parsed: ParsedRequest, reqs: list[RequestState]) -> Json:
+        firsts = reqs[:: self._body.n or 1]  # a prompt counts once
+        read = sum(req.stats.prompt_tokens for req in firsts)
+        written = sum(req.stats.tokens for req in reqs)
+        offered = sum(len(req.request.prediction) for req in reqs)
+        accepted = min(offered, sum(req.accepted_by[PredictionDrafter.__name__] for req in reqs))
         return {
             "prompt_tokens": read,
             "completion_tokens": written,
             "total_tokens": read + written,
             "prompt_tokens_details": {"cached_tokens": sum(j.stats.cached_tokens for j in firsts)},
             "completion_tokens_details": {
-                "reasoning_tokens": sum(choice.reasoning_tokens for choice in order.choices),
+                "reasoning_tokens": sum(choice.reasoning_tokens for choice in parsed.choices),
                 "accepted_prediction_tokens": accepted,
                 "rejected_prediction_tokens": offered - accepted,
             },

@@ -3,7 +3,7 @@
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
 from forerun.engine.loop import Engine
-from forerun.engine.request import Job
+from forerun.engine.request import RequestState
 
 _TOTALS = {
     "prompt_tokens": ("prompt_tokens", "Tokens of prompts"),
@@ -41,14 +41,14 @@ class Metrics:
         ):
             Gauge(f"forerun_{name}", text, registry=registry).set_function(read)
 
-    def count(self, jobs: list[Job]) -> None:
-        for job in jobs:
-            self._replies.labels(job.finish_reason or "cancelled").inc()
+    def count(self, reqs: list[RequestState]) -> None:
+        for req in reqs:
+            self._replies.labels(req.finish_reason or "cancelled").inc()
             for field, total in self._totals.items():
-                total.inc(getattr(job.stats, field))
-            if job.stats.tokens:
-                self._first_token.observe(job.stats.first_token_s)
+                total.inc(getattr(req.stats, field))
+            if req.stats.tokens:
+                self._first_token.observe(req.stats.first_token_s)
 
 
 def _placed(engine: Engine, in_cache: bool) -> int:
-    return sum((job.sequence is not None) == in_cache for job in list(engine.jobs))
+    return sum((req.sequence is not None) == in_cache for req in list(engine.requests))

@@ -20,7 +20,7 @@ from forerun.server.protocol import (
     Prediction,
     text_of,
 )
-from forerun.server.splitting import Splitter
+from forerun.server.splitting import OutputParser
 from forerun.server.tools import Toolbox, form_for
 from forerun.tokenizer.thoughts import Thoughts
 
@@ -28,14 +28,14 @@ COMPLETION_TOKENS = 16  # OpenAI's default
 
 
 @dataclass(frozen=True)
-class Order:
+class ParsedRequest:
     choices: list[Choice]
     id_prefix: str
     whole_object: str
     chunk_object: str
 
 
-def chat_order(service: Service, body: ChatBody, scope: str) -> Order:
+def parse_chat(service: Service, body: ChatBody, scope: str) -> ParsedRequest:
     if body.top_logprobs and not body.logprobs:
         raise ApiError(400, "top_logprobs needs logprobs to be true", "top_logprobs")
     options = _options(body, scope) | {
@@ -52,26 +52,26 @@ def chat_order(service: Service, body: ChatBody, scope: str) -> Order:
     messages = for_template(body.messages, toolbox)
     first = service.request(messages, options, False, syntax, toolbox.instructions())
     thoughts = service.encoder.thoughts_after(first.prompt)
-    make_splitter = partial(Splitter, thoughts, toolbox)
+    make_parser = partial(OutputParser, thoughts, toolbox)
     if first.tokenizer and (toolbox.callable or thoughts is not Thoughts.NONE):
         # Stop strings are for the content alone. A special token is in none, so it stops anywhere.
         special = first.tokenizer.hidden.values()
         anywhere = tuple(s for s in first.options.stop if any(token in s for token in special))
         if in_content := [stop for stop in first.options.stop if stop not in anywhere]:
-            make_splitter = partial(make_splitter, in_content)
+            make_parser = partial(make_parser, in_content)
             first = replace(
                 first,
                 options=replace(first.options, stop=anywhere),
-                make_stop_rule=lambda: make_splitter().stops_at,
+                make_stop_rule=lambda: make_parser().stops_at,
             )
     choices: list[Choice] = [
-        ChatChoice(index, request, make_splitter())
+        ChatChoice(index, request, make_parser())
         for index, request in enumerate(_variants(first, body))
     ]
-    return Order(choices, "chatcmpl", "chat.completion", "chat.completion.chunk")
+    return ParsedRequest(choices, "chatcmpl", "chat.completion", "chat.completion.chunk")
 
 
-def completion_order(service: Service, body: CompletionBody, scope: str) -> Order:
+def parse_completion(service: Service, body: CompletionBody, scope: str) -> ParsedRequest:
     if body.best_of not in (None, 1, body.n):
         raise ApiError(400, "best_of is not supported", "best_of", "unsupported_parameter")
     if body.echo and body.logprobs is not None:
@@ -89,7 +89,7 @@ def completion_order(service: Service, body: CompletionBody, scope: str) -> Orde
         )
         for request in _variants(first, body):
             choices.append(TextChoice(len(choices), request, text if body.echo else "", len(text)))
-    return Order(choices, "cmpl", "text_completion", "text_completion")
+    return ParsedRequest(choices, "cmpl", "text_completion", "text_completion")
 
 
 def choices_in(body: Body) -> int:

@@ -16,7 +16,7 @@ class Piece:
     text: str
 
 
-class Splitter:
+class OutputParser:
     """Each state reads what it can, and returns whether the next state should go on."""
 
     def __init__(self, thoughts: Thoughts, toolbox: Toolbox, stops: Sequence[str] = ()) -> None:

@@ -34,7 +34,7 @@ When you have been given a function's result, or need none, answer in plain word
 
 
 @dataclass(frozen=True)
-class Form:
+class ToolCallFormat:
     """A call is `opening`, then {"name": ..., `key`: {...}}, then `closing`."""
 
     opening: str
@@ -50,14 +50,14 @@ class Form:
         return [usual] if self.opening else [usual, typed, usual.replace(" ", "")]
 
 
-QWEN = Form(CALL_OPENING, "arguments", CALL_CLOSING)
-LLAMA = Form("", "parameters", "")  # the call is the whole reply
-PROMPTED = Form(QWEN.opening, QWEN.key, QWEN.closing, in_template=False)
+QWEN = ToolCallFormat(CALL_OPENING, "arguments", CALL_CLOSING)
+LLAMA = ToolCallFormat("", "parameters", "")  # the call is the whole reply
+PROMPTED = ToolCallFormat(QWEN.opening, QWEN.key, QWEN.closing, in_template=False)
 
 _PYTHON_TAG = "<|python_tag|>"  # Llama 3 may put it first
 
 
-def form_for(tokenizer: Tokenizer | None) -> Form:
+def form_for(tokenizer: Tokenizer | None) -> ToolCallFormat:
     """A template with some other form is not given the tools, since its calls could not be read."""
     source = tokenizer.template.source if tokenizer and tokenizer.template else ""
     if re.search(r"\btools\b", source):
@@ -70,14 +70,14 @@ def form_for(tokenizer: Tokenizer | None) -> Form:
 
 @dataclass(frozen=True)
 class Toolbox:
-    form: Form
+    form: ToolCallFormat
     offered: list[Function]
     callable: list[Function]
     required: bool
     parallel: bool
 
     @classmethod
-    def of(cls, body: ChatBody, form: Form) -> "Toolbox":
+    def of(cls, body: ChatBody, form: ToolCallFormat) -> "Toolbox":
         offered = [tool.function for tool in body.tools or ()]
         by_name = {function.name: function for function in offered}
         if len(by_name) < len(offered):

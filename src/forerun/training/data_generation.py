@@ -15,7 +15,7 @@ from forerun.backends.prefix_cache import common_length
 from forerun.engine.draft import Draft
 from forerun.engine.drafter import Context, Drafter
 from forerun.engine.events import Event
-from forerun.engine.request import Job
+from forerun.engine.request import RequestState
 
 MAX_PROMPT_TOKENS = 512
 _WRITTEN_PROMPT_TOKENS = 80
@@ -42,15 +42,17 @@ class Example:
     states: Floats  # a row per token but the last: the taps side by side, FINAL last
 
 
-def recorded_taps(taps: tuple[int, ...]) -> tuple[int, ...]:
-    return taps if taps[-1] == FINAL else (*taps, FINAL)
+def recorded_layers(hidden_state_layers: tuple[int, ...]) -> tuple[int, ...]:
+    return (
+        hidden_state_layers if hidden_state_layers[-1] == FINAL else (*hidden_state_layers, FINAL)
+    )
 
 
 class _Recorder(Drafter):
     max_depth = 0
 
-    def __init__(self, taps: tuple[int, ...]) -> None:
-        self.reads = recorded_taps(taps)
+    def __init__(self, hidden_state_layers: tuple[int, ...]) -> None:
+        self.reads = recorded_layers(hidden_state_layers)
         self.states: dict[Context, list[Floats]] = {}
         self.first: Example | None = None  # its start is the chat template's, which all share
 
@@ -67,8 +69,8 @@ class _Recorder(Drafter):
 
 
 class Replies:
-    def __init__(self, target: Loaded, taps: tuple[int, ...], seed: int) -> None:
-        self._recorder = _Recorder(taps)
+    def __init__(self, target: Loaded, hidden_state_layers: tuple[int, ...], seed: int) -> None:
+        self._recorder = _Recorder(hidden_state_layers)
         self._llm = target.with_draft(self._recorder)
         self._service = service_of(self._llm)
         self._random = random.Random(seed)
@@ -77,14 +79,14 @@ class Replies:
         self._most_at_once = max(4, min(60, _CACHE_BYTES // per_reply))
         self._finished: queue.SimpleQueue[tuple[int, Event | Exception]] = queue.SimpleQueue()
         # Each with its opening, if it writes a prompt.
-        self._jobs: dict[int, tuple[Job, str | None]] = {}
+        self._running: dict[int, tuple[RequestState, str | None]] = {}
 
     def write(self, prompts: Iterator[list[int]] | None) -> Generator[Example | None, None, None]:
         """Endless. It also yields None now and then, so that the caller can watch the clock."""
         at_once = min(8, self._most_at_once)  # it grows, so that a slow target finishes some early
         try:
             while True:
-                while len(self._jobs) < at_once:
+                while len(self._running) < at_once:
                     self._reply_to(next(prompts)) if prompts else self._invent()
                 try:
                     key, event = self._finished.get(timeout=0.2)
@@ -94,7 +96,7 @@ class Replies:
                 if isinstance(event, Exception):
                     raise event
                 at_once = min(at_once + 4, self._most_at_once)
-                yield self._follow_up(*self._jobs.pop(key))
+                yield self._follow_up(*self._running.pop(key))
         finally:
             self._stop()
 
@@ -102,15 +104,15 @@ class Replies:
         """Ends the writing with what the running replies have. In a short run that is most."""
         self._stop()
         examples = [
-            Example(job.context.tokens, job.context.prompt_length, np.vstack(states))
-            for job, opening in self._jobs.values()
-            if opening is None and (states := self._recorder.states.pop(job.context, None))
+            Example(req.context.tokens, req.context.prompt_length, np.vstack(states))
+            for req, opening in self._running.values()
+            if opening is None and (states := self._recorder.states.pop(req.context, None))
         ]
         return [e for e in examples if e.prompt_length < len(e.states) == len(e.tokens) - 1]
 
     def _stop(self) -> None:
-        for job, _ in self._jobs.values():
-            self._service.worker.cancel(job)
+        for req, _ in self._running.values():
+            self._service.worker.cancel(req)
         self._service.worker.wait()
 
     def _invent(self) -> None:
@@ -130,18 +132,20 @@ class Replies:
     def _start(self, ids: list[int], opening: str | None, **options: float) -> None:
         key = self._random.getrandbits(62)
         options |= {"seed": key, "max_draft_tokens": int(opening is None)}  # 0 records nothing
-        job = self._service.job(self._service.request(ids, options), partial(self._listen, key))
-        self._jobs[key] = job, opening
-        self._service.worker.submit(job)
+        req = self._service.request_state(
+            self._service.request(ids, options), partial(self._listen, key)
+        )
+        self._running[key] = req, opening
+        self._service.worker.submit(req)
 
     def _listen(self, key: int, event: Event | Exception) -> None:
         if isinstance(event, Exception) or event.reply:
             self._finished.put((key, event))
 
-    def _follow_up(self, job: Job, opening: str | None) -> Example | None:
-        context, recorder = job.context, self._recorder
+    def _follow_up(self, req: RequestState, opening: str | None) -> Example | None:
+        context, recorder = req.context, self._recorder
         if opening is not None:
-            self._reply_to(self._llm.encode(opening + job.reply().text))
+            self._reply_to(self._llm.encode(opening + req.reply().text))
             return None
         example = Example(
             context.tokens, context.prompt_length, np.vstack(recorder.states.pop(context))

@@ -9,17 +9,17 @@ import torch
 from forerun.common.errors import log
 from forerun.models.head_graphs import TargetShape
 from forerun.training.folder import Folder, write_json, write_whole
-from forerun.training.heads import Student
+from forerun.training.heads import TrainableHead
 
 _TITLES = {"mlp": "MLPSpeculator", "medusa": "Medusa", "eagle3": "EAGLE-3"}
 
 
-def write_head(out: Path, student: Student, target: TargetShape, name: str) -> None:
+def write_head(out: Path, head: TrainableHead, target: TargetShape, name: str) -> None:
     with torch.no_grad():
-        tensors = {key: tensor.cpu().contiguous() for key, tensor in student.published().items()}
-    path = out / student.weight_file
+        tensors = {key: tensor.cpu().contiguous() for key, tensor in head.published().items()}
+    path = out / head.weight_file
     write_whole(path, lambda to: safetensors.torch.save_file(tensors, to, {"format": "pt"}))
-    write_json(out / "config.json", student.config(target, name))
+    write_json(out / "config.json", head.config(target, name))
 
 
 def write_card(folder: Folder, kind: str, name: str, on_hub: bool, facts: list[str]) -> None:

@@ -19,7 +19,7 @@ DEPTH = 3  # that is trained
 _DRAFT_VOCABULARY = 16384
 
 
-class Student(torch.nn.Module, ABC):
+class TrainableHead(torch.nn.Module, ABC):
     scales: Tensor
     ids: Tensor  # the tokens that it can guess, in order
 
@@ -35,7 +35,7 @@ class Student(torch.nn.Module, ABC):
         self.embedding, self.output = tables
         self.register_buffer("scales", scales)
         self.register_buffer("ids", torch.arange(target.vocab_size))
-        self.width = target.width
+        self.hidden_size = target.hidden_size
         self.trained = torch.nn.ParameterDict()
         self.begin(target, counts)
 
@@ -58,7 +58,7 @@ class Student(torch.nn.Module, ABC):
 
     @property
     def final_scales(self) -> Tensor:
-        return self.scales[-self.width :]
+        return self.scales[-self.hidden_size :]
 
     @property
     def gain(self) -> Tensor:
@@ -66,12 +66,12 @@ class Student(torch.nn.Module, ABC):
         return self.final_scales.median()
 
 
-class Medusa(Student):
+class Medusa(TrainableHead):
     weight_file = "medusa_lm_head.safetensors"
 
     @staticmethod
     def config(target: TargetShape, name: str) -> dict[str, Any]:
-        sizes = {"hidden_size": target.width, "vocab_size": target.vocab_size}
+        sizes = {"hidden_size": target.hidden_size, "vocab_size": target.vocab_size}
         return {
             "base_model_name_or_path": name,
             "medusa_num_heads": DEPTH,
@@ -81,9 +81,9 @@ class Medusa(Student):
 
     def begin(self, target: TargetShape, counts: Tensor) -> None:
         for head in range(DEPTH):
-            self.trained[f"inner{head}"] = _random(self.width, self.width, 0.3)
-            self.trained[f"bias{head}"] = torch.zeros(self.width)
-            self.trained[f"out{head}"] = 0.2 * torch.eye(self.width)
+            self.trained[f"inner{head}"] = _random(self.hidden_size, self.hidden_size, 0.3)
+            self.trained[f"bias{head}"] = torch.zeros(self.hidden_size)
+            self.trained[f"out{head}"] = 0.2 * torch.eye(self.hidden_size)
 
     def tensors(self, read: Tensor, scored: Tensor) -> dict[str, Tensor]:
         own, even, tensors = self.trained, self.gain / self.final_scales, {}
@@ -94,7 +94,7 @@ class Medusa(Student):
         return tensors
 
 
-class Speculator(Student):
+class Speculator(TrainableHead):
     prefix = "speculator."
 
     @staticmethod
@@ -103,8 +103,8 @@ class Speculator(Student):
             "architectures": ["MLPSpeculatorPreTrainedModel"],
             "model_type": "mlp_speculator",
             "vocab_size": target.vocab_size,
-            "emb_dim": target.width,
-            "inner_dim": target.width,
+            "emb_dim": target.hidden_size,
+            "inner_dim": target.hidden_size,
             "n_predict": DEPTH,
             "n_candidates": 5,
             "top_k_tokens_per_head": [4, 3, 2],
@@ -117,14 +117,17 @@ class Speculator(Student):
         self._centre = self.embedding.mean(0)
         self._spread = float((self.embedding[:4096] - self._centre).std())
         for name, size in (("first", 0.5), ("later", 0.5), ("token", 0.7), ("out", 0.3)):
-            self.trained[name] = _random(self.width, self.width, size)
-        self.trained["gain"], self.trained["bias"] = torch.ones(self.width), torch.zeros(self.width)
+            self.trained[name] = _random(self.hidden_size, self.hidden_size, size)
+        self.trained["gain"], self.trained["bias"] = (
+            torch.ones(self.hidden_size),
+            torch.zeros(self.hidden_size),
+        )
 
     def tensors(self, read: Tensor, scored: Tensor) -> dict[str, Tensor]:
         own, scales = self.trained, self.final_scales
         tokens = (self.embedding[read] - self._centre) / self._spread
         return {
-            "emb.0.weight": tokens @ own["token"] / mlp_embedding_scale(DEPTH, self.width),
+            "emb.0.weight": tokens @ own["token"] / mlp_embedding_scale(DEPTH, self.hidden_size),
             "proj.0.weight": own["first"] * (scales.square().mean().sqrt() / scales),
             "proj.1.weight": own["later"],
             "ln.0.weight": own["gain"],
@@ -133,19 +136,19 @@ class Speculator(Student):
         }
 
 
-class Eagle3(Student):
+class Eagle3(TrainableHead):
     writing_share = 0.4
 
     @staticmethod
     def config(target: TargetShape, name: str) -> dict[str, Any]:
-        heads = target.width // 64 if target.width % 64 == 0 else 1
+        heads = target.hidden_size // 64 if target.hidden_size % 64 == 0 else 1
         return {
             "architectures": ["LlamaForCausalLMEagle3"],
             "model_type": "llama",
             "vocab_size": target.vocab_size,
             "draft_vocab_size": min(target.vocab_size, _DRAFT_VOCABULARY),
-            "hidden_size": target.width,
-            "intermediate_size": 2 * target.width,
+            "hidden_size": target.hidden_size,
+            "intermediate_size": 2 * target.hidden_size,
             "hidden_act": "silu",
             "num_hidden_layers": 1,
             "num_attention_heads": heads,
@@ -158,7 +161,7 @@ class Eagle3(Student):
         }
 
     def begin(self, target: TargetShape, counts: Tensor) -> None:
-        config, width = self.config(target, ""), self.width
+        config, width = self.config(target, ""), self.hidden_size
         self.ids = counts.argsort(descending=True, stable=True)[:_DRAFT_VOCABULARY].sort().values
         keys = width // config["num_attention_heads"] * config["num_key_value_heads"]
         inner = config["intermediate_size"]
@@ -181,7 +184,7 @@ class Eagle3(Student):
 
     def tensors(self, read: Tensor, scored: Tensor) -> dict[str, Tensor]:
         tensors = {f"{name.replace('/', '.')}.weight": w for name, w in self.trained.items()}
-        tensors["fc.weight"] = tensors["fc.weight"] / self.scales[: -self.width]
+        tensors["fc.weight"] = tensors["fc.weight"] / self.scales[: -self.hidden_size]
         tensors["lm_head.weight"] = self.output[scored] @ (tensors.pop("out.weight") * self.gain)
         return tensors | {f"{TARGET_EMBEDDING}.weight": self.embedding[read]}
 
@@ -197,4 +200,4 @@ def _random(outputs: int, inputs: int, size: float) -> Tensor:
     return torch.randn(outputs, inputs) * size / math.sqrt(inputs)
 
 
-STUDENTS: dict[str, type[Student]] = {"mlp": Speculator, "medusa": Medusa, "eagle3": Eagle3}
+HEADS: dict[str, type[TrainableHead]] = {"mlp": Speculator, "medusa": Medusa, "eagle3": Eagle3}

@@ -15,7 +15,7 @@ import torch
 from forerun.api import fingerprints
 from forerun.api.loading import Loaded, load_target
 from forerun.api.workload import read_cases
-from forerun.backends.model import FINAL, Rows
+from forerun.backends.model import FINAL, ForwardInput
 from forerun.backends.torch.loading import usable_device
 from forerun.common.errors import ForerunError, first_line, log
 from forerun.formats.config import Config
@@ -25,7 +25,7 @@ from forerun.training.corpus import Corpus, write_shard
 from forerun.training.data_generation import MAX_PROMPT_TOKENS, Example, Replies
 from forerun.training.export import write_card, write_head
 from forerun.training.folder import Folder, write_whole
-from forerun.training.heads import STUDENTS
+from forerun.training.heads import HEADS
 from forerun.training.trainer import Trainer
 
 MAX_PROMPTS = 1_000_000
@@ -87,10 +87,12 @@ class _Run:
         self._closing_s = min(_CLOSING_SHARE * seconds, _MOST_CLOSING_S)
         self._working_s = seconds - self._closing_s
         model = target.model
-        self._shape = TargetShape(model.vocab_size, model.width, model.layers)
-        self.head_config = STUDENTS[kind].config(self._shape, "")
+        self._shape = TargetShape(model.vocab_size, model.hidden_size, model.layers)
+        self.head_config = HEADS[kind].config(self._shape, "")
         config = Config(f"a {kind} head", self.head_config)
-        self._taps = design_of(kind, config, {"0.0.linear.weight"}, self._shape).taps
+        self._layers = design_of(
+            kind, config, {"0.0.linear.weight"}, self._shape
+        ).hidden_state_layers
 
     def has_the_targets_states(self, shard: Path) -> bool:
         """Computes a stored text's states again."""
@@ -100,9 +102,12 @@ class _Run:
             reply = text.tokens[text.prompt_length :]
             if text.tokens.max() >= model.vocab_size or len(tokens) > model.context_length:
                 return False
-            (output,) = model.forward([Rows.chain(sequence, tokens, len(reply))], (FINAL,))
+            (output,) = model.forward([ForwardInput.chain(sequence, tokens, len(reply))], (FINAL,))
             sequence.release()
-            found, stored = torch.from_numpy(output.states[FINAL]), text.states[:, -model.width :]
+            found, stored = (
+                torch.from_numpy(output.states[FINAL]),
+                text.states[:, -model.hidden_size :],
+            )
             if found.shape != stored.shape:
                 return False
             errors = (found - stored).norm(dim=1) / found.norm(dim=1)
@@ -114,10 +119,10 @@ class _Run:
 
     def write_replies(self, prompts: list[Prompt] | None) -> Corpus:
         folder, corpus = self._folder, Corpus(self._folder.shards())
-        allowed = self._working_s * STUDENTS[self._kind].writing_share
+        allowed = self._working_s * HEADS[self._kind].writing_share
         if corpus.seconds < 0.98 * allowed and folder.has_room():
             ids = self._encoded(prompts, corpus.count) if prompts else None
-            replies = Replies(self._target, self._taps, self._seed + len(folder.shards()))
+            replies = Replies(self._target, self._layers, self._seed + len(folder.shards()))
             with closing(replies.write(ids)) as examples:
                 self._store(replies, examples, corpus, allowed)
             corpus = Corpus(folder.shards())
@@ -201,9 +206,9 @@ class _Run:
         source = self._target.source
         on_hub = bool(source and source.checkpoint and source.checkpoint.on_hub)
         name = self._target.name if on_hub else Path(self._target.name).resolve().name
-        trainer.student.load_state_dict(trainer.best)
+        trainer.head.load_state_dict(trainer.best)
         acceptance = trainer.held_out_acceptance()
-        write_head(out, trainer.student, self._shape, name)
+        write_head(out, trainer.head, self._shape, name)
         llm, tokens, passes = self._target.with_draft(out), 0, 0
         for text in corpus.held_out:
             prompt = text.tokens[: text.prompt_length].tolist()

@@ -14,7 +14,7 @@ from forerun.formats.config import Config
 from forerun.models.graph import Attend
 from forerun.models.head_graphs import TargetShape, design_of
 from forerun.training.corpus import Batch, Corpus, Text, batches, collate
-from forerun.training.heads import DEPTH, STUDENTS
+from forerun.training.heads import DEPTH, HEADS
 from forerun.training.muon import Muon
 
 Tensor = torch.Tensor
@@ -34,7 +34,7 @@ class Trainer:
         self.seconds = 0.0
         self.best_score = -1.0
         self._corpus, self._device, self._seed = corpus, device, seed
-        shape = TargetShape(target.vocab_size, target.width, target.layers)
+        shape = TargetShape(target.vocab_size, target.hidden_size, target.layers)
         replies = torch.cat([text.tokens[text.prompt_length :] for text in corpus.training])
         counts = torch.bincount(replies, minlength=target.vocab_size)
         self._common = counts.topk(min(_COMMON_TOKENS, len(counts))).indices.to(device)
@@ -43,17 +43,15 @@ class Trainer:
         embedding, output = (torch.from_numpy(t.floats()).to(device) for t in target.tables())
         with torch.random.fork_rng([]):
             torch.manual_seed(seed)
-            student = STUDENTS[kind](
-                shape, (embedding, output), scales.clamp(scales.median()), counts
-            )
-        self.student = student.to(device)
-        self.best = copy.deepcopy(student.state_dict())
-        names = student.tensors(self._common[:1], self._common[:1])
-        self._design = design_of(kind, Config(kind, student.config(shape, "")), names, shape)
+            head = HEADS[kind](shape, (embedding, output), scales.clamp(scales.median()), counts)
+        self.head = head.to(device)
+        self.best = copy.deepcopy(head.state_dict())
+        names = head.tensors(self._common[:1], self._common[:1])
+        self._design = design_of(kind, Config(kind, head.config(shape, "")), names, shape)
         self._autocast = torch.autocast(
             torch.device(device).type, torch.bfloat16, _has_bf16(device)
         )
-        self._optimizers = _optimizers(list(student.parameters()), device)
+        self._optimizers = _optimizers(list(head.parameters()), device)
         self._epoch: tuple[int, list[list[Text]]] = -1, []
         self.steps_per_epoch = len(batches(corpus.training, BATCH_ROWS, seed))
 
@@ -63,7 +61,7 @@ class Trainer:
         if self._epoch[0] != epoch:
             self._epoch = epoch, batches(self._corpus.training, BATCH_ROWS, self._seed + epoch)
         batch = collate(self._epoch[1][index % len(self._epoch[1])], self._device)
-        ids, generator = self.student.ids, torch.Generator().manual_seed(self.steps)
+        ids, generator = self.head.ids, torch.Generator().manual_seed(self.steps)
         chosen = ids[torch.randint(len(ids), [_RANDOM_TOKENS], generator=generator).to(ids.device)]
         scored = torch.cat([self._common, batch.tokens.flatten(), chosen]).unique()
         scored = scored[torch.isin(scored, ids)]
@@ -74,11 +72,11 @@ class Trainer:
                 for depth, (logits, rows) in enumerate(self._unroll(batch, scored))
             ]
         loss = torch.stack(losses).sum() / sum(_DEPTH_WEIGHT**d for d in range(len(losses)))
-        self.student.zero_grad()
+        self.head.zero_grad()
         loss.backward()
         self.steps += 1
         rate = _LEARNING_RATE * min(self.steps / _WARMUP_STEPS, 1, max(0.02, 1.4 * (1 - progress)))
-        if torch.nn.utils.clip_grad_norm_(self.student.parameters(), 1.0).isfinite():
+        if torch.nn.utils.clip_grad_norm_(self.head.parameters(), 1.0).isfinite():
             for optimizer in self._optimizers:
                 optimizer.param_groups[0]["lr"] = rate
                 optimizer.step()
@@ -88,7 +86,7 @@ class Trainer:
         """How often the head's first choice is the target's, at each depth, given the true tokens
         before it. The best weights so far are remembered."""
         hits, counts = [0] * DEPTH, [0] * DEPTH
-        ids = self.student.ids
+        ids = self.head.ids
         with torch.no_grad(), self._autocast:
             for texts in batches(self._corpus.held_out, BATCH_ROWS, 0):
                 batch = collate(texts, self._device)
@@ -99,37 +97,37 @@ class Trainer:
         shares = [hit / max(count, 1) for hit, count in zip(hits, counts, strict=True)]
         score = sum(_DEPTH_WEIGHT**depth * share for depth, share in enumerate(shares))
         if score >= self.best_score:
-            self.best_score, self.best = score, copy.deepcopy(self.student.state_dict())
+            self.best_score, self.best = score, copy.deepcopy(self.head.state_dict())
         return shares
 
     def state(self) -> dict[str, Any]:
         return {
-            "student": self.student.state_dict(),
+            "student": self.head.state_dict(),
             "optimizers": [optimizer.state_dict() for optimizer in self._optimizers],
             **{name: getattr(self, name) for name in ("steps", "seconds", "best", "best_score")},
         }
 
     def restore(self, state: dict[str, Any]) -> None:
-        self.student.load_state_dict(state.pop("student"))
+        self.head.load_state_dict(state.pop("student"))
         for optimizer, saved in zip(self._optimizers, state.pop("optimizers"), strict=True):
             optimizer.load_state_dict(saved)
         vars(self).update(state)
 
     def _teacher(self, batch: Batch, scored: Tensor | slice) -> Tensor:
-        final = batch.states[batch.replying][:, -self.student.width :]
-        return functional.linear(final.float(), self.student.output[scored])
+        final = batch.states[batch.replying][:, -self.head.hidden_size :]
+        return functional.linear(final.float(), self.head.output[scored])
 
     def _unroll(self, batch: Batch, scored: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
         """Each depth's logits, and the teacher's rows that they should match. As in decoding, a
         depth is fed the head's own state from the one before."""
         design, length = self._design, batch.states.shape[1]
         read, tokens = batch.tokens.unique(return_inverse=True)
-        weights = self.student.tensors(read, scored)
+        weights = self.head.tensors(read, scored)
         tokens = functional.pad(tokens, (0, DEPTH))
         replying = functional.pad(batch.replying, (0, DEPTH))
         teacher_rows = replying.flatten().cumsum(0).view_as(replying) - 1
         positions = torch.arange(length, device=self._device)[None]
-        state = batch.states[..., : len(design.taps) * self.student.width].float()
+        state = batch.states[..., : len(design.hidden_state_layers) * self.head.hidden_size].float()
         memory = _Memory(length, self._device)
         if design.encoder:
             (state,) = evaluate(

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from forerun import _native
-from forerun.backends.model import Model, Output, Rows, probe_tokens, split_outputs
+from forerun.backends.model import ForwardInput, Model, Output, probe_tokens, split_outputs
 from forerun.backends.native.machine import Machine
 from forerun.backends.native.pages import PagedSequence, PagePool
 from forerun.backends.native.program import compile_graph
@@ -19,7 +19,7 @@ from forerun.common.errors import ForerunError
 from forerun.formats.lora import Adapter
 from forerun.formats.tensors import Tensor, Tensors, notice_unused
 from forerun.models.decoder import decoder_graph, update_name
-from forerun.models.families import Network, describe
+from forerun.models.families import ModelConfig, describe
 from forerun.models.graph import Graph, Matrix
 
 _Parts = tuple[Graph, Mapping[Matrix, _native.Matrix], Tensors, str, Machine]
@@ -62,10 +62,12 @@ class NativeGraph(Model):
     def new_sequence(self) -> PagedSequence:
         return PagedSequence(self.pages, [], [])
 
-    def _compile(self, taps: tuple[int, ...], graph: Graph) -> None:
-        self._programs[taps] = graph, compile_graph(graph, *self._parts)
+    def _compile(self, hidden_state_layers: tuple[int, ...], graph: Graph) -> None:
+        self._programs[hidden_state_layers] = graph, compile_graph(graph, *self._parts)
 
-    def _forward(self, batch: list[Rows], taps: tuple[int, ...]) -> list[Output]:
+    def _forward(
+        self, batch: list[ForwardInput], hidden_state_layers: tuple[int, ...]
+    ) -> list[Output]:
         segments = []
         for rows in batch:
             sequence = rows.sequence
@@ -73,10 +75,10 @@ class NativeGraph(Model):
             sequence.make_room(len(rows.tokens))
             parents = sequence.parents + rows.parents
             segments.append(
-                (sequence.pages, len(sequence.tokens), parents, rows.tokens, rows.wanted)
+                (sequence.pages, len(sequence.tokens), parents, rows.tokens, rows.num_logits)
             )
         vectors = [rows.vectors for rows in batch if rows.vectors is not None]
-        graph, program = self._programs[taps]
+        graph, program = self._programs[hidden_state_layers]
         clamped: list[int] = []  # gets the rows that overflowed the cache
         tables = program.run(segments, [np.concatenate(vectors)] if vectors else [], clamped)
         if clamped:
@@ -100,44 +102,49 @@ class NativeModel(NativeGraph):
         machine: Machine,
         option: str,
     ) -> None:
-        network = describe(source.config)
-        outline = decoder_graph(network, (), adapters)
+        config = describe(source.config)
+        outline = decoder_graph(config, (), adapters)
         updates = _update_tensors(adapters, outline, source.name)
         require_memory(outline, source.config, weights, option)
         self._tensors = tensors = Tensors(source.name, {**source.tensors().by_name, **updates})
-        self._network = replace(network, tied=_really_tied(network, tensors))
+        self._config = replace(config, tied=_really_tied(config, tensors))
         self._adapters, self.members = adapters, len(adapters)
-        graph = decoder_graph(self._network, (), adapters)
+        graph = decoder_graph(self._config, (), adapters)
         with _explained(source.name, option):
             weights, matrices = _packed(graph.matrices, tensors, weights, machine)
             parts: _Parts = graph, matrices, tensors, weights, machine
-            half = weights != "f32" and _suits_an_f16_cache(parts, network)
+            half = weights != "f32" and _suits_an_f16_cache(parts, config)
             super().__init__(*parts, half)
-        tied = [f"{network.layout.head}.weight"] * self._network.tied
+        tied = [f"{config.names.head}.weight"] * self._config.tied
         notice_unused(source.name, tensors.unused([*graph.tensor_shapes(), *tied]))
-        self.vocab_size = network.vocab_size
-        self.context_length = network.context_length
-        self.width, self.layers = network.width, network.layers
+        self.vocab_size = config.vocab_size
+        self.context_length = config.context_length
+        self.hidden_size, self.layers = config.hidden_size, config.layers
 
     def member(self, index: int) -> Model:
         alone = copy.copy(self)
         alone._adapters, alone.members = [self._adapters[index]], 1
         matrices, tensors, machine, _ = self._parts
-        graph = decoder_graph(self._network, (), alone._adapters)
+        graph = decoder_graph(self._config, (), alone._adapters)
         NativeGraph.__init__(alone, graph, matrices, tensors, self.weights, machine, self._half)
         return alone
 
     def tables(self) -> tuple[Tensor, Tensor]:
-        layout, shape = self._network.layout, (self.vocab_size, self.width)
-        embedding = self._tensors.get(f"{layout.embedding}.weight", *shape)
-        if self._network.tied:
+        names, shape = self._config.names, (self.vocab_size, self.hidden_size)
+        embedding = self._tensors.get(f"{names.embedding}.weight", *shape)
+        if self._config.tied:
             return embedding, embedding
-        return embedding, self._tensors.get(f"{layout.head}.weight", *shape)
+        return embedding, self._tensors.get(f"{names.head}.weight", *shape)
 
-    def _forward(self, batch: list[Rows], taps: tuple[int, ...]) -> list[Output]:
-        if taps not in self._programs:
-            self._compile(taps, decoder_graph(self._network, taps, self._adapters))
-        return super()._forward(batch, taps)
+    def _forward(
+        self, batch: list[ForwardInput], hidden_state_layers: tuple[int, ...]
+    ) -> list[Output]:
+        if hidden_state_layers not in self._programs:
+            self._compile(
+                hidden_state_layers,
+                decoder_graph(self._config, hidden_state_layers, self._adapters),
+            )
+        return super()._forward(batch, hidden_state_layers)
 
 
 def native_graphs(
@@ -153,15 +160,15 @@ def native_graphs(
         ]
 
 
-def _suits_an_f16_cache(parts: _Parts, network: Network) -> bool:
+def _suits_an_f16_cache(parts: _Parts, config: ModelConfig) -> bool:
     """bf16 has f32's range, so a sound model's keys and values can be too large or too small for
     f16. A few tokens are run with each type of cache, to see whether that changes their logits."""
-    tokens = probe_tokens(network.vocab_size)[:_PROBE_TOKENS]
+    tokens = probe_tokens(config.vocab_size)[:_PROBE_TOKENS]
     logits = []
     for half in (True, False):
         model = NativeGraph(*parts, half)
         sequence = model.new_sequence()
-        rows = Rows.chain(sequence, tokens[: network.context_length], 1)
+        rows = ForwardInput.chain(sequence, tokens[: config.context_length], 1)
         logits.append(model.forward([rows])[0].logits)
         if sequence.clamped:
             return False
@@ -201,12 +208,12 @@ def _explained(name: str, option: str) -> Iterator[None]:
         raise ForerunError(f"{name} cannot be run: {error}") from None
 
 
-def _really_tied(network: Network, tensors: Tensors) -> bool:
+def _really_tied(config: ModelConfig, tensors: Tensors) -> bool:
     """As in transformers, a stored output layer that differs from the embedding wins."""
-    head, embedding = (f"{n}.weight" for n in (network.layout.head, network.layout.embedding))
-    if not network.tied or tensors.find(head) is None:
-        return network.tied
-    shape = network.vocab_size, network.width
+    head, embedding = (f"{n}.weight" for n in (config.names.head, config.names.embedding))
+    if not config.tied or tensors.find(head) is None:
+        return config.tied
+    shape = config.vocab_size, config.hidden_size
     a, b = (tensors.get(name, *shape) for name in (head, embedding))
-    slices = ((at, at + 1024) for at in range(0, network.vocab_size, 1024))
+    slices = ((at, at + 1024) for at in range(0, config.vocab_size, 1024))
     return all(np.array_equal(a.floats(*rows), b.floats(*rows)) for rows in slices)

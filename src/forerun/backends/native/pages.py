@@ -3,7 +3,7 @@
 from collections import Counter
 
 from forerun import _native
-from forerun.backends.model import Sequence
+from forerun.backends.model import KVSequence
 from forerun.common.errors import ForerunError
 
 # Trees often reach into a page that the kept path does not; mapping it anew each pass is slow.
@@ -35,7 +35,7 @@ class PagePool:
             self.cache.release(self._spare.pop())
 
 
-class PagedSequence(Sequence):
+class PagedSequence(KVSequence):
     """Slot i holds kept token i; pending rows follow in the order they were appended."""
 
     def __init__(self, pool: PagePool, tokens: list[int], pages: list[int]) -> None:
@@ -54,7 +54,7 @@ class PagedSequence(Sequence):
         while len(self.pages) < pages_for(used + rows):
             self.pages.append(self.pool.take())
 
-    def _keep(self, path: list[int]) -> None:
+    def _commit(self, path: list[int]) -> None:
         clamped, self.clamped = self.clamped, set()
         if clamped.intersection(path):  # a rejected guess must not decide this
             raise ForerunError(

@@ -10,7 +10,7 @@ from forerun.backends.model import Floats
 from forerun.backends.native.machine import Machine
 from forerun.formats.tensors import Tensors
 from forerun.models import graph as g
-from forerun.models.rope import Rotation
+from forerun.models.rope import Rope
 
 
 def compile_graph(
@@ -22,7 +22,7 @@ def compile_graph(
 ) -> _native.Program:
     program = _native.Program(machine.kernels, machine.pool, cache)
     registers = _assign_registers(graph, program)
-    rotations: dict[Rotation, int] = {}
+    ropes: dict[Rope, int] = {}
 
     def view(value: g.Value) -> _native.View:
         return _native.View(registers[value.step], value.offset, value.width)
@@ -44,10 +44,10 @@ def compile_graph(
                 weight = vector((name, group), suffix=".weight") if name else None
                 bias = vector((name, group), suffix=".bias") if name and has_bias else None
                 program.norm(out, x[0], group, weight, bias, epsilon, center)
-            case Rotation(frequencies, scale) as rotation:
-                if rotation not in rotations:
-                    rotations[rotation] = program.add_rotation(frequencies, scale)
-                program.rotate(out, x[0], rotations[rotation])
+            case Rope(frequencies, scale) as rope:
+                if rope not in ropes:
+                    ropes[rope] = program.add_rope(frequencies, scale)
+                program.rotate(out, x[0], ropes[rope])
             case g.Attend(layer, window, scale):
                 program.attend(out, x[0], x[1], x[2], layer, window, scale)
             case g.Activate(kind):
@@ -58,7 +58,7 @@ def compile_graph(
                 parts = step.result.split(*(operand.width for operand in step.operands))
                 for part, operand in zip(parts, x, strict=True):
                     program.copy(view(part), operand)
-            case g.SelectWanted():
+            case g.SelectLogitRows():
                 program.copy(out, x[0])
     for value in graph.outputs:
         program.output(view(value))
@@ -72,9 +72,9 @@ def _assign_registers(graph: g.Graph, program: _native.Program) -> list[int]:
     free: defaultdict[tuple[int, bool], list[int]] = defaultdict(list)
     registers: list[int] = []
     for index, step in enumerate(graph.steps):
-        shape = step.result.width, step.result.wanted_only
+        shape = step.result.width, step.result.logit_rows_only
         registers.append(free[shape].pop() if free[shape] else program.add_register(*shape))
         for source in {value.step for value in step.operands if last_use[value.step] == index}:
             dead = graph.steps[source].result
-            free[dead.width, dead.wanted_only].append(registers[source])
+            free[dead.width, dead.logit_rows_only].append(registers[source])
     return registers

@@ -53,7 +53,7 @@ def pack(
 ) -> dict[Matrix, _native.Matrix]:
     def packed(matrix: Matrix, parts: list[Tensor]) -> _native.Matrix:
         plain = _format(matrix, weights)
-        for name in ("coded_bf16", plain) if plain == "bf16" else (plain,):
+        for name in ("compressed_bf16", plain) if plain == "bf16" else (plain,):
             kind = _native.Format[name]
             result = _native.Matrix(machine.kernels, kind, matrix.outputs, matrix.inputs)
             if all(result.fill(first, values) for first, values in _slices(matrix, parts)):

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from forerun.backends.model import Model, Output, Rows, Sequence
+from forerun.backends.model import ForwardInput, KVSequence, Model, Output
 from forerun.backends.torch.model import TorchModel
 from forerun.formats.lora import Adapter
 from forerun.formats.tensors import Tensor
@@ -31,7 +31,7 @@ class AdaptedModel(Model):
             )
             self._hooks.append((modules[name], partial(_add_update, down, up * update.scale)))
 
-    def new_sequence(self) -> Sequence:
+    def new_sequence(self) -> KVSequence:
         return self._base.new_sequence()
 
     def version(self) -> Hashable:
@@ -40,11 +40,13 @@ class AdaptedModel(Model):
     def tables(self) -> tuple[Tensor, Tensor]:
         return self._base.tables()
 
-    def _forward(self, batch: list[Rows], taps: tuple[int, ...]) -> list[Output]:
+    def _forward(
+        self, batch: list[ForwardInput], hidden_state_layers: tuple[int, ...]
+    ) -> list[Output]:
         with ExitStack() as hooked:
             for module, hook in self._hooks:
                 hooked.enter_context(module.register_forward_hook(hook))
-            return self._base._forward(batch, taps)
+            return self._base._forward(batch, hidden_state_layers)
 
 
 def _add_update(down: Any, up: Any, module: Any, inputs: Any, output: Any) -> Any:

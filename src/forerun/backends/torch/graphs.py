@@ -8,12 +8,12 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from forerun.backends.model import Model, Output, Rows, split_outputs
+from forerun.backends.model import ForwardInput, Model, Output, split_outputs
 from forerun.backends.torch.model import to_host
 from forerun.backends.torch.slots import PackedPass, SlotPool, SlotSequence
 from forerun.formats.tensors import Tensors
 from forerun.models import graph as g
-from forerun.models.rope import Rotation
+from forerun.models.rope import Rope
 
 Tensor = torch.Tensor
 
@@ -32,7 +32,7 @@ class Feed:
     tokens: Tensor
     vectors: Tensor
     positions: Tensor
-    wanted: Tensor  # a mask
+    num_logits: Tensor  # a mask
     # From a layer's new keys and values, [batch, head, row, :], to all of them and their mask.
     recall: Callable[[g.Attend, Tensor, Tensor], tuple[Tensor, Tensor, Tensor]]
 
@@ -74,7 +74,7 @@ def _apply(
             y = norm(x[0].unflatten(-1, (-1, group)).float(), [group], eps=epsilon).to(x[0].dtype)
             y = y * weights[f"{name}.weight"] if name else y
             return (y + weights[f"{name}.bias"] if has_bias else y).flatten(-2)
-        case Rotation(frequencies, scale):
+        case Rope(frequencies, scale):
             angles = feed.positions[..., None, None] * torch.tensor(frequencies, device=x[0].device)
             a, b = x[0].unflatten(-1, (-1, 2 * len(frequencies))).chunk(2, dim=-1)
             cos, sin = angles.cos() * scale, angles.sin() * scale
@@ -91,8 +91,8 @@ def _apply(
             return x[0] + scale * x[1]
         case g.Concatenate():
             return torch.cat(x, dim=-1)
-        case g.SelectWanted():
-            return x[0][feed.wanted]
+        case g.SelectLogitRows():
+            return x[0][feed.num_logits]
 
 
 class TorchGraph(Model):
@@ -107,7 +107,9 @@ class TorchGraph(Model):
     def new_sequence(self) -> SlotSequence:
         return SlotSequence(self._slots, [], np.zeros(0, np.int64))
 
-    def _forward(self, batch: list[Rows], taps: tuple[int, ...]) -> list[Output]:
+    def _forward(
+        self, batch: list[ForwardInput], hidden_state_layers: tuple[int, ...]
+    ) -> list[Output]:
         packed = PackedPass(self._slots, batch, self._example.device)
 
         def recall(attend: g.Attend, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -117,13 +119,17 @@ class TorchGraph(Model):
 
         given = np.concatenate([rows.vectors for rows in batch if rows.vectors is not None])
         vectors = torch.from_numpy(given).to(self._example)
-        wanted = torch.zeros_like(packed.tokens, dtype=torch.bool).index_fill_(0, packed.wanted, 1)
+        num_logits = torch.zeros_like(packed.tokens, dtype=torch.bool).index_fill_(
+            0, packed.num_logits, 1
+        )
         feed = Feed(
-            packed.tokens[None], vectors[None], packed.positions[None], wanted[None], recall
+            packed.tokens[None], vectors[None], packed.positions[None], num_logits[None], recall
         )
         tables = [to_host(table) for table in evaluate(self._graph, self._weights, feed)]
         logits = tables.pop(0) if self._graph.logits else np.zeros((0, 0), np.float32)
-        states = {tap: table[0] for tap, table in zip(self._graph.states, tables, strict=True)}
+        states = {
+            layer_id: table[0] for layer_id, table in zip(self._graph.states, tables, strict=True)
+        }
         return split_outputs(batch, logits, states)
 
 

@@ -15,10 +15,10 @@ from forerun.backends.model import (
     ATTENTION,
     FINAL,
     Floats,
+    ForwardInput,
+    KVSequence,
     Model,
     Output,
-    Rows,
-    Sequence,
     probe_tokens,
     split_outputs,
 )
@@ -43,7 +43,7 @@ class TorchModel(Model):
         self._config = config = module.config.get_text_config(decoder=True)
         self.device = module.get_input_embeddings().weight.device
         self.vocab_size = config.vocab_size
-        self.width = config.hidden_size
+        self.hidden_size = config.hidden_size
         self.layers = config.num_hidden_layers
         self.context_length = _context_length(config)
         self.weights = _NAMES.get(module.dtype, str(module.dtype))
@@ -69,7 +69,7 @@ class TorchModel(Model):
             raise ForerunError(f"the model has {hazard} since it was loaded: load it again")
         sequence = self.new_sequence()
         try:
-            logits = self.forward([Rows.chain(sequence, probe_tokens(self.vocab_size), 1)])[
+            logits = self.forward([ForwardInput.chain(sequence, probe_tokens(self.vocab_size), 1)])[
                 0
             ].logits
         finally:
@@ -84,23 +84,30 @@ class TorchModel(Model):
         return bool((found - expected).std() <= tolerance * expected.std())
 
     def _run(
-        self, tokens: torch.Tensor, wanted: torch.Tensor, taps: tuple[int, ...], **inputs: Any
+        self,
+        tokens: torch.Tensor,
+        num_logits: torch.Tensor,
+        hidden_state_layers: tuple[int, ...],
+        **inputs: Any,
     ) -> tuple[Floats, dict[int, Floats]]:
         if self._picks_rows:
-            inputs["logits_to_keep"] = wanted
-        if ATTENTION in taps:
+            inputs["logits_to_keep"] = num_logits
+        if ATTENTION in hidden_state_layers:
             inputs["output_attentions"] = True
-        layers = [tap for tap in taps if tap != ATTENTION]
-        with torch.no_grad(), self._eager() if ATTENTION in taps else nullcontext():
+        layers = [layer_id for layer_id in hidden_state_layers if layer_id != ATTENTION]
+        with torch.no_grad(), self._eager() if ATTENTION in hidden_state_layers else nullcontext():
             result = self.module(
                 input_ids=tokens[None], use_cache=True, output_hidden_states=bool(layers), **inputs
             )
-        logits = result.logits[0] if self._picks_rows else result.logits[0, wanted]
-        states = {tap: result.hidden_states[-1 if tap == FINAL else tap][0] for tap in layers}
-        if ATTENTION in taps:
+        logits = result.logits[0] if self._picks_rows else result.logits[0, num_logits]
+        states = {
+            layer_id: result.hidden_states[-1 if layer_id == FINAL else layer_id][0]
+            for layer_id in layers
+        }
+        if ATTENTION in hidden_state_layers:
             nats = torch.special.entr(result.attentions[-1][0].float()).sum(-1)
             states[ATTENTION] = nats.T / math.log(2)
-        return to_host(logits), {tap: to_host(state) for tap, state in states.items()}
+        return to_host(logits), {layer_id: to_host(state) for layer_id, state in states.items()}
 
     @contextmanager
     def _eager(self) -> Iterator[None]:
@@ -146,8 +153,10 @@ class TreeModel(TorchModel):
         rather than by its position (ALiBi, GPT-Neo's local layers) fail this."""
         sequence, tokens = self.new_sequence(), probe_tokens(self.vocab_size)
         try:
-            self.forward([Rows.chain(sequence, tokens[:3], 0)])
-            packed = PackedPass(self.slots, [Rows.chain(sequence, tokens[3:], 3)], self.device)
+            self.forward([ForwardInput.chain(sequence, tokens[:3], 0)])
+            packed = PackedPass(
+                self.slots, [ForwardInput.chain(sequence, tokens[3:], 3)], self.device
+            )
             gap = [3] * min(self.context_length, 4096)
             packed.columns = np.insert(packed.columns, gap, 0)
             packed.visible = np.insert(packed.visible, gap, False, axis=1)
@@ -158,31 +167,33 @@ class TreeModel(TorchModel):
             sequence.release()
         return self.is_close(found, expected)
 
-    def _forward(self, batch: list[Rows], taps: tuple[int, ...]) -> list[Output]:
+    def _forward(
+        self, batch: list[ForwardInput], hidden_state_layers: tuple[int, ...]
+    ) -> list[Output]:
         packed = PackedPass(self.slots, batch, self.device)
-        return split_outputs(batch, *self._run_packed(packed, taps))
+        return split_outputs(batch, *self._run_packed(packed, hidden_state_layers))
 
     def _run_packed(
-        self, packed: PackedPass, taps: tuple[int, ...]
+        self, packed: PackedPass, hidden_state_layers: tuple[int, ...]
     ) -> tuple[Floats, dict[int, Floats]]:
         # Our mask replaces the model's own, so it has to hold the sliding window too.
         masks = {kind: packed.mask(size, self.module.dtype) for kind, size in self._windows.items()}
         return self._run(
             packed.tokens,
-            packed.wanted,
-            taps,
+            packed.num_logits,
+            hidden_state_layers,
             attention_mask=masks if len(masks) > 1 else masks.popitem()[1],
             position_ids=packed.positions[None],
             cache=_PassCache(packed),
         )
 
 
-class ChainSequence(Sequence):
+class ChainSequence(KVSequence):
     def __init__(self, tokens: list[int], cache: DynamicCache) -> None:
         super().__init__(tokens)
         self.cache = cache
 
-    def _keep(self, path: list[int]) -> None:
+    def _commit(self, path: list[int]) -> None:
         if len(path) < len(self.pending):
             self.cache.crop(len(path) - len(self.pending))
 
@@ -221,31 +232,35 @@ class ChainModel(TorchModel):
 
     def run_plainly(self, hazard: str) -> None:
         """From here on it gets a whole prompt in one call, and then a token at a time."""
-        self.hazard, self.takes_guesses, self.shares_prefixes = hazard, False, False
+        self.hazard, self.verifies_drafts, self.shares_prefixes = hazard, False, False
         self.prefill_rows = 1 << 30
 
     def probe(self, tokens: list[int]) -> Floats:
         """The last three rows' logits for a short text, read in two parts around a wrong guess."""
         sequence = self.new_sequence()
-        self.forward([Rows.chain(sequence, [*tokens[:3], 0], 0)])
-        sequence.keep([0, 1, 2])
+        self.forward([ForwardInput.chain(sequence, [*tokens[:3], 0], 0)])
+        sequence.commit([0, 1, 2])
         parts = [part for layer in sequence.keys_and_values().values() for part in layer]
         if not parts or sequence.cache.get_seq_length() != 3:
             raise ForerunError("it keeps no cache that can be rolled back")
         self.bytes_per_token = sum(part.nbytes for part in parts) // 3
-        return self.forward([Rows.chain(sequence, tokens[3:], 3)])[0].logits
+        return self.forward([ForwardInput.chain(sequence, tokens[3:], 3)])[0].logits
 
-    def _forward(self, batch: list[Rows], taps: tuple[int, ...]) -> list[Output]:
+    def _forward(
+        self, batch: list[ForwardInput], hidden_state_layers: tuple[int, ...]
+    ) -> list[Output]:
         outputs = []
         for rows in batch:
             assert isinstance(rows.sequence, ChainSequence)
             tokens = torch.tensor(rows.tokens, device=self.device)
-            wanted = torch.arange(len(tokens) - rows.wanted, len(tokens), device=self.device)
+            num_logits = torch.arange(
+                len(tokens) - rows.num_logits, len(tokens), device=self.device
+            )
             inputs: dict[str, Any] = {"cache": rows.sequence.cache}
             if "position_ids" in self._parameters:  # as `generate` does: RoBERTa's own start at 2
                 start = len(rows.sequence.tokens) + len(rows.sequence.pending)
                 inputs["position_ids"] = torch.arange(len(tokens), device=self.device)[None] + start
-            outputs.append(Output(*self._run(tokens, wanted, taps, **inputs)))
+            outputs.append(Output(*self._run(tokens, num_logits, hidden_state_layers, **inputs)))
         return outputs
 
 

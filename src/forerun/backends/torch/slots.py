@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from forerun.backends.model import Rows, Sequence
+from forerun.backends.model import ForwardInput, KVSequence
 
 Indices = NDArray[np.int64]
 
@@ -34,11 +34,11 @@ class SlotPool:
         self._highest = int(np.flatnonzero(self.holders).max(initial=-1))
         return slots
 
-    def _shrink(self, wanted: int) -> None:
+    def _shrink(self, num_logits: int) -> None:
         """Gives the memory back, once most of it is unused."""
         if not (used := int(np.flatnonzero(self.holders).max(initial=-1)) + 1):
             self.layers.clear()
-        size = max(256, (used + wanted) * 3 // 2)
+        size = max(256, (used + num_logits) * 3 // 2)
         if len(self.holders) > 2 * size:
             self.holders, self.positions = self.holders[:size].copy(), self.positions[:size].copy()
             for held in self.layers.values():
@@ -56,13 +56,13 @@ class SlotPool:
         return held
 
 
-class SlotSequence(Sequence):
+class SlotSequence(KVSequence):
     def __init__(self, pool: SlotPool, tokens: list[int], slots: Indices) -> None:
         super().__init__(tokens)
         self.pool = pool
         self.slots = slots  # of the kept tokens, then of the pending rows
 
-    def _keep(self, path: list[int]) -> None:
+    def _commit(self, path: list[int]) -> None:
         kept, pending = np.split(self.slots, [len(self.tokens)])
         self.pool.holders[np.delete(pending, path)] -= 1
         self.slots = np.append(kept, pending[path])
@@ -91,7 +91,7 @@ class SlotSequence(Sequence):
 class PackedPass:
     """Gives a batch's rows their slots, and works out what each of them sees."""
 
-    def __init__(self, pool: SlotPool, batch: list[Rows], device: torch.device) -> None:
+    def __init__(self, pool: SlotPool, batch: list[ForwardInput], device: torch.device) -> None:
         self._pool, self._device = pool, device
         parts = [_place(pool, rows) for rows in batch]
         new = np.concatenate([slots[-len(sees) :] for slots, sees in parts])
@@ -99,18 +99,18 @@ class PackedPass:
         if self.columns[-1] - self.columns[0] < 1.1 * len(self.columns) + _SLACK:
             self.columns = np.arange(self.columns[0], self.columns[-1] + 1)
         self.visible = np.zeros((len(new), len(self.columns)), bool)
-        wanted: list[int] = []
+        num_logits: list[int] = []
         end = 0
         for rows, (slots, sees) in zip(batch, parts, strict=True):
             end += len(sees)
             self.visible[end - len(sees) : end, np.searchsorted(self.columns, slots)] = sees
-            wanted += range(end - rows.wanted, end)
+            num_logits += range(end - rows.num_logits, end)
         self._row_positions = pool.positions[new]
         self._new = self._tensor(new)
         self._selection: torch.Tensor | slice | None = None
         self.tokens = self._tensor([token for rows in batch for token in rows.tokens])
         self.positions = self._tensor(self._row_positions)
-        self.wanted = self._tensor(wanted)
+        self.num_logits = self._tensor(num_logits)
 
     def mask(self, window: int, dtype: torch.dtype) -> torch.Tensor:
         """Additive, since eager attention silently misreads a boolean one."""
@@ -136,7 +136,7 @@ class PackedPass:
         return torch.as_tensor(values, dtype=torch.long, device=self._device)
 
 
-def _place(pool: SlotPool, rows: Rows) -> tuple[Indices, NDArray[np.bool_]]:
+def _place(pool: SlotPool, rows: ForwardInput) -> tuple[Indices, NDArray[np.bool_]]:
     """The sequence's slots, and which of them each new row sees."""
     sequence = rows.sequence
     assert isinstance(sequence, SlotSequence)

@@ -11,7 +11,7 @@ import math
 from collections import defaultdict
 from dataclasses import dataclass
 
-Votes = dict[int, dict[int, float]]  # drafter: token: confidence
+Confidences = dict[int, dict[int, float]]  # drafter: token: confidence
 
 _LEAST_DOUBT = 0.01  # no drafter is taken to be surer than this allows
 _AGREEMENT = 0.5  # added to a score for each further drafter that made the same guess
@@ -30,10 +30,10 @@ class Weight:
         self.value = min(max(self.value + gradient / self.evidence, low), high)
 
 
-Moods = defaultdict[int, Weight]
+RequestBias = defaultdict[int, Weight]
 
 
-def new_moods() -> Moods:
+def new_request_bias() -> RequestBias:
     return defaultdict(lambda: Weight(0.0, 3.0, 6.0))
 
 
@@ -44,34 +44,34 @@ class Calibration:
             lambda: (Weight(1.0, 4.0, 150.0), Weight(0.0, 1.0, 40.0))
         )
 
-    def chances(self, votes: Votes, moods: Moods) -> dict[int, float]:
+    def accept_probs(self, confidences: Confidences, request_bias: RequestBias) -> dict[int, float]:
         scores: dict[int, float] = {}
-        company = frozenset(votes)
-        for drafter, guesses in votes.items():
-            slope, offset = self._weights[drafter, company]
-            shift = offset.value + moods[drafter].value
-            for token, odds in _log_odds(guesses).items():
+        drafter_set = frozenset(confidences)
+        for drafter, draft_tokens in confidences.items():
+            slope, offset = self._weights[drafter, drafter_set]
+            shift = offset.value + request_bias[drafter].value
+            for token, odds in _log_odds(draft_tokens).items():
                 earlier = scores[token] + _AGREEMENT if token in scores else 0.0
                 scores[token] = earlier + slope.value * odds + shift
         weights = {token: math.exp(min(score, 30)) for token, score in scores.items()}
         total = 1 + sum(weights.values())
         return {token: weight / total for token, weight in weights.items()}
 
-    def learn(self, votes: Votes, moods: Moods, truth: int) -> None:
-        chances = self.chances(votes, moods)
-        company = frozenset(votes)
-        for drafter, guesses in votes.items():
-            odds = _log_odds(guesses)
-            expected = sum(chances[token] for token in odds)
-            mean = sum(chances[token] * x for token, x in odds.items())
-            spread = sum(chances[token] * x * x for token, x in odds.items()) - mean * mean
-            slope, offset = self._weights[drafter, company]
+    def learn(self, confidences: Confidences, request_bias: RequestBias, truth: int) -> None:
+        accept_probs = self.accept_probs(confidences, request_bias)
+        drafter_set = frozenset(confidences)
+        for drafter, draft_tokens in confidences.items():
+            odds = _log_odds(draft_tokens)
+            expected = sum(accept_probs[token] for token in odds)
+            mean = sum(accept_probs[token] * x for token, x in odds.items())
+            spread = sum(accept_probs[token] * x * x for token, x in odds.items()) - mean * mean
+            slope, offset = self._weights[drafter, drafter_set]
             slope.step(odds.get(truth, 0.0) - mean, spread, 0.1, 3)
-            for weight in (offset, moods[drafter]):
+            for weight in (offset, request_bias[drafter]):
                 weight.step((truth in odds) - expected, expected * (1 - expected), -5, 4)
 
 
-def _log_odds(guesses: dict[int, float]) -> dict[int, float]:
+def _log_odds(draft_tokens: dict[int, float]) -> dict[int, float]:
     """Of each guess against the drafter being wrong altogether."""
-    doubt = max(1 - sum(guesses.values()), _LEAST_DOUBT)
-    return {token: math.log(max(c, 1e-4) / doubt) for token, c in guesses.items()}
+    doubt = max(1 - sum(draft_tokens.values()), _LEAST_DOUBT)
+    return {token: math.log(max(c, 1e-4) / doubt) for token, c in draft_tokens.items()}

@@ -15,7 +15,7 @@ T = TypeVar("T")
 _OUTLIER = 3  # a call counts for at most this many usual ones
 
 
-class Ratio:
+class DecayingRatio:
     """Of two sums, each of which forgets."""
 
     def __init__(self, prior: float, weight: float, memory: float) -> None:
@@ -33,7 +33,7 @@ class Timing:
     may have compiled kernels or loaded a library."""
 
     def __init__(self, memory: float) -> None:
-        self._mean = Ratio(0.0, 1e-9, memory)
+        self._mean = DecayingRatio(0.0, 1e-9, memory)
         self._last = 0.0
 
     @property
@@ -48,7 +48,7 @@ class Timing:
         return counted
 
 
-class Account:
+class DrafterStats:
     """Holds only what does not depend on any text, so all scopes share it."""
 
     def __init__(self, index: int, drafter: Drafter) -> None:
@@ -58,8 +58,10 @@ class Account:
         self._calling: Callable[[], Any] = nullcontext if ours else forks_allowed
         self.call_seconds = Timing(memory=12)
         self.read_seconds = Timing(memory=6)  # per token of backlog
-        self.credit = 0.0  # seconds that may be spent on finding out whether it pays again
-        self.rested = 0.0  # seconds of plain decoding since its last call
+        self.exploration_budget = (
+            0.0  # seconds that may be spent on finding out whether it pays again
+        )
+        self.idle_time = 0.0  # seconds of plain decoding since its last call
         self._serving: dict[Context, bool] = {}
         self._warned: set[str] = set()
 

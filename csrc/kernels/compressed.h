@@ -7,7 +7,7 @@
 #pragma once
 
 #ifdef FORERUN_BF16
-struct CodedBf16 {
+struct CompressedBf16 {
   static constexpr int kTable = 16;
   static constexpr int kExceptions = 5;
   static constexpr int kLines = kBlock * kPanel / 64;  // of low bytes; each makes two of Bf16's
@@ -165,8 +165,8 @@ struct CodedBf16 {
 };
 
 template <>
-constexpr bool kDecodes<CodedBf16> = true;
+constexpr bool kDecodes<CompressedBf16> = true;
 #else
 // Without the bf16 dot product a few rows are bound by arithmetic, and decoding would add to it.
-using CodedBf16 = Bf16;
+using CompressedBf16 = Bf16;
 #endif
