@@ -178,7 +178,7 @@ class Engine:
         if output.states and rows:
             states = {layer_id: of[rows] for layer_id, of in output.states.items()}
             self.planner.share(req, start, states)
-            req.request.watch(states)
+            req.request.watch(start, states)
 
     def _verify(
         self, req: RequestState, plan: VerifyTree, output: Output

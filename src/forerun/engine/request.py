@@ -35,8 +35,11 @@ class Request:
     prediction: list[int] = field(default_factory=list)
     grammar: Grammar | None = None
     forced: list[int] = field(default_factory=list)  # the reply's first tokens
-    hidden_state_layers: tuple[int, ...] = ()  # what `watch` needs of each pass's kept rows
-    watch: Callable[[Mapping[int, Floats]], None] = lambda states: None
+    hidden_state_layers: tuple[int, ...] = ()  # those that `watch` needs
+    # Gets the position of the first row that a pass committed, and those rows' hidden states.
+    # After a preemption, positions come again.
+    watch: Callable[[int, Mapping[int, Floats]], None] = lambda start, states: None
+    max_cached_tokens: int | None = None  # tokens from the prefix cache never reach `watch`
     processors: tuple[Processor, ...] = ()
     before_release: Callable[[KVSequence], None] = lambda sequence: None
     # Makes a rule for one reply, which is fed its text and says when it is over.
@@ -68,7 +71,7 @@ class RequestState:
         self.finish_reason: FinishReason | None = None
         self.submitted_at = 0.0
         self.prefill_passes = 0
-        self.accepted_by: Counter[str] = Counter()  # guesses, by their drafters' names
+        self.accepted_by: Counter[type] = Counter()  # draft tokens, by their drafters' classes
         self.plain_s = 0.0  # what decoding would have taken without drafts
         self.text = Detokenizer(
             request.tokenizer, options.stop, prompt if request.continues_prompt else []

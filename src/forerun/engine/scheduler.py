@@ -72,6 +72,8 @@ def _in_turn(waiting: list[RequestState]) -> list[RequestState]:
 
 def _open(req: RequestState, target: Target, reusable: int) -> None:
     context = req.context
+    if req.request.max_cached_tokens is not None:
+        reusable = min(reusable, req.request.max_cached_tokens)
     req.sequence = target.sequences.open(context.tokens[: req.to_prefill], context.scope, reusable)
     if not req.stats.tokens:
         req.stats.cached_tokens = len(req.sequence.tokens)

@@ -172,7 +172,7 @@ class Branching:
     def _by_entropy(self, starts: list[list[int]]) -> Reasoning:
         by_head: dict[int, Floats] = {}
 
-        def watch(index: int, states: Mapping[int, Floats]) -> None:
+        def watch(index: int, start: int, states: Mapping[int, Floats]) -> None:
             by_head[index] = states[ATTENTION][-1].astype(np.float64)
 
         self._probe(starts, [partial(watch, index) for index in range(len(starts))])

@@ -165,7 +165,7 @@ class RequestHandler(Response):
         read = sum(req.stats.prompt_tokens for req in firsts)
         written = sum(req.stats.tokens for req in reqs)
         offered = sum(len(req.request.prediction) for req in reqs)
-        accepted = min(offered, sum(req.accepted_by[PredictionDrafter.__name__] for req in reqs))
+        accepted = min(offered, sum(req.accepted_by[PredictionDrafter] for req in reqs))
         return {
             "prompt_tokens": read,
             "completion_tokens": written,

@@ -142,7 +142,7 @@ class Planner:
                 )
             if row != outcome.path[-1]:
                 req.accepted_by.update(
-                    self.all_drafter_stats[i].drafter.name
+                    type(self.all_drafter_stats[i].drafter)
                     for i in confidences
                     if token in confidences[i]
                 )
