@@ -22,14 +22,16 @@ void move_slot(const HeadCache& cache, int from, int to) {
 
 }  // namespace
 
-Cache::Cache(int layers, int heads, int head_dim, bool half)
+Cache::Cache(int layers, int heads, int head_dim, int window, bool half)
     : layers_(checked_dimension(layers)),
       heads_(checked_dimension(heads)),
       head_dim_(checked_dimension(head_dim)),
       padded_dim_(round_up(head_dim, kPanel)),
+      window_(window),
       half_(half),
       block_bytes_(size_t{kPageSlots} * padded_dim_ * (half ? 2 : 4)) {
   require(double(layers) * heads * head_dim <= kMaxDimension, "a position's cache is too large");
+  require(window >= 0, "a window is negative");
 }
 
 int Cache::allocate() {
@@ -64,10 +66,10 @@ void Cache::fill(int page, uint8_t byte) {
 
 void Cache::move_slots(std::span<const int> pages, std::span<const int> from, int to) {
   const auto guard = lock();
-  const std::vector<uint8_t*> table = addresses(pages);
+  const std::vector<uint8_t*> table = addresses(pages, to);
   const size_t slots = pages.size() * kPageSlots;
   require(to >= 0 && to + from.size() <= slots, "a slot is out of range");
-  for (int slot : from) require(slot >= 0 && size_t(slot) < slots, "a slot is out of range");
+  for (int slot : from) require(slot >= to && size_t(slot) < slots, "a slot is out of range");
   const auto move = half_ ? move_slot<uint16_t> : move_slot<float>;
   for (int layer = 0; layer < layers_; ++layer) {
     for (int index = 0; index < heads_; ++index) {
@@ -82,11 +84,14 @@ uint8_t* Cache::address(int page) const {
   return pages_[page].data();
 }
 
-std::vector<uint8_t*> Cache::addresses(std::span<const int> pages) const {
+std::vector<uint8_t*> Cache::addresses(std::span<const int> pages, int first_slot) const {
   require(pages.size() <= kMaxDimension / kPageSlots, "a sequence is too long");
   std::vector<uint8_t*> table;
   table.reserve(pages.size());
-  for (int page : pages) table.push_back(address(page));
+  for (int page : pages) {
+    const bool unused = int(table.size()) < first_slot / kPageSlots;
+    table.push_back(unused ? nullptr : address(page));
+  }
   return table;
 }
 

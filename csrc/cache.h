@@ -1,4 +1,5 @@
-// The memory of a paged KV cache. Which sequence owns which page is Python's business.
+// The memory of a paged KV cache, for a group of layers that have the same shape and window.
+// Python decides which sequence holds which page.
 #pragma once
 
 #include <mutex>
@@ -13,11 +14,13 @@ namespace forerun {
 // A page holds kPageSlots positions as [layer][head][keys, values].
 class Cache {
  public:
-  Cache(int layers, int heads, int head_dim, bool half);
+  // A window of 0 is full attention.
+  Cache(int layers, int heads, int head_dim, int window, bool half);
 
   int layers() const { return layers_; }
   int heads() const { return heads_; }
   int head_dim() const { return head_dim_; }
+  int window() const { return window_; }
   int padded_dim() const { return padded_dim_; }
   size_t page_bytes() const { return 2 * block_bytes_ * heads_ * layers_; }
 
@@ -31,13 +34,14 @@ class Cache {
 
   // A pass holds this lock while it uses the two functions below.
   std::unique_lock<std::mutex> lock() { return std::unique_lock(mutex_); }
-  std::vector<uint8_t*> addresses(std::span<const int> pages) const;
+  // Pages that lie before `first_slot` may have been freed, so their addresses are null.
+  std::vector<uint8_t*> addresses(std::span<const int> pages, int first_slot) const;
   HeadCache head(uint8_t* const* pages, int layer, int head) const;
 
  private:
   uint8_t* address(int page) const;
 
-  int layers_, heads_, head_dim_, padded_dim_;
+  int layers_, heads_, head_dim_, padded_dim_, window_;
   bool half_;
   size_t block_bytes_;  // one head's keys, or its values
   std::mutex mutex_;

@@ -11,7 +11,7 @@
 namespace forerun {
 namespace {
 
-// A product runs in slabs of inputs, so that a slab's prepared rows, the group in use and the group
+// A matmul runs in slabs of inputs, so that a slab's prepared rows, the group in use and the group
 // being prefetched fit a second-level cache together. Sums resume exactly from slab to slab.
 size_t slab_bytes([[maybe_unused]] int rows) {
   constexpr long kMost = 256 << 10;

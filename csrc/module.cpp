@@ -22,9 +22,9 @@ namespace {
 
 template <class T, size_t Dimensions>
 using In = nb::ndarray<const T, nb::ndim<Dimensions>, nb::c_contig, nb::device::cpu>;
-using Values = std::optional<In<float, 1>>;
 using Unlocked = nb::call_guard<nb::gil_scoped_release>;
-using SegmentTuple = std::tuple<std::vector<int>, int, std::vector<int>, std::vector<int>, int>;
+using SegmentTuple =
+    std::tuple<std::vector<std::vector<int>>, int, std::vector<int>, std::vector<int>, int>;
 
 constexpr int kMaxTopK = 1024;  // an insertion sort is the wrong tool for more
 
@@ -52,10 +52,15 @@ const auto* aligned_data(const Array& array) {
 
 int dimension(size_t n) { return checked_dimension(int(std::min<size_t>(n, kMaxDimension + 1))); }
 
-std::vector<float> to_vector(const Values& values) {
-  if (!values) return {};
-  const float* data = aligned_data(*values);
-  return {data, data + values->size()};
+void add(Program& program, const std::string& name, View out, std::vector<View> operands,
+         std::vector<float> numbers, const std::vector<In<float, 1>>& vectors,
+         std::shared_ptr<Matrix> matrix) {
+  Arguments arguments{out, std::move(operands), std::move(numbers), {}, std::move(matrix)};
+  for (const auto& vector : vectors) {
+    const float* data = aligned_data(vector);
+    arguments.vectors.emplace_back(data, data + vector.size());
+  }
+  program.add(name, arguments);
 }
 
 // numpy has no bf16, so those values arrive as uint16.
@@ -74,8 +79,9 @@ bool fill(Matrix& matrix, int first, nb::ndarray<nb::ro, nb::ndim<2>, nb::device
 auto run(Program& program, std::vector<SegmentTuple> tuples, std::vector<In<float, 2>> arrays,
          std::optional<nb::list> clamped) {
   std::vector<Segment> segments;
-  for (auto& [pages, kept, parents, tokens, num_logits] : tuples) {
-    segments.push_back({std::move(pages), kept, std::move(parents), std::move(tokens), num_logits});
+  for (auto& [pages, committed, parents, tokens, num_logits] : tuples) {
+    segments.push_back(
+        {std::move(pages), committed, std::move(parents), std::move(tokens), num_logits});
   }
   std::vector<InputTable> inputs;
   for (const auto& a : arrays) inputs.push_back({aligned_data(a), a.shape(0), a.shape(1)});
@@ -112,8 +118,8 @@ void bind_storage(nb::module_& m) {
       .def("fill", fill);
 
   nb::class_<Cache>(m, "Cache")
-      .def(nb::new_([](int layers, int heads, int head_dim, bool half) {
-        return std::make_shared<Cache>(layers, heads, head_dim, half);
+      .def(nb::new_([](int layers, int heads, int head_dim, int window, bool half) {
+        return std::make_shared<Cache>(layers, heads, head_dim, window, half);
       }))
       .def_prop_ro("page_bytes", &Cache::page_bytes)
       .def("allocate", &Cache::allocate)
@@ -126,12 +132,6 @@ void bind_storage(nb::module_& m) {
 }
 
 void bind_program(nb::module_& m) {
-  nb::enum_<Activation>(m, "Activation")
-      .value("silu", Activation::silu)
-      .value("gelu", Activation::gelu)
-      .value("gelu_tanh", Activation::gelu_tanh)
-      .value("relu", Activation::relu);
-
   nb::class_<ThreadPool>(m, "ThreadPool")
       .def(nb::new_([](int threads) { return std::make_shared<ThreadPool>(threads); }))
       .def_prop_ro("size", &ThreadPool::size);
@@ -139,34 +139,15 @@ void bind_program(nb::module_& m) {
   nb::class_<View>(m, "View").def(nb::init<int, int, int>());
 
   nb::class_<Program>(m, "Program")
-      .def(nb::new_([](const std::string& kernels, std::shared_ptr<ThreadPool> pool,
-                       std::shared_ptr<Cache> cache) {
-        return std::make_shared<Program>(kernels_named(kernels), pool, cache);
-      }))
+      .def(
+          nb::new_([](const std::string& kernels, std::shared_ptr<ThreadPool> pool, Caches caches) {
+            return std::make_shared<Program>(kernels_named(kernels), pool, caches);
+          }))
       .def_prop_ro("attention_seconds", &Program::attention_seconds)
       .def("add_register", &Program::add_register)
-      .def("add_rope", &Program::add_rope)
-      .def("input", &Program::input)
-      .def("embed", &Program::embed)
-      .def(
-          "linear",
-          [](Program& program, View out, View x, std::shared_ptr<Matrix> matrix, Values bias) {
-            program.linear(out, x, matrix, to_vector(bias));
-          },
-          nb::arg(), nb::arg(), nb::arg(), nb::arg().none())
-      .def(
-          "norm",
-          [](Program& program, View out, View x, int group, Values weight, Values bias,
-             float epsilon, bool center) {
-            program.norm(out, x, group, to_vector(weight), to_vector(bias), epsilon, center);
-          },
-          nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg().none(), nb::arg(), nb::arg())
-      .def("rotate", &Program::rotate)
-      .def("attend", &Program::attend)
-      .def("activate", &Program::activate, nb::arg(), nb::arg(), nb::arg(), nb::arg().none())
-      .def("add", &Program::add)
-      .def("copy", &Program::copy)
-      .def("output", &Program::output)
+      .def("add", add, nb::arg(), nb::arg(), nb::arg("operands") = nb::tuple(),
+           nb::arg("numbers") = nb::tuple(), nb::arg("vectors") = nb::tuple(),
+           nb::arg("matrix") = nb::none())
       .def("run", run, nb::arg(), nb::arg(), nb::arg("clamped") = nb::none());
 }
 

@@ -6,7 +6,7 @@
 
 namespace forerun {
 
-Pass::Pass(const std::vector<Segment>& segments, const Cache& cache) {
+Pass::Pass(const std::vector<Segment>& segments, const Caches& caches) {
   for (const Segment& segment : segments) {
     const std::vector<int>& parents = segment.parents;
     require(parents.size() <= kMaxRows && rows.size() + segment.tokens.size() <= kMaxRows,
@@ -14,12 +14,19 @@ Pass::Pass(const std::vector<Segment>& segments, const Cache& cache) {
     const int pending = int(parents.size()), fresh = int(segment.tokens.size());
     require(fresh >= 1 && fresh <= pending, "each new row needs a parent");
     require(segment.num_logits >= 0 && segment.num_logits <= fresh,
-            "more rows are wanted than given");
-    require(segment.kept >= 0 && segment.kept + parents.size() <= segment.pages.size() * kPageSlots,
-            "the rows do not fit their pages");
-    sequences.push_back({cache.addresses(segment.pages), int(rows.size()), fresh,
-                         int(logit_rows.size()), segment.num_logits});
-    most_pages = std::max(most_pages, int(segment.pages.size()));
+            "more rows need logits than are given");
+    require(segment.committed >= 0 && segment.committed <= kMaxDimension, "a sequence is too long");
+    require(segment.page_tables.size() == caches.size(), "each cache needs a page table");
+    sequences.push_back({{}, int(rows.size()), fresh, int(logit_rows.size()), segment.num_logits});
+    for (size_t i = 0; i < caches.size(); ++i) {
+      const std::vector<int>& table = segment.page_tables[i];
+      require(segment.committed + parents.size() <= table.size() * kPageSlots,
+              "the rows do not fit their pages");
+      const int window = caches[i]->window();
+      const int first_seen = window ? std::max(0, segment.committed + 1 - window) : 0;
+      sequences.back().pages.push_back(caches[i]->addresses(table, first_seen));
+      most_pages = std::max(most_pages, int(table.size()));
+    }
 
     // The pending rows that form a chain from the start lie in the slots of their positions.
     int chain = 0;
@@ -30,11 +37,11 @@ Pass::Pass(const std::vector<Segment>& segments, const Cache& cache) {
     for (int i = pending - fresh; i < pending; ++i) {
       const size_t start = branches.size();
       int node = i;
-      for (; node >= chain; node = parents[node]) branches.push_back(segment.kept + node);
+      for (; node >= chain; node = parents[node]) branches.push_back(segment.committed + node);
       std::reverse(branches.begin() + start, branches.end());
-      const int prefix_len = segment.kept + node + 1;
+      const int prefix_len = segment.committed + node + 1;
       if (i >= pending - segment.num_logits) logit_rows.push_back(int(rows.size()));
-      rows.push_back({segment.tokens[i - (pending - fresh)], segment.kept + i,
+      rows.push_back({segment.tokens[i - (pending - fresh)], segment.committed + i,
                       prefix_len + int(branches.size() - start) - 1, prefix_len, start});
     }
   }

@@ -1,6 +1,7 @@
 // The rows of one pass, checked, with each row's place in its sequence's tree worked out.
 #pragma once
 
+#include <memory>
 #include <vector>
 
 #include "cache.h"
@@ -9,15 +10,17 @@ namespace forerun {
 
 constexpr int kMaxRows = 1 << 14;
 
-// One sequence's share of a pass. The sequence has `kept` settled positions, followed by a tree of
+// One sequence's share of a pass. The sequence has `committed` positions, followed by a tree of
 // pending rows, one per slot, of which the last tokens.size() are new.
 struct Segment {
-  std::vector<int> pages;
-  int kept;
-  std::vector<int> parents;  // of every pending row; -1 continues the kept positions
+  std::vector<std::vector<int>> page_tables;  // one for each cache
+  int committed;
+  std::vector<int> parents;  // of every pending row; -1 continues the committed positions
   std::vector<int> tokens;
-  int num_logits;  // how many of the last rows need outputs
+  int num_logits;  // how many of the last rows need logits
 };
+
+using Caches = std::vector<std::shared_ptr<Cache>>;
 
 struct Pass {
   struct Row {
@@ -29,14 +32,14 @@ struct Pass {
   };
 
   struct Sequence {
-    std::vector<uint8_t*> pages;
+    std::vector<std::vector<uint8_t*>> pages;  // by cache
     int first_row;
     int rows;
     int first_logit_row;  // an index into `logit_rows`
     int num_logits;
   };
 
-  Pass(const std::vector<Segment>& segments, const Cache& cache);
+  Pass(const std::vector<Segment>& segments, const Caches& caches);
 
   std::vector<Row> rows;
   std::vector<Sequence> sequences;

@@ -1,4 +1,4 @@
-// A network as a list of operations on registers: described once from Python, replayed per pass.
+// A model as a list of operations on registers, described once from Python and run for each pass.
 // Each operation is checked when it is added and each pass before it starts, so no argument can
 // make a kernel leave its memory.
 #pragma once
@@ -8,11 +8,13 @@
 #include <memory>
 #include <mutex>
 #include <set>
+#include <string_view>
 #include <vector>
 
 #include "cache.h"
 #include "matrix.h"
 #include "pass.h"
+#include "support.h"
 
 namespace forerun {
 
@@ -36,30 +38,23 @@ struct InputTable {
   size_t width;
 };
 
+// What an operation is given. operations.cpp says which arguments each one takes.
+struct Arguments {
+  View out;
+  std::vector<View> operands = {};
+  std::vector<float> numbers = {};
+  std::vector<std::vector<float>> vectors = {};
+  std::shared_ptr<Matrix> matrix = {};
+};
+
 class Program {
  public:
-  Program(const Kernels& kernels, std::shared_ptr<ThreadPool> pool, std::shared_ptr<Cache> cache);
+  Program(const Kernels& kernels, std::shared_ptr<ThreadPool> pool, Caches caches);
 
-  // A register has a row for every row of the pass, or only for the wanted ones.
+  // A register has a row for every row of the pass, or only for those that need logits.
   int add_register(int width, bool logit_rows_only);
-  // The angle of pair i is position * frequencies[i]; sines and cosines are scaled.
-  int add_rope(std::vector<float> frequencies, float scale);
-
-  void input(View out);
-  void embed(View out, std::shared_ptr<Matrix> table, bool by_position);
-  void linear(View out, View x, std::shared_ptr<Matrix> matrix, std::vector<float> bias);
-  // Normalises each run of `group` columns by itself. Weight and bias may be empty.
-  void norm(View out, View x, int group, std::vector<float> weight, std::vector<float> bias,
-            float epsilon, bool center);
-  void rotate(View out, View x, int rotation);
-  // Stores every row's key and value. A window of 0 is no window. If `out` has a further column
-  // per head, that gets the entropy of the head's attention.
-  void attend(View out, View query, View key, View value, int layer, int window, float scale);
-  void activate(View out, View x, Activation kind, const View* gate);
-  void add(View out, View x, View y, float scale);
-  // From all rows to the wanted ones, if the registers differ in that.
-  void copy(View out, View x);
-  void output(View x);
+  // Appends the operation of this name: one of those in operations.cpp, or a row kernel.
+  void add(std::string_view name, const Arguments& arguments);
 
   // `clamped` gets the rows whose keys or values were too large for the cache.
   std::vector<Table> run(const std::vector<Segment>& segments,
@@ -91,19 +86,38 @@ class Program {
 
   using Operation = std::function<void(Run&)>;
 
-  void check(View view) const;
-  void check_alike(View a, View b) const;
+  Operation input(const Arguments&);
+  Operation output(const Arguments&);
+  Operation embed(const Arguments&);
+  Operation linear(const Arguments&);
+  Operation rope(const Arguments&);
+  Operation attend(const Arguments&);
+  Operation copy(const Arguments&);
+  Operation row_wise(const RowKernel&, const Arguments&);
+  void run_attention(const Pass& pass, View out, View query, int group, int layer, float scale);
+
+  const RowKernel& row_kernel(std::string_view name) const;
+  bool alike(View a, View b) const;
   bool logit_rows_only(View view) const { return registers_[view.reg].logit_rows_only; }
   Rows rows(View view) const;
   int count(View view, const Pass& pass) const;
   const Pass::Row& row_of(View view, const Pass& pass, int index) const;
+
   template <class Body>
-  void for_each_row(View view, const Pass& pass, const Body& body);
-  void run_attention(const Pass& pass, View out, View query, int layer, int window, float scale);
+  void for_each_row(View view, const Pass& pass, const Body& body) {
+    const int n = count(view, pass);
+    if (int64_t{n} * view.width >= kParallelValues) {
+      pool_->run(n, [&](int row, int) { body(row); });
+    } else {
+      for (int row = 0; row < n; ++row) body(row);
+    }
+  }
 
   const Kernels& kernels_;
   std::shared_ptr<ThreadPool> pool_;
-  std::shared_ptr<Cache> cache_;  // its lock guards the program too
+  Caches caches_;
+  std::vector<Cache*> lock_order_;  // by address, since programs share caches
+  std::mutex mutex_;
   std::vector<Register> registers_;
   std::vector<Rope> ropes_;
   std::vector<Operation> operations_;

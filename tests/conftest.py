@@ -9,6 +9,7 @@ from support import GPT2, SMOL, FreeRows, save_tiny
 
 from forerun.api.loading import load_target
 from forerun.cli import main
+from forerun.engine.drafter_runner import DrafterRunner
 from forerun.engine.planner.planner import Planner
 
 settings.register_profile(
@@ -43,6 +44,23 @@ def gpt2():
 @pytest.fixture(scope="session")
 def smol():
     return load_target(SMOL)
+
+
+@pytest.fixture(autouse=True)
+def drafter_errors_fail(request, monkeypatch):
+    """The engine goes on without a drafter that raises, and the text stays right, so a test would
+    pass with a broken one. Tests of that fallback have the mark `drafter_fallback`."""
+    errors = []
+
+    def fail(runner, index, contexts, error):
+        errors.append(error)
+        raise error
+
+    if not request.node.get_closest_marker("drafter_fallback"):
+        monkeypatch.setattr(DrafterRunner, "_fall_back", fail)
+    yield
+    if errors:  # the request may have been over already, with nobody left to tell
+        raise errors[0]
 
 
 @pytest.fixture

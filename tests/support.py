@@ -18,8 +18,7 @@ from forerun.engine.drafter import Drafter
 from forerun.engine.loop import Engine
 from forerun.engine.planner.cost_model import MAX_ROWS
 from forerun.engine.planner.planner import Planner
-from forerun.engine.target import Target
-from forerun.jury.target import Jury
+from forerun.engine.request import RequestState
 
 ROOT = Path(__file__).resolve().parents[1]
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -28,7 +27,7 @@ DISTILGPT2 = "distilbert/distilgpt2"
 VOCABULARY = 101
 
 # No size is a multiple of a tile, so every kernel has a tail.
-_SIZES = {
+SIZES = {
     "vocab_size": VOCABULARY,
     "hidden_size": 72,
     "intermediate_size": 100,
@@ -42,18 +41,28 @@ _SIZES = {
 }
 
 
+# Two sliding layers, a full one, and another sliding one.
+GEMMA = {"num_hidden_layers": 4, "sliding_window_pattern": 3, "sliding_window": 16}
+GEMMA |= {"head_dim": 20, "query_pre_attn_scalar": 9, "max_position_embeddings": 2048}
+
+
 def tiny_model(family="llama", seed=0, **settings):
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM
 
-    sizes = dict(_SIZES)
+    sizes = dict(SIZES)
     if family == "gpt2":
         del sizes["intermediate_size"], sizes["num_key_value_heads"]
     torch.manual_seed(seed)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **sizes | settings))
+    return randomised(
+        AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **sizes | settings))
+    )
+
+
+def randomised(model):
     # transformers starts biases at 0 and norms at 1, which would hide a missing one.
     for name, weight in model.requires_grad_(False).named_parameters():
-        is_gain = weight.ndim == 1 and "bias" not in name
+        is_gain = weight.ndim == 1 and "bias" not in name and weight.any()  # Gemma's add the 1
         weight.normal_(float(is_gain), 0.15)
     return model.eval()
 
@@ -135,6 +144,10 @@ def eventually(condition):
         time.sleep(0.002)
 
 
+def held_pages(model):
+    return sum(len(pool.holders) for pool in model.pools)
+
+
 def logits_of(model, tokens):
     sequence = model.new_sequence()
     logits = model.forward([ForwardInput.chain(sequence, tokens, len(tokens))])[0].logits
@@ -147,7 +160,8 @@ def random_ids(count, seed=0, below=VOCABULARY):
 
 
 class FreeRows:
-    """Costs under which up to `rows` rows are free, so the planner takes every guess it can."""
+    """Costs under which up to `rows` rows are free, so the planner takes every draft token it
+    can."""
 
     def __init__(self, rows=MAX_ROWS):
         self._curve = [1.0 + 10 * max(0, n - rows) for n in range(MAX_ROWS + 1)]
@@ -165,10 +179,7 @@ class FreeRows:
 def eager(loaded, *drafters, chain=None, rows=MAX_ROWS, cache_bytes=math.inf):
     """An engine to which drafting costs nothing."""
     planner = Planner(loaded.model, drafters, chain, FreeRows(rows), clock=lambda: 0.0)
-    target = (
-        Jury(loaded.model, loaded.members, loaded.rule) if loaded.members else Target(loaded.model)
-    )
-    engine = Engine(target, planner, cache_bytes)
+    engine = Engine(loaded.target, planner, cache_bytes)
     return LLM(Service(engine, loaded.tokenizer, loaded.generation_config), "")
 
 
@@ -177,8 +188,23 @@ def engine_of(llm):
     return service_of(llm).engine
 
 
+def run_together(llm, prompts, after_step=lambda engine: None, **options):
+    """Submits all prompts at once, steps the engine on this thread, and returns the replies."""
+    engine, service = engine_of(llm), service_of(llm)
+    reqs = [
+        RequestState(service.request(p, options), lambda event: None, llm.context_length)
+        for p in prompts
+    ]
+    for req in reqs:
+        engine.submit(req)
+    while engine.requests:
+        engine.step()
+        after_step(engine)
+    return [req.reply(engine.target) for req in reqs]
+
+
 class Oracle(Drafter):
-    """Knows the replies. At each depth it offers `width` guesses, and with probability `right` the
+    """Knows the replies. At each depth it offers `width` tokens, and with probability `right` the
     true token is among them, at any rank."""
 
     def __init__(self, replies, right=1.0, width=1, depth=4, seed=0, below=VOCABULARY):

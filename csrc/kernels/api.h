@@ -20,8 +20,6 @@ constexpr int kMaxQueries = 48;  // queries that share one read of a head's keys
 enum class Format { f32, f16, bf16, compressed_bf16, int8, int4 };
 constexpr int kFormatCount = 6;
 
-enum class Activation { silu, gelu, gelu_tanh, relu };
-
 // One group of outputs times a run of input blocks, for all rows.
 struct Matmul {
   const uint8_t* weights;  // the first block of the group's first panel
@@ -48,7 +46,7 @@ struct FormatKernels {
 };
 
 // One KV head of one layer of one sequence. Within a page, keys are [dimension][slot] and values
-// are [slot][dimension], so that in both products each lane is an output of its own.
+// are [slot][dimension], so that in both matmuls each lane is an output of its own.
 struct HeadCache {
   uint8_t* const* pages;
   size_t key_offset;
@@ -79,18 +77,31 @@ struct AttentionTask {
   size_t score_stride;  // at least the sequence's slots, in whole pages
 };
 
+constexpr int kMaxRowArguments = 3;
+
+// One row of a row-wise operation. Operands and vectors that were not given are null.
+struct Row {
+  float* out;
+  int width;
+  const float* operands[kMaxRowArguments];
+  const float* vectors[kMaxRowArguments];  // the operation's weights
+  const float* numbers;
+};
+
+// A row-wise operation, with the least number of each kind of argument that it needs. If it is
+// given vectors, it runs on each run of columns of their length by itself.
+struct RowKernel {
+  const char* name;
+  void (*run)(const Row&);
+  size_t operands, vectors, numbers;
+};
+
 struct Kernels {
   FormatKernels formats[kFormatCount];
   // False if a value was too large for the cache's type.
   bool (*store_slot)(const HeadCache&, int slot, const float* key, const float* value);
   void (*attend)(const AttentionTask&);
-  // weight and bias may be null. `center` makes it LayerNorm instead of RMSNorm.
-  void (*norm)(const float* x, float* out, int width, const float* weight, const float* bias,
-               float epsilon, bool center);
-  // out = activation(x) * gate; gate may be null.
-  void (*activate)(Activation, const float* x, const float* gate, float* out, int width);
-  // out = x + scale * y
-  void (*add)(const float* x, const float* y, float scale, float* out, int width);
+  const RowKernel* row_kernels;  // the last has no name
   // Rotates dimension i with dimension half + i.
   void (*rotate)(const float* x, const float* cos, const float* sin, float* out, int half);
   // The k largest in falling order, the lowest index first among equals. NaN counts as -infinity.

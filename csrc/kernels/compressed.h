@@ -2,7 +2,7 @@
 //
 // A weight's high byte is its sign and most of its exponent, and a block's 512 weights have only
 // about 12 different ones. So each is stored as a 4-bit index into the block's table of 16, and the
-// rarest of any more as exceptions. Products rebuild the weights in registers, on ports that the
+// rarest of any more as exceptions. Matmuls rebuild the weights in registers, on ports that the
 // dot products leave idle, and give the same bits as Bf16.
 #pragma once
 

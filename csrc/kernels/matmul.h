@@ -1,4 +1,4 @@
-// Matrix products: cuts a group of panels into register tiles, for any format.
+// The matmul, which cuts a group of panels into register tiles, for any format.
 //
 // A tile holds R rows by as many panels as the registers allow. Further row tiles find the group in
 // the cache, so the weights cross the memory bus once. Prefetching keeps the bus busy while the

@@ -1,8 +1,12 @@
-// Everything that works on one row at a time.
+// The kernels that work on one row at a time.
 #pragma once
 
-void norm(const float* x, float* out, int width, const float* weight, const float* bias,
-          float epsilon, bool center) {
+// LayerNorm if it centres, and else RMSNorm. The bias is optional.
+template <bool center>
+void norm(const Row& row) {
+  const float *x = row.operands[0], *weight = row.vectors[0], *bias = row.vectors[1];
+  const float epsilon = row.numbers[0];
+  const int width = row.width;
   float mean = 0;
   if (center) {
     Floats total{};
@@ -17,9 +21,9 @@ void norm(const float* x, float* out, int width, const float* weight, const floa
   const float inverse = 1 / __builtin_sqrtf(sum_lanes(squares) / float(width) + epsilon);
   for (int i = 0; i < width; i += kLanes) {
     Floats y = (load_up_to(x + i, width - i) - mean) * inverse;
-    if (weight) y *= load_up_to(weight + i, width - i);
+    y *= load_up_to(weight + i, width - i);
     if (bias) y += load_up_to(bias + i, width - i);
-    store_up_to(out + i, width - i, y);
+    store_up_to(row.out + i, width - i, y);
   }
 }
 
@@ -36,34 +40,55 @@ INLINE Floats gelu(Floats x) {
   return x * (x < 0.0f ? tail : 1.0f - tail);
 }
 
-INLINE Floats activated(Activation kind, Floats x) {
-  switch (kind) {
-    case Activation::silu:
-      return times_sigmoid(x, x);
-    case Activation::gelu:
-      return gelu(x);
-    case Activation::gelu_tanh:
-      return times_sigmoid(x, 1.595769122f * fma(0.044715f * x, x * x, x));
-    case Activation::relu:
-      break;
-  }
-  return max(x, Floats{});
+INLINE Floats gelu_tanh(Floats x) {
+  return times_sigmoid(x, 1.595769122f * fma(0.044715f * x, x * x, x));
 }
 
-void activate(Activation kind, const float* x, const float* gate, float* out, int width) {
-  for (int i = 0; i < width; i += kLanes) {
-    Floats y = activated(kind, load_up_to(x + i, width - i));
+INLINE Floats silu(Floats x) { return times_sigmoid(x, x); }
+
+INLINE Floats relu(Floats x) { return max(x, Floats{}); }
+
+// out = activation(x) * gate. The gate is optional.
+template <Floats (*activation)(Floats)>
+void activate(const Row& row) {
+  const float *x = row.operands[0], *gate = row.operands[1];
+  for (int i = 0, width = row.width; i < width; i += kLanes) {
+    Floats y = activation(load_up_to(x + i, width - i));
     if (gate) y *= load_up_to(gate + i, width - i);
-    store_up_to(out + i, width - i, y);
+    store_up_to(row.out + i, width - i, y);
   }
 }
 
-void add(const float* x, const float* y, float scale, float* out, int width) {
-  for (int i = 0; i < width; i += kLanes) {
+// out = x + factor * y
+void add(const Row& row) {
+  const float *x = row.operands[0], *y = row.operands[1];
+  const Floats factor = splat(row.numbers[0]);
+  for (int i = 0, width = row.width; i < width; i += kLanes) {
     const int left = width - i;
-    store_up_to(out + i, left, fma(load_up_to(y + i, left), splat(scale), load_up_to(x + i, left)));
+    store_up_to(row.out + i, left, fma(load_up_to(y + i, left), factor, load_up_to(x + i, left)));
   }
 }
+
+// out = factor * x
+void scale(const Row& row) {
+  for (int i = 0, width = row.width; i < width; i += kLanes) {
+    store_up_to(row.out + i, width - i,
+                load_up_to(row.operands[0] + i, width - i) * row.numbers[0]);
+  }
+}
+
+// Each has a class in models/operations.py.
+constexpr RowKernel kRowKernels[] = {
+    {"rms_norm", norm<false>, 1, 1, 1},
+    {"layer_norm", norm<true>, 1, 1, 1},
+    {"silu", activate<silu>, 1, 0, 0},
+    {"gelu", activate<gelu>, 1, 0, 0},
+    {"gelu_tanh", activate<gelu_tanh>, 1, 0, 0},
+    {"relu", activate<relu>, 1, 0, 0},
+    {"add", add, 2, 0, 1},
+    {"scale", scale, 1, 0, 1},
+    {},
+};
 
 void rotate(const float* x, const float* cos, const float* sin, float* out, int half) {
   for (int i = 0; i < half; i += kLanes) {

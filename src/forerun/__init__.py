@@ -8,8 +8,9 @@ if TYPE_CHECKING:
     from forerun.api.loading import load
     from forerun.bench.estimates import Estimate, estimate
     from forerun.common.errors import ForerunError
+    from forerun.engine.context import Context
     from forerun.engine.draft import Draft
-    from forerun.engine.drafter import Context, Drafter, Outcome
+    from forerun.engine.drafter import Drafter, Outcome
     from forerun.engine.events import Event, Reply, Stats
     from forerun.reasoning.scoring import Reasoning
 

@@ -9,6 +9,7 @@ from support import ROOT, eager
 
 import forerun
 import forerun.hf
+from forerun.api.llm import service_of
 from forerun.bench.bench import Report, Result
 from forerun.cli import app
 from forerun.engine.events import JuryTrace, Logprob, Pass
@@ -48,7 +49,13 @@ def python(llm):
             yield from members(value) if isinstance(value, type) else signature(full, value)
     for kind in (Logprob, Pass, JuryTrace, Branch, Report, Result):
         yield from members(kind)
-    for made in (llm, forerun.Draft(*[None] * 6), forerun.hf.assisted()):
+    for made in (
+        llm,
+        forerun.Draft(
+            service_of(llm).request_state(service_of(llm).request([1], {}), print), None, 1, 1
+        ),
+        forerun.hf.assisted(),
+    ):
         yield from (f"{type(made).__name__}.{name}" for name in vars(made) if name[0] != "_")
     yield from (f"request option {field.name}" for field in dataclasses.fields(Options))
     yield from (f"reason option {field.name}" for field in dataclasses.fields(Method))

@@ -125,5 +125,5 @@ def test_the_back_ends_sample_the_same_tokens(folder, device):
         assert reply.token_ids == native.generate(PROMPT, seed=seed, max_tokens=40).token_ids
         assert min(reply.stats.accepted, reply.stats.rejected) > 0
     assert reply.stats.cached_tokens == len(PROMPT) - 1
-    engine_of(llm).target.sequences.clear()
+    engine_of(llm).cache.clear()
     assert not target.model.slots.holders.any()

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import logits_of, random_ids, save_tiny, slow
+from support import held_pages, logits_of, random_ids, save_tiny, slow
 
 from forerun import _native
 from forerun.api.loading import load_target
@@ -16,6 +16,7 @@ FAMILIES = {
     "llama": {"intermediate_size": 1100},  # long prompts cut this into slabs
     "mistral": {"sliding_window": 16},
     "qwen3": {"head_dim": 80},
+    "gemma3_text": {"head_dim": 16, "sliding_window": 9, "sliding_window_pattern": 2},
     "gpt2": {},
 }
 
@@ -41,15 +42,15 @@ def path_to(row, parents):
     return [*path_to(parents[row], parents), row] if row >= 0 else []
 
 
-def poison_new_pages(model):
-    take = model.pages.take
+def poison_new_pages(pool):
+    take = pool.take
 
     def take_poisoned():
         page = take()
-        model.pages.cache.fill(page, 0xFF)
+        pool.cache.fill(page, 0xFF)
         return page
 
-    model.pages.take = take_poisoned
+    pool.take = take_poisoned
 
 
 def decoded(model, tokens):
@@ -77,8 +78,8 @@ def test_any_pass_equals_plain_decoding(folders, kernels, weights, monkeypatch):
         for family, folder in folders.items()
     }
     for _, *others in models.values():
-        for model in others:
-            poison_new_pages(model)
+        for pool in (pool for model in others for pool in model.pools):
+            poison_new_pages(pool)
     seen = Counter()
 
     @settings(max_examples=16)
@@ -114,7 +115,7 @@ def test_any_pass_equals_plain_decoding(folders, kernels, weights, monkeypatch):
                 assert np.isfinite(result.logits).all()
                 assert result.logits.tobytes() == decoded(plain, one.tokens + one.pending).tobytes()
                 one.release()
-        assert not model.pages.holders
+        assert not held_pages(model)
 
     check()
     assert min(seen[kind] for kind in ("accepted", "rejected", "later child")) > 0

@@ -52,7 +52,7 @@ def expected_of(folder):
 
 
 def drafter_of(target, folder, weights="f32"):
-    return engine_of(target.with_draft(folder, weights)).planner.all_drafter_stats[-1].drafter
+    return engine_of(target.with_draft(folder, weights)).drafters.all[-1]
 
 
 @pytest.mark.parametrize("name", HEADS)

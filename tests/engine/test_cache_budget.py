@@ -2,7 +2,7 @@
 
 import pytest
 from serving import serving
-from support import eager, engine_of, random_ids, shared_data
+from support import eager, engine_of, held_pages, random_ids, run_together, save_tiny, shared_data
 
 import forerun
 from forerun.api.llm import service_of
@@ -16,19 +16,19 @@ RECORDS = [{"prompt": random_ids(20 + 9 * i, seed=i), "seed": i} for i in range(
 
 
 @pytest.fixture
-def evictions(monkeypatch):
-    seen, evict = [], Engine._preempt
+def preemptions(monkeypatch):
+    seen, preempt = [], Engine._preempt
 
     def record(engine, req):
         seen.extend([req] if req in engine.requests and req.stats.tokens else [])
-        evict(engine, req)
+        preempt(engine, req)
 
     monkeypatch.setattr(Engine, "_preempt", record)
     return seen
 
 
 @pytest.mark.parametrize("accept", ["exact", "typical"])
-def test_preempted_requests_go_on_as_they_would_have(tiny, evictions, caplog, accept):
+def test_preempted_requests_go_on_as_they_would_have(tiny, preemptions, accept):
     def replies(**budget):
         llm = eager(
             tiny, RecycleDrafter(), LookupDrafter(), ModelDrafter(tiny.model), rows=24, **budget
@@ -37,14 +37,13 @@ def test_preempted_requests_go_on_as_they_would_have(tiny, evictions, caplog, ac
         return [(reply.token_ids, reply.logprobs) for reply in replies]
 
     expected = replies()
-    assert not evictions
+    assert not preemptions
     assert replies(cache_bytes=700 * tiny.model.bytes_per_token) == expected
-    assert evictions
-    assert "failed" not in caplog.text
+    assert preemptions
 
 
 @pytest.mark.parametrize("head", ["mlp-untied", "eagle3"])
-def test_heads_read_a_preempted_request_again(evictions, caplog, head):
+def test_heads_read_a_preempted_request_again(preemptions, head):
     target = load_target(shared_data("heads") / "target")
     llm = target.with_draft(shared_data("heads") / head, draft_tokens=2)
     engine = engine_of(llm)
@@ -56,26 +55,51 @@ def test_heads_read_a_preempted_request_again(evictions, caplog, head):
     for req in reqs:
         engine.submit(req)
     for step in range(1000):
-        engine.cache_bytes = 1 if step % 7 == 6 else 1e9
+        engine.cache.budget = 1 if step % 7 == 6 else 1e9
         engine.step() if engine.requests else None
-    assert evictions
-    assert "failed" not in caplog.text
+    assert preemptions
     for req in reqs:
         alone = eager(target).generate(req.request.prompt, seed=req.context.seed, max_tokens=40)
-        assert req.reply().token_ids == alone.token_ids
+        assert req.reply(engine.target).token_ids == alone.token_ids
 
 
-def test_pages_stay_within_the_budget(tiny_folder):
-    loaded = load_target(tiny_folder)
-    service = service_of(eager(loaded, cache_bytes=900 * loaded.model.bytes_per_token))
-    for seed in range(12):
-        request = service.request(random_ids(100, seed), {"max_tokens": 250})
-        service.engine.submit(service.request_state(request, lambda event: None))
-    most = 0
-    while service.engine.requests:
-        service.engine.step()
-        most = max(most, len(loaded.model.pages.holders) * 64)
-    assert 600 < most <= 900
+@pytest.mark.parametrize("drafts", [False, True])
+def test_the_pages_of_the_target_and_its_draft_stay_within_the_budget(tiny_folder, drafts):
+    target, draft, held = load_target(tiny_folder), load_target(tiny_folder).model, []
+    drafters = [ModelDrafter(draft)] * drafts
+    llm = eager(target, *drafters, chain=3, cache_bytes=1500 * draft.bytes_per_token)
+
+    def count(engine):
+        held.append(64 * (held_pages(target.model) + held_pages(draft)))
+
+    replies = run_together(llm, [random_ids(200, n) for n in range(16)], count, max_tokens=150)
+    assert 1000 < max(held) <= 1500
+    assert all(bool(reply.stats.accepted) == drafts for reply in replies)
+
+
+def test_eight_requests_that_share_a_prompt_are_charged_for_it_once(tmp_path):
+    loaded, seen = load_target(save_tiny(tmp_path, max_position_embeddings=2048)), []
+    llm = eager(loaded, cache_bytes=2000 * loaded.model.bytes_per_token)
+
+    def count(engine):
+        slots = engine.cache.size() // loaded.model.bytes_per_token
+        seen.append((sum(req.decoding for req in engine.requests), slots))
+
+    run_together(llm, [random_ids(1000)] * 8, count, max_tokens=20)
+    assert max(seen) == (8, 1472)
+
+
+@pytest.mark.parametrize("backend", ["native", "torch"])
+def test_64_conversations_that_take_turns_all_hit_when_their_bytes_fit(tiny_folder, backend):
+    """They fit only if their system prompt counts once."""
+    loaded, system = load_target(tiny_folder, backend=backend), random_ids(256)
+    llm = eager(loaded, cache_bytes=(256 + 64 * 64 + 1100) * 2 * loaded.model.bytes_per_token)
+    texts = [[*system, n, *random_ids(20, n)] for n in range(64)]
+    for turn in range(3):
+        for n, text in enumerate(texts):
+            reply = llm.generate(text, max_tokens=3)
+            assert reply.stats.cached_tokens == (len(text) - 6 if turn else 256 * (n > 0))
+            text += reply.token_ids + random_ids(5, n)
 
 
 def test_a_request_larger_than_the_budget_runs_alone(tiny_folder):
@@ -83,10 +107,11 @@ def test_a_request_larger_than_the_budget_runs_alone(tiny_folder):
     assert [reply.stats.tokens for reply in llm.generate_many(RECORDS, max_tokens=9)] == [9] * 6
 
 
-@pytest.mark.parametrize(("fill_cache", "kept"), [(False, 32), (True, 60)])
-def test_a_server_fills_only_a_budget_that_was_chosen(tiny, monkeypatch, fill_cache, kept):
-    monkeypatch.setattr("forerun.server.app._IDLE_BYTES", 0)  # a tiny model would never reach it
-    with serving(eager(tiny), fill_cache=fill_cache) as served:
+@pytest.mark.parametrize(("cache_mb", "kept"), [(None, 32), (1000, 60)])
+def test_a_server_fills_only_a_budget_that_was_chosen(tiny_folder, monkeypatch, cache_mb, kept):
+    # A tiny model would never reach that limit.
+    monkeypatch.setattr("forerun.engine.cache_manager._SERVER_IDLE_BYTES", 0)
+    with serving(forerun.load(tiny_folder, draft="none", cache_mb=cache_mb)) as served:
         sizes = []
         for n in range(60):
             served.complete([n + 1, *random_ids(500, n)], max_tokens=1)

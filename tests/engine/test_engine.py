@@ -5,7 +5,7 @@ import os
 import weakref
 
 import pytest
-from support import eager, engine_of, random_ids
+from support import eager, engine_of, held_pages, random_ids
 
 import forerun
 from forerun.api.llm import service_of
@@ -32,7 +32,8 @@ def test_requests_with_one_prompt_fork_its_prefill(tiny):
     assert [req.stats.cached_tokens for req in reqs] == [0, 299, 299]
     for seed, req in enumerate(reqs):
         assert (
-            req.reply().token_ids == eager(tiny).generate(prompt, seed=seed, max_tokens=9).token_ids
+            req.reply(tiny.target).token_ids
+            == eager(tiny).generate(prompt, seed=seed, max_tokens=9).token_ids
         )
 
 
@@ -74,10 +75,10 @@ def test_old_requests_leave_a_bounded_cache(tiny_folder, monkeypatch):
     llm = target.with_draft([tiny_folder, "lookup", "recycle"])
     for seed in range(60):
         llm.generate(random_ids(70, seed), max_tokens=8)
-    held = len(target.model.pages.holders) * target.model.pages.cache.page_bytes
+    held = held_pages(target.model) * target.model.pools[0].page_bytes
     assert 0.8 * prefixes.IDLE_BYTES < held <= prefixes.IDLE_BYTES
-    engine_of(llm).target.sequences.clear()
-    assert not target.model.pages.holders
+    engine_of(llm).cache.clear()
+    assert not held_pages(target.model)
 
 
 @pytest.mark.parametrize("kind", [LookupDrafter, RecycleDrafter])

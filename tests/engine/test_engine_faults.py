@@ -7,7 +7,7 @@ import threading
 from dataclasses import replace
 
 import pytest
-from support import Oracle, eager, engine_of, eventually, random_ids
+from support import Oracle, eager, engine_of, eventually, held_pages, random_ids
 
 import forerun
 from forerun.api.llm import service_of
@@ -60,6 +60,7 @@ def test_ctrl_c_while_the_thread_starts_leaves_one_thread(tiny, monkeypatch):
 
 @pytest.mark.parametrize("method", ["release", "propose", "observe", "applies_to"])
 @pytest.mark.parametrize("kind", [SystemExit, KeyboardInterrupt])
+@pytest.mark.drafter_fallback
 def test_no_error_of_a_drafters_hangs_a_caller(tiny, method, kind):
     def fail(*arguments):
         raise kind
@@ -98,7 +99,7 @@ def test_when_memory_is_short_fewer_run_and_none_fails(tiny_folder, monkeypatch)
     target, prompts = load_target(tiny_folder), [random_ids(9, seed) for seed in range(8)]
     llm = eager(target)
     expected = [reply.token_ids for reply in results_of(llm, prompts)]
-    engine_of(llm).target.sequences.clear()
+    engine_of(llm).cache.clear()
     failing(
         target,
         monkeypatch,
@@ -106,8 +107,8 @@ def test_when_memory_is_short_fewer_run_and_none_fails(tiny_folder, monkeypatch)
         lambda batch: len(batch) > 2 and len(batch[0].sequence.tokens) > 12,
     )
     assert [reply.token_ids for reply in results_of(llm, prompts)] == expected
-    engine_of(llm).target.sequences.clear()
-    assert not target.model.pages.holders
+    engine_of(llm).cache.clear()
+    assert not held_pages(target.model)
 
 
 def test_a_fork_during_a_pass(gpt2):
@@ -140,6 +141,7 @@ def test_the_users_code_may_wait_for_another_threads_fork(tiny):
     assert eager(tiny, drafter, chain=1).generate([1], max_tokens=3).stats.tokens == 3
 
 
+@pytest.mark.drafter_fallback
 def test_one_requests_drafter_error_leaves_the_others_their_drafts(tiny):
     future = eager(tiny).generate([2], **OPTIONS).token_ids
 
@@ -156,7 +158,7 @@ def test_one_requests_drafter_error_leaves_the_others_their_drafts(tiny):
 def test_conversations_that_take_turns_meet_no_cliff(tiny, budget, least):
     """The budget is in conversations, of which there are 17."""
     llm, prompts = eager(tiny), [[n, *random_ids(447, n)] for n in range(17)]
-    engine_of(llm).target.sequences.idle_bytes = budget * 448 * (tiny.model.bytes_per_token + 43)
+    engine_of(llm).cache.target.idle_bytes = budget * 448 * (tiny.model.bytes_per_token + 43)
     rounds = [
         [llm.generate(p, max_tokens=1).stats.cached_tokens for p in prompts] for _ in range(3)
     ]

@@ -8,6 +8,7 @@ from support import Oracle, eager, engine_of
 
 from forerun.api.loading import load_target
 from forerun.engine.drafter import Drafter
+from forerun.engine.loop import Engine
 from forerun.engine.planner.calibration import Calibration, new_request_bias
 from forerun.engine.planner.cost_model import MeasuredCosts
 from forerun.engine.planner.planner import Planner
@@ -37,8 +38,9 @@ class World:
         drafter = Oracle({})
         drafter.propose = timed_propose
         self.llm = eager(target)
-        self.engine = engine_of(self.llm)
-        self.engine.planner = Planner(target.model, [drafter], clock=lambda: self.now)
+        self.engine = Engine(
+            target.target, Planner(target.model, [drafter], clock=lambda: self.now)
+        )
         self._free_rows = free_rows
 
     def run(self, right, sequences=1):
@@ -54,7 +56,7 @@ class World:
         while self.engine.requests:
             self.engine.step()
         plain = OPTIONS["max_tokens"] * max(1, sequences / self._free_rows)
-        return plain / (self.now - started), [req.reply() for req in reqs]
+        return plain / (self.now - started), [req.reply(self.engine.target) for req in reqs]
 
 
 @pytest.mark.parametrize("free_rows", [4, 12])
@@ -82,7 +84,7 @@ def test_sequences_share_the_rows_of_a_pass(tiny_folder):
 
 
 class Reader(Drafter):
-    """Must read 100 tokens before it can guess. Its reading is all that takes time."""
+    """Must prefill 100 tokens before it can draft, which is all that takes time."""
 
     def __init__(self):
         self.caught_up = set()
@@ -140,7 +142,7 @@ def test_a_new_drafter_that_boasts_is_found_out_in_a_few_passes():
 @pytest.mark.parametrize("slow_call", [0, 1, 20])
 def test_one_slow_call_does_not_condemn_a_drafter(tiny_folder, slow_call):
     world = World(tiny_folder, free_rows=8, call_cost=0.1)
-    drafter, calls = world.engine.planner.all_drafter_stats[0].drafter, count()
+    drafter, calls = world.engine.drafters.all[0], count()
     usual = drafter.propose
 
     def propose(drafts):

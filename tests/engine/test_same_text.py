@@ -114,6 +114,7 @@ def test_a_draft_with_another_padding_and_a_short_context(
         lambda draft: [draft.add(node, 1) for node in range(10**9)],
     ],
 )
+@pytest.mark.drafter_fallback
 def test_a_failing_drafter_costs_only_a_warning(tiny, misdeed, caplog):
     class Faulty(Drafter):
         def propose(self, drafts):

@@ -55,7 +55,7 @@ def observed(llm, rounds):
         while engine.requests:
             engine.step()
         for req in reqs:
-            reply = req.reply()
+            reply = req.reply(engine.target)
             counts = replace(reply.stats, estimated_speedup=0)  # that one is a timing
             seen[req.context.scope].append((reply.token_ids, counts, reply.trace))
     return seen
@@ -83,7 +83,7 @@ def test_no_scope_shows_in_another(target, kinds, rounds):
             "bigrams": Bigrams,
         }
         drafting = Drafting(
-            target.model, target.source, None, target.placement, target.caller, [], "f32"
+            target.model, target.source, None, target.placement, target.caller, None, "f32"
         )
         return eager(target, *drafting.drafters([known.get(k, k) for k in kinds.split()]).values())
 

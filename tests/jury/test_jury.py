@@ -82,7 +82,7 @@ def test_each_member_keeps_its_own_logits(base, adapters, tiny_folder, backend):
     sequence = loaded.model.new_sequence()
     loaded.model.prefill(sequence, IDS[:60])
     (output,) = loaded.model.forward([ForwardInput.chain(sequence, IDS[60:], 10)])
-    found = dict(zip(loaded.members, output.members, strict=True))
+    found = dict(zip(loaded.jury.names, output.members, strict=True))
     for member in (adapters[0], *jurors):
         expected = peft_logits(base, member) if member in adapters else peft_logits(member, None)
         np.testing.assert_allclose(found[str(member)], expected[60:], atol=1e-4, rtol=0)
@@ -92,7 +92,10 @@ def test_the_trunk_and_the_weights_are_held_once(base, adapters):
     one = load_target(base).model
     (jury,) = load_target(adapters[0], jurors=adapters[1:]).model.parts
     assert jury.bytes_per_token == one.bytes_per_token * (2 + 3 * 2) / 4
-    assert sum(m.bytes for key, m in jury._parts[0].items() if not key.exact) == one.weight_bytes
+    assert (
+        sum(m.bytes for key, m in jury._weights.matrices.items() if not key.exact)
+        == one.weight_bytes
+    )
 
 
 @pytest.mark.parametrize("rule", ["product", "min", "veto"])

@@ -12,10 +12,9 @@ from support import eager
 from forerun.api.loading import Loaded
 from forerun.backends.callables import Caller
 from forerun.backends.function import FunctionModel
-from forerun.backends.model import Output
 from forerun.drafters.lookup import LookupDrafter
 from forerun.engine.target import Abstention
-from forerun.jury.ensemble import EnsembleModel
+from forerun.jury.ensemble import EnsembleModel, EnsembleOutput
 from forerun.jury.target import Jury, Rule
 from forerun.sampling.generation_config import GenerationConfig
 
@@ -37,22 +36,14 @@ def constant(logits):
 
 def seated(members, rule):
     names = [f"member {index}" for index in range(len(members))]
-    return Loaded(
-        EnsembleModel(list(map(constant, members))),
-        "",
-        None,
-        None,
-        GenerationConfig(),
-        None,
-        members=names,
-        rule=rule,
-    )
+    jury = Jury(EnsembleModel([(constant(logits), [None]) for logits in members]), names, rule)
+    return Loaded(jury.model, "", None, None, GenerationConfig(), None, jury=jury)
 
 
 def distribution(members, rule):
     loaded = seated(members, rule)
-    output = Output(None, members=[np.float32([logits]) for logits in members])
-    return softmax(Jury(loaded.model, loaded.members, rule).score(output, 0, None, None).penalised)
+    output = EnsembleOutput(None, members=[np.float32([logits]) for logits in members])
+    return softmax(loaded.jury.score(output, 0, None, None).penalised)
 
 
 def test_veto_never_emits_a_vetoed_token():

@@ -4,10 +4,23 @@ import json
 import shutil
 
 import numpy as np
+import peft
 import pytest
 import torch
-from support import GPT2, SMOL, logits_of, random_ids, save_tiny, tiny_model
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from safetensors import safe_open
+from support import (
+    GEMMA,
+    GPT2,
+    SIZES,
+    SMOL,
+    logits_of,
+    random_ids,
+    randomised,
+    save_adapter,
+    save_tiny,
+    tiny_model,
+)
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 import forerun
 from forerun import _native
@@ -19,6 +32,10 @@ def rope(kind, **settings):
 
 
 ORIGINAL = {"original_max_position_embeddings": 64, "factor": 8.0}
+GEMMA_ROPES = {
+    "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 5000.0},
+    "sliding_attention": {"rope_type": "default", "rope_theta": 70.0},
+}
 VARIANTS = {
     "llama": ("llama", {}),
     "llama tied": ("llama", {"tie_word_embeddings": True, "num_key_value_heads": 6}),
@@ -37,6 +54,12 @@ VARIANTS = {
     "qwen3": ("qwen3", {"head_dim": 24}),
     "qwen3 biases": ("qwen3", {"head_dim": 16, "attention_bias": True}),
     "olmo2": ("olmo2", {}),
+    "gemma3": ("gemma3_text", GEMMA),
+    "gemma3 scaled": ("gemma3_text", GEMMA | {"rope_parameters": GEMMA_ROPES}),
+    "gemma3 untied": (
+        "gemma3_text",
+        GEMMA | {"tie_word_embeddings": False, "attention_bias": True},
+    ),
     "gpt2": ("gpt2", {}),
     "gpt2 relu": ("gpt2", {"activation_function": "relu", "n_inner": 90}),
     "gpt2 fading": ("gpt2", {"scale_attn_by_inverse_layer_idx": True}),
@@ -107,6 +130,58 @@ def test_an_older_config_reads_the_same(tmp_path):
     assert np.array_equal(*(logits_of(load_target(at).model, IDS) for at in (source, old)))
 
 
+@pytest.fixture(scope="module")
+def multimodal(tmp_path_factory):
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
+    vision |= {"num_attention_heads": 2, "image_size": 28, "patch_size": 14}
+    text = SIZES | GEMMA | {"rope_parameters": GEMMA_ROPES}
+    config = AutoConfig.for_model(
+        "gemma3", text_config=text, vision_config=vision, mm_tokens_per_image=4
+    )
+    torch.manual_seed(0)
+    reference = randomised(AutoModelForCausalLM.from_config(config))
+    reference.save_pretrained(folder := tmp_path_factory.mktemp("multimodal"))
+    return reference, folder
+
+
+@pytest.mark.parametrize("source", ["published names", "module's names", "loaded"])
+def test_gemma_3s_text_model_comes_out_of_a_multimodal_checkpoint(
+    multimodal, tmp_path, caplog, source
+):
+    reference, folder = multimodal
+    if source == "module's names":
+        reference.save_pretrained(folder := tmp_path, save_original_format=False)
+    with safe_open(folder / "model.safetensors", "np") as file:
+        published = "language_model.model.norm.weight" in set(file.keys())
+    assert published == (source != "module's names")
+    given = {"model": reference, "backend": "native"} if source == "loaded" else {"model": folder}
+    model = load_target(**given, weights="f32", device="cpu").model
+    assert model.backend.startswith("native")
+    np.testing.assert_allclose(logits_of(model, IDS), expected_logits(reference), atol=1e-4, rtol=0)
+    assert "does not use" not in caplog.text
+
+
+@pytest.mark.parametrize("thetas", [{}, {"rope_theta": 5000, "rope_local_base_freq": 70}])
+def test_a_published_gemma_3_config_leaves_out_its_defaults(multimodal, tmp_path, thetas):
+    text = {key: value for key, value in (SIZES | GEMMA).items() if key != "query_pre_attn_scalar"}
+    text |= {"rope_scaling": {"rope_type": "linear", "factor": 8.0}, **thetas}
+    folder = edited(multimodal[1], tmp_path, text_config=text | {"model_type": "gemma3_text"})
+    expected = expected_logits(AutoModelForCausalLM.from_pretrained(folder))
+    assert np.abs(expected - expected_logits(multimodal[0])).max() > 0.1
+    found = logits_of(load_target(folder, backend="native").model, IDS)
+    np.testing.assert_allclose(found, expected, atol=1e-4, rtol=0)
+
+
+def test_an_adapter_of_a_multimodal_model_applies_to_its_text_model(multimodal, tmp_path):
+    reference, folder = multimodal
+    save_adapter(tmp_path, folder, layers_to_transform=None)  # the vision tower has q_proj too
+    adapted = peft.PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(folder), tmp_path)
+    expected = expected_logits(adapted)
+    assert np.abs(expected - expected_logits(reference)).max() > 0.1
+    found = logits_of(load_target(tmp_path, backend="native").model, IDS)
+    np.testing.assert_allclose(found, expected, atol=1e-4, rtol=0)
+
+
 @pytest.mark.parametrize("name", [SMOL, GPT2])
 def test_greedy_text_matches_transformers(name):
     tokenizer = AutoTokenizer.from_pretrained(name)
@@ -132,6 +207,11 @@ def test_greedy_text_matches_transformers(name):
         (rope("dynamic", factor=2.0), "dynamic"),
         (rope("longrope"), "longrope"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"model_type": "gemma3", "text_config": []}, "text_config"),
+        ({"model_type": "gemma3", "text_config": {"final_logit_softcapping": 30}}, "softcapping"),
+        ({"model_type": "gemma3", "quantization_config": {"quant_method": "awq"}}, "awq"),
+        ({"model_type": "gemma3_text", "use_bidirectional_attention": True}, "bidirectional"),
+        ({"model_type": "gemma3_text", "rope_scaling": 8}, "rope_scaling"),
         ({"hidden_act": "xielu"}, "xielu"),
         ({"quantization_config": {"quant_method": "gptq"}}, "gptq"),
         ({"auto_map": {"AutoModel": "theirs.Model"}}, "auto_map"),

@@ -28,8 +28,8 @@ void expect(bool condition, const char* what) {
 class Network {
  public:
   Network(const Kernels& kernels, Format format, int threads)
-      : cache_(std::make_shared<Cache>(1, kKeys / kHeadDim, kHeadDim, format != Format::f32)),
-        program_(kernels, std::make_shared<ThreadPool>(threads), cache_) {
+      : cache_(std::make_shared<Cache>(1, kKeys / kHeadDim, kHeadDim, 40, format != Format::f32)),
+        program_(kernels, std::make_shared<ThreadPool>(threads), {cache_}) {
     std::mt19937 random(1);
     const auto matrix = [&](int outputs) {
       std::vector<float> values(outputs * kWidth);
@@ -44,24 +44,28 @@ class Network {
     const View x = fresh(kWidth), y = fresh(kWidth), qkv = fresh(kWidth + 2 * kKeys);
     const View rotated{qkv.reg, 0, kWidth + kKeys}, logits = fresh(kVocabulary);
     const auto table = matrix(kVocabulary);
-    program_.embed(x, table, false);
-    program_.norm(y, x, kWidth, {}, {}, 1e-5f, true);
-    program_.linear(qkv, y, matrix(qkv.width), std::vector<float>(qkv.width, 0.1f));
-    program_.rotate(rotated, rotated, program_.add_rope({1, .5f, .2f, .1f, .05f, .01f}, 1));
-    program_.attend(y, {qkv.reg, 0, kWidth}, {qkv.reg, kWidth, kKeys},
-                    {qkv.reg, kWidth + kKeys, kKeys}, 0, 40, 0.3f);
-    program_.add(x, x, y, 1);
-    for (Activation kind : {Activation::silu, Activation::gelu, Activation::gelu_tanh}) {
-      program_.activate(y, x, kind, &y);
-      program_.add(x, x, y, 1);
+    const View query{qkv.reg, 0, kWidth}, key{qkv.reg, kWidth, kKeys};
+    const View value{qkv.reg, kWidth + kKeys, kKeys};
+    program_.add("embed", {x, {}, {0}, {}, table});
+    program_.add("layer_norm", {y, {x}, {1e-5f}, {std::vector<float>(kWidth, 1)}});
+    program_.add("linear",
+                 {qkv, {y}, {}, {std::vector<float>(qkv.width, 0.1f)}, matrix(qkv.width)});
+    program_.add("rope", {rotated, {rotated}, {1}, {{1, .5f, .2f, .1f, .05f, .01f}}});
+    program_.add("attend", {y, {query, key, value}, {0, 0, 0.3f}});
+    program_.add("add", {x, {x, y}, {1}});
+    for (const char* activation : {"silu", "gelu", "gelu_tanh"}) {
+      program_.add(activation, {y, {x, y}});
+      program_.add("add", {x, {x, y}, {1}});
     }
-    program_.linear(logits, x, table, {});
-    program_.output(logits);
+    program_.add("scale", {x, {x}, {0.7f}});
+    program_.add("linear", {logits, {x}, {}, {}, table});
+    program_.add("output", {logits});
     for (int& page : pages_) cache_->fill(page = cache_->allocate(), 0xff);
   }
 
-  std::vector<float> run(int kept, std::vector<int> parents, std::vector<int> tokens) {
-    const auto tables = program_.run({{pages_, kept, parents, tokens, int(tokens.size())}}, {});
+  std::vector<float> run(int committed, std::vector<int> parents, std::vector<int> tokens) {
+    const auto tables =
+        program_.run({{{pages_}, committed, parents, tokens, int(tokens.size())}}, {});
     return {tables[0].data.get(), tables[0].data.get() + tokens.size() * kVocabulary};
   }
 

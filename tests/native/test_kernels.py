@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from forerun import _native
-from forerun._native import Activation, Cache, Format, Matrix, Program, ThreadPool, View
+from forerun._native import Cache, Format, Matrix, Program, ThreadPool, View
 from forerun.backends.native.machine import default_kernels
 
 SETS = _native.instruction_sets()
@@ -19,15 +19,15 @@ POOL = ThreadPool(2)
 
 def multiply(kernels, kind, weights, rows):
     outputs, inputs = weights.shape
-    matrix, cache = Matrix(kernels, kind, outputs, inputs), Cache(1, 1, 2, False)
+    matrix, cache = Matrix(kernels, kind, outputs, inputs), Cache(1, 1, 2, 0, False)
     assert matrix.fill(0, weights)
-    program = Program(kernels, POOL, cache)
+    program = Program(kernels, POOL, [cache])
     x, y = (View(program.add_register(n, False), 0, n) for n in (inputs, outputs))
-    program.input(x)
-    program.linear(y, x, matrix, None)
-    program.output(y)
+    program.add("input", x)
+    program.add("linear", y, [x], matrix=matrix)
+    program.add("output", y)
     pages, count = [cache.allocate(), cache.allocate()], len(rows)
-    return program.run([(pages, 0, list(range(-1, count - 1)), [0] * count, 0)], [rows])[0]
+    return program.run([([pages], 0, list(range(-1, count - 1)), [0] * count, 0)], [rows])[0]
 
 
 @pytest.mark.parametrize("kernels", SETS)
@@ -101,19 +101,31 @@ def test_top_k_is_a_stable_sort(values, k):
     assert _native.top_k(logits, k)[0].tolist() == expected.tolist()
 
 
+@pytest.mark.parametrize(("committed", "runs"), [(64 + 6, False), (64 + 7, True)])
+def test_a_pass_refuses_a_freed_page_that_its_window_reaches(committed, runs):
+    cache = Cache(1, 1, 2, 8, False)
+    segment = [[-1, cache.allocate()]], committed, [-1], [0], 0
+    with contextlib.nullcontext() if runs else pytest.raises(ValueError, match="no such page"):
+        Program(SETS[0], POOL, [cache]).run([segment], [])
+
+
 REFUSALS = (ValueError, TypeError, MemoryError)
 odd = st.sampled_from([-(2**31), -1, 0, 1, 2, 7, 16, 63, 64, 65, 2**24 + 1, 2**31 - 1, 2**40])
 small = st.integers(-1, 3) | odd
 views = st.tuples(st.integers(0, 3), st.sampled_from([0, 0, 16]), st.sampled_from([16, 32, 32]))
 views |= st.tuples(small, odd, odd).filter(lambda view: max(view) < 2**31)
 numbers = st.lists(small, max_size=4)
-segments = st.tuples(numbers, small, numbers, numbers, small) | st.tuples(
-    st.lists(st.integers(0, 1), min_size=1, max_size=3),
+segments = st.tuples(st.lists(numbers, max_size=2), small, numbers, numbers, small) | st.tuples(
+    st.lists(st.sampled_from([0, 1, 0, 1, -1]), min_size=1, max_size=3).map(lambda table: [table]),
     st.sampled_from([0, 5, 61, 62, 125]),
     st.tuples(st.just(-1), st.integers(-1, 0), st.integers(-1, 2)).map(list),
     st.lists(st.integers(0, 33), min_size=1, max_size=3),
     st.integers(0, 2),
 )
+
+
+OPERATIONS = ["embed", "linear", "rope", "attend", "copy", "output", "layer_norm", "rms_norm"]
+OPERATIONS += ["gelu", "add", "scale", "other", ""]
 
 
 def test_no_program_can_crash():
@@ -122,13 +134,13 @@ def test_no_program_can_crash():
     @settings(max_examples=400)
     @given(st.data(), st.sampled_from(SETS), st.sampled_from(list(Format)), st.booleans())
     def check(data, kernels, kind, half):
-        cache, matrix = Cache(2, 2, 8, half), Matrix(kernels, kind, 32, 32)
-        program = Program(kernels, POOL, cache)
+        cache = Cache(2, 2, 8, data.draw(st.sampled_from([0, 1, 7, 70])), half)
+        matrix = Matrix(kernels, kind, 32, 32)
+        program = Program(kernels, POOL, [cache])
         cache.fill(cache.allocate(), 0xFF)
         cache.allocate()
         for logit_rows_only in (False, False, False, True):
             program.add_register(32, logit_rows_only)
-        program.add_rope([1.0, 1e30, float("nan"), 0.0], 1.0)
 
         def view():
             return View(*data.draw(views))
@@ -136,23 +148,33 @@ def test_no_program_can_crash():
         def number():
             return data.draw(small)
 
-        def vector():
-            return data.draw(st.sampled_from([None, np.ones(16, "f"), np.ones(32, "f")]))
+        def any_operation():
+            operands = [view() for _ in range(data.draw(st.integers(0, 4)))]
+            reals = st.lists(small.map(float) | st.sampled_from([np.nan, 0.5]), max_size=3)
+            sizes = data.draw(st.lists(st.sampled_from([0, 4, 16, 32]), max_size=4))
+            vectors = [np.resize(np.float32([1, 1e30, np.nan]), size) for size in sizes]
+            name, own = (
+                data.draw(st.sampled_from(OPERATIONS)),
+                data.draw(st.sampled_from([matrix, None])),
+            )
+            program.add(name, view(), operands, data.draw(reals), vectors, own)
+
+        def fitting_operation():
+            x, vectors = View(0, 0, 32), [np.ones(data.draw(st.sampled_from([4, 32])), "f")]
+            operands = [x] * data.draw(st.integers(0, 3))
+            program.add(
+                data.draw(st.sampled_from(OPERATIONS)), view(), operands, [0], vectors, matrix
+            )
+
+        def attend():
+            out = View(1, 0, data.draw(st.sampled_from([16, 16, 15, 17, 18, 19])))
+            program.add("attend", out, [View(0, 0, 16)] * 3, [0, number(), 1])
 
         calls = [
-            lambda: program.embed(view(), matrix, data.draw(st.booleans())),
-            lambda: program.linear(view(), view(), matrix, vector()),
-            lambda: program.norm(view(), view(), number(), vector(), vector(), 0.0, True),
-            lambda: program.rotate(view(), view(), number()),
-            lambda: program.attend(view(), view(), view(), view(), number(), number(), 1.0),
-            lambda: program.attend(*[View(0, 0, 16)] * 4, number(), number(), 1.0),
-            lambda: program.attend(
-                View(1, 0, data.draw(st.integers(15, 19))), *[View(0, 0, 16)] * 3, 0, number(), 1.0
-            ),
-            lambda: program.activate(view(), view(), Activation.gelu, view()),
-            lambda: program.add(view(), view(), view(), 1.0),
-            lambda: program.copy(view(), view()),
-            lambda: program.output(view()),
+            any_operation,
+            fitting_operation,
+            attend,
+            lambda: program.add("output", view()),
             lambda: matrix.fill(
                 number(), np.full((data.draw(st.integers(0, 40)), 32), np.inf, "f")[::-1]
             ),
@@ -178,8 +200,11 @@ def test_no_program_can_crash():
         lambda: Matrix(SETS[0], Format.f32, 2**24, 2**24),
         lambda: Matrix("other", Format.f32, 4, 4),
         lambda: Matrix(SETS[0], Format.f32, 4, 4).fill(0, np.ones((4, 4), np.int8)),
-        lambda: Cache(2**24, 2**24, 2**24, True).allocate(),
-        lambda: Cache(1, 1, 2, True).release(0),
+        lambda: Cache(2**24, 2**24, 2**24, 0, True).allocate(),
+        lambda: Cache(1, 1, 2, 0, True).release(0),
+        lambda: Cache(1, 1, 2, -1, True),
+        lambda: Program(SETS[0], POOL, [Cache(1, 1, 2, 0, True)] * 2),
+        lambda: Program(SETS[0], POOL, [None]),
         lambda: ThreadPool(0),
         lambda: ThreadPool(10**6),
         lambda: Program(SETS[0], None, None),

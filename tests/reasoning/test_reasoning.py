@@ -166,7 +166,7 @@ def test_the_command(run, refused):
 
 
 def test_the_prompts_pages_are_held_once(gpt2):
-    pages, held = gpt2.model.pages.holders, []
+    pages, held = gpt2.model.pools[0].holders, []
     before = len(pages)
     llm = gpt2.with_draft("none")
     llm.reason(" word" * 330, max_tokens=6, progress=lambda *_: held.append(len(pages) - before))

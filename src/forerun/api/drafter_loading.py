@@ -21,7 +21,8 @@ from forerun.drafters.recycle import RecycleDrafter
 from forerun.drafters.retokenizing import RetokenizingDrafter
 from forerun.engine.drafter import Drafter
 from forerun.formats.heads import Head, head_kind, read_head
-from forerun.jury.drafter import DrawnJuror
+from forerun.jury.drafter import juror_drafters
+from forerun.jury.target import Jury
 from forerun.models.head_graphs import TargetShape, check_config
 from forerun.models.pairs import draft_for
 from forerun.tokenizer.tokenizer import Tokenizer
@@ -34,14 +35,14 @@ Named = dict[str, Drafter]  # by the names that the user is shown
 
 @dataclass(frozen=True)
 class Drafting:
-    """The target that is to be drafted for, and the options that apply to all drafters."""
+    """Makes drafters for one target, with the options that apply to all of them."""
 
     model: Model
     source: Source | None  # None for a function
     tokenizer: Tokenizer | None
     placement: Placement
     caller: Caller
-    members: list[str]  # of a jury
+    jury: Jury | None
     weights: str | None
     draft_tokenizer: Any = None
 
@@ -65,7 +66,7 @@ class Drafting:
         if isinstance(choice, str) and choice in _BUILT_IN:
             return {choice: _BUILT_IN[choice]()}
         if isinstance(choice, str) and choice.partition(":")[0] == "juror":
-            return self._juror(choice.partition(":")[2])
+            return juror_drafters(self.jury, choice.partition(":")[2])
         if isinstance(choice, str) and choice.rpartition(":")[0].endswith(".py"):
             choice = _from_file(*choice.rsplit(":", 1))
         if isinstance(choice, type):
@@ -83,16 +84,6 @@ class Drafting:
             check_config(kind, source.config, shape)
         head = source.checkpoint and read_head(source.checkpoint, source.config)
         return self._head(head) if head else self._model(source)
-
-    def _juror(self, name: str) -> Named:
-        if not self.members or name not in ("", *self.members):
-            known = f"its members are {', '.join(self.members)}" if self.members else "give --juror"
-            raise ForerunError(f"the draft must be a member of the jury: {known}")
-        if name:
-            return {f"juror {name}": ModelDrafter(self.model.member(self.members.index(name)))}
-        return {
-            f"juror {n}, if drawn": DrawnJuror(self.model, i) for i, n in enumerate(self.members)
-        }
 
     def _head(self, head: Head) -> Named:
         drafter, weights = head_drafter(head, self.model, self.placement, self.weights)
@@ -118,7 +109,7 @@ class Drafting:
         return {name: ModelDrafter(model)}
 
     def _same_tokenizer_file(self, draft: Source) -> bool:
-        """Far quicker than comparing vocabularies."""
+        """Compares the tokenizers' files, which is far quicker than comparing vocabularies."""
         files = [
             file
             for source in (self.source, draft)
@@ -129,7 +120,7 @@ class Drafting:
 
 
 def _from_file(file: str, name: str) -> Any:
-    """This runs the user's own code, at their word. Nothing in a checkpoint can lead here."""
+    """Runs the user's own file and returns a name from it. No checkpoint can lead here."""
     if not Path(file).expanduser().is_file():
         raise ForerunError(f"there is no file {file}")
     try:

@@ -93,33 +93,25 @@ def load_target(
         words, caller = None if tokenizer is None else Tokenizer.of(tokenizer), Caller()
         name = getattr(model, "__name__", type(model).__name__)
         placement = Placement(Machine.detect(threads), None)
-        return Loaded(
-            FunctionModel(model, words, caller),
-            name,
-            None,
-            words,
-            GenerationConfig(),
-            placement,
-            cache_mb,
-            caller,
-        )
+        opened = FunctionModel(model, words, caller)
+        return Loaded(opened, name, None, words, GenerationConfig(), placement, cache_mb, caller)
+
     source = Source.of(model, "model", tokenizer, revision)
     placement = Placement.choose(source, backend, device, weights, threads)
     words, generation = source.tokenizer, GenerationConfig.read(source.generation_config())
 
     def open_on(placement: Placement) -> Loaded:
-        if judged:
-            opened, names = load_jury(source, jurors, placement, weights)
-            name = f"{' + '.join(names)}, under {rule.name}"
+        jury = load_jury(source, jurors, placement, weights, rule) if judged else None
+        if jury:
+            opened: Model = jury.model
+            name = f"{' + '.join(jury.names)}, under {rule.name}"
         else:
             placement.check(source, weights, "--weights")
-            opened, names = placement.open(source, weights, "--weights"), []
+            opened = placement.open(source, weights, "--weights")
             name = (source.adapter or source).name
         if not opened.verifies_drafts:
             log.warning(f"{name} runs on {opened.backend}")
-        return Loaded(
-            opened, name, source, words, generation, placement, cache_mb, members=names, rule=rule
-        )
+        return Loaded(opened, name, source, words, generation, placement, cache_mb, jury=jury)
 
     try:
         return open_on(placement)
@@ -144,8 +136,11 @@ class Loaded:
     placement: Placement
     cache_mb: float | None = None
     caller: Caller = field(default_factory=Caller)
-    members: list[str] = field(default_factory=list)  # of a jury
-    rule: Rule = field(default_factory=Rule)
+    jury: Jury | None = None
+
+    @property
+    def target(self) -> Target:
+        return self.jury or Target(self.model)
 
     def with_draft(
         self,
@@ -161,16 +156,16 @@ class Loaded:
             self.tokenizer,
             self.placement,
             self.caller,
-            self.members,
+            self.jury,
             draft_weights,
             draft_tokenizer,
         ).drafters(draft)
         drafters = [PredictionDrafter(), *named.values()] if named else []
-        target = Jury(self.model, self.members, self.rule) if self.members else Target(self.model)
+        chosen = self.cache_mb is not None
         budget = (
             self.placement.free_memory() / 2 if self.cache_mb is None else self.cache_mb * 2**20
         )
-        engine = Engine(target, Planner(self.model, drafters, draft_tokens), budget)
+        engine = Engine(self.target, Planner(self.model, drafters, draft_tokens), budget, chosen)
         description = (
             f"{self.name} ({self.model.weights}), "
             f"draft: {' + '.join(named) or 'none'}, back end: {self.model.backend}"

@@ -1,1 +1,1 @@
-"""Back ends: what runs a model, behind the Model interface."""
+"""The back ends, each of which runs models behind the Model interface."""

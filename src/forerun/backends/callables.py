@@ -16,7 +16,7 @@ from forerun.tokenizer.tokenizer import Tokenizer
 
 
 class Tokens(list[int]):
-    """What a function gets: the token ids so far, in a list of its own, and their `text`."""
+    """The argument of a user's function: a copy of the token ids so far, with their `text`."""
 
     def __init__(self, ids: list[int], tokenizer: Tokenizer | None) -> None:
         super().__init__(ids)
@@ -30,8 +30,9 @@ class Tokens(list[int]):
 
 
 class Caller:
-    """An async function runs on the event loop of an async caller, where its clients and locks
-    probably live. With no such caller, it runs on a loop of our own."""
+    """Calls a function, and awaits its result if it is async. That happens on an async caller's
+    event loop, where the function's clients and locks probably live, or else on a loop of our
+    own."""
 
     def __init__(self) -> None:
         self._loops: list[asyncio.AbstractEventLoop] = []

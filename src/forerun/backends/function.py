@@ -1,17 +1,17 @@
-"""The user's function as the model. It gets the whole text each time, and returns one of:
+"""Runs the user's function as the model. It gets the whole text each time, and returns one of:
 
-- logits for each position, as [positions, vocabulary], which lets a call check a chain of guesses;
-- the next token's probabilities, as a vector or a mapping from ids;
-- the text that comes next, which is empty at the end.
+- logits for each position, as [positions, vocabulary], which lets a call verify a chain of draft
+tokens; - the next token's probabilities, as a vector or a mapping from ids; - the text that comes
+next, which is empty at the end.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 import numpy as np
 
 from forerun.backends.callables import Caller, Tokens
-from forerun.backends.model import Floats, ForwardInput, KVSequence, Model, Output
+from forerun.backends.model import Floats, ForwardInput, KVSequence, Layers, Model, Output
 from forerun.common.errors import ForerunError, log
 from forerun.common.validation import MAX_VOCABULARY, whole_number
 from forerun.tokenizer.tokenizer import Tokenizer
@@ -27,6 +27,9 @@ class _Text(KVSequence):
 
     def fork(self, length: int) -> "_Text":
         return _Text(self.tokens[:length])
+
+    def pages(self) -> dict[Hashable, int]:
+        return {}
 
     def release(self) -> None:
         pass
@@ -48,9 +51,7 @@ class FunctionModel(Model):
     def new_sequence(self) -> KVSequence:
         return _Text([])
 
-    def _forward(
-        self, batch: list[ForwardInput], hidden_state_layers: tuple[int, ...]
-    ) -> list[Output]:
+    def _forward(self, batch: list[ForwardInput], hidden_state_layers: Layers) -> list[Output]:
         outputs, nothing = [], np.zeros((0, 0), np.float32)
         for rows in batch:
             try:

@@ -7,49 +7,66 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
+from forerun._native import PAGE_SLOTS as PAGE_SLOTS
 from forerun.common.errors import ForerunError
 from forerun.formats.tensors import Tensor
 from forerun.models.graph import ATTENTION as ATTENTION
 from forerun.models.graph import FINAL as FINAL
 
 Floats = NDArray[np.float32]
+Layers = tuple[int, ...]  # hidden states: i for those that enter layer i, FINAL or ATTENTION
+
+
+# Any sequence can be forked this many tokens before its end, since a chat template may write the
+# end of a reply differently in the next turn.
+FORK_SLACK = 32
 
 
 class KVSequence(ABC):
-    """One text's cache: the kept tokens, then a tree of pending rows.
+    """One text's KV cache: the committed tokens, followed by a tree of pending rows.
 
     Pending rows are numbered in the order they were appended, over any number of passes. Each has
-    an earlier one as its parent, or -1 if it follows the kept tokens.
+    an earlier one as its parent, or -1 if it follows the committed tokens.
     """
 
     def __init__(self, tokens: list[int]) -> None:
         self.tokens = tokens
         self.pending: list[int] = []
         self.parents: list[int] = []
+        # Spans of prefix lengths, shortest to longest, that stay forkable behind a sliding window.
+        self.fork_points: list[tuple[int, int]] = []
 
     def commit(self, path: list[int]) -> None:
-        """Keeps these pending rows, each a child of the one before, and drops the others."""
+        """Commits these pending rows, each a child of the one before, and drops the others."""
         if [self.parents[row] for row in path] != [-1, *path][:-1]:
-            raise ValueError(f"rows {path} are not a path from the kept tokens")
+            raise ValueError(f"rows {path} are not a path from the committed tokens")
         self._commit(path)
         self.tokens += [self.pending[row] for row in path]
         self.pending, self.parents = [], []
 
-    @abstractmethod
-    def _commit(self, path: list[int]) -> None: ...
+    def longest_fork(self, length: int) -> int:
+        """Returns the length of the longest prefix, up to this one, that `fork` can restore."""
+        return length
 
     @abstractmethod
     def fork(self, length: int) -> "KVSequence":
-        """An independent sequence with the first `length` kept tokens."""
+        """Returns an independent sequence with the first `length` committed tokens."""
+
+    @abstractmethod
+    def pages(self) -> dict[Hashable, int]:
+        """Returns the bytes of each page that it holds. A shared page has one key everywhere."""
 
     @abstractmethod
     def release(self) -> None:
         """Frees the cache. The sequence must not be used again."""
 
+    @abstractmethod
+    def _commit(self, path: list[int]) -> None: ...
+
 
 @dataclass(frozen=True)
 class ForwardInput:
-    """What a pass appends to one sequence."""
+    """The rows that a pass appends to one sequence."""
 
     sequence: KVSequence
     tokens: list[int]
@@ -65,54 +82,50 @@ class ForwardInput:
 
 @dataclass(frozen=True)
 class Output:
-    logits: Floats  # [wanted rows, vocabulary]
-    states: Mapping[int, Floats] = field(default_factory=dict)  # by tap: [rows, width]
+    """What a pass gives for one sequence."""
+
+    logits: Floats  # [num_logits, vocabulary]
+    states: Mapping[int, Floats] = field(default_factory=dict)  # by layer: [rows, hidden size]
     failure: Exception | None = None  # of this sequence alone
-    members: list[Floats] = field(default_factory=list)  # a jury's: each member's logits
 
 
 def probe_tokens(vocab_size: int) -> list[int]:
-    """A short text from all over the vocabulary, for trying a model out."""
+    """Returns a few tokens from all over the vocabulary, for trying a model out."""
     return [vocab_size * seventh // 7 for seventh in range(1, 7)]
 
 
 def split_outputs(
     batch: list[ForwardInput], logits: Floats, states: Mapping[int, Floats]
 ) -> list[Output]:
-    """From tables that hold all sequences' rows end to end."""
-    outputs, row, num_logits = [], 0, 0
+    """Cuts tables that hold all sequences' rows end to end into an output per sequence."""
+    outputs, row, logit_row = [], 0, 0
     for rows in batch:
-        own = {layer_id: table[row : row + len(rows.tokens)] for layer_id, table in states.items()}
-        outputs.append(Output(logits[num_logits : num_logits + rows.num_logits], own))
-        row, num_logits = row + len(rows.tokens), num_logits + rows.num_logits
+        own = {layer: table[row : row + len(rows.tokens)] for layer, table in states.items()}
+        outputs.append(Output(logits[logit_row : logit_row + rows.num_logits], own))
+        row, logit_row = row + len(rows.tokens), logit_row + rows.num_logits
     return outputs
 
 
 class Model(ABC):
+    """Runs forward passes over sequences. Each back end implements this."""
+
     vocab_size: int
     context_length: int
-    bytes_per_token: int  # of cache
+    bytes_per_token: int  # of KV cache, in all layers
     backend: str  # for people: what runs the model
     weights: str
     hidden_size = layers = 0  # of the hidden states, if it shows them
-    members = 1  # if there are several, their logits come side by side
     verifies_drafts = True
     takes_trees = True  # or only chains
     shares_prefixes = True
-    page_tokens = 1  # the cache grows by this many at a time
     prefill_rows = 128  # enough to hide the reading of the weights, few enough to interrupt
     busy_rows = 16  # enough to keep the processor busy
 
     @abstractmethod
     def new_sequence(self) -> KVSequence: ...
 
-    def forward(
-        self, batch: list[ForwardInput], hidden_state_layers: tuple[int, ...] = ()
-    ) -> list[Output]:
-        """Appends the rows, at most one entry per sequence, in one pass.
-
-        A tap asks for hidden states: i for those that enter layer i, FINAL or ATTENTION.
-        """
+    def forward(self, batch: list[ForwardInput], hidden_state_layers: Layers = ()) -> list[Output]:
+        """Appends the rows, at most one entry per sequence, in one pass."""
         outputs = self._forward(batch, hidden_state_layers)
         for rows in batch:
             rows.sequence.pending += rows.tokens
@@ -120,51 +133,47 @@ class Model(ABC):
         return outputs
 
     def prefill(self, sequence: KVSequence, tokens: list[int]) -> None:
-        """Appends and keeps tokens whose logits nobody needs."""
+        """Appends and commits tokens whose logits nobody needs."""
         for at in range(0, len(tokens), self.prefill_rows):
             chunk = tokens[at : at + self.prefill_rows]
             self.forward([ForwardInput.chain(sequence, chunk, num_logits=0)])
             sequence.commit(list(range(len(chunk))))
 
     def apply(self, tokens: list[int], vectors: Floats) -> Output:
-        """For a model that keeps no cache: each row by itself."""
-        sequence = self.new_sequence()
+        """Runs each row by itself, through a model that has no cache."""
+        rows = ForwardInput(self.new_sequence(), tokens, [-1] * len(tokens), len(tokens), vectors)
         try:
-            return self.forward(
-                [ForwardInput(sequence, tokens, [-1] * len(tokens), len(tokens), vectors)]
-            )[0]
+            return self.forward([rows])[0]
         finally:
-            sequence.release()
+            rows.sequence.release()
 
-    def check_hidden_state_layers(self, hidden_state_layers: tuple[int, ...], reader: str) -> None:
-        for layer_id in hidden_state_layers:
-            if not (self.layers and layer_id in (FINAL, *range(self.layers))):
+    def cache_bytes(self, tokens: int) -> int:
+        """Returns about how much a sequence's KV cache grows when it gets this many more tokens."""
+        return tokens * self.bytes_per_token
+
+    def check_hidden_state_layers(self, layers: Layers, reader: str) -> None:
+        for layer in layers:
+            if not (self.layers and layer in (FINAL, *range(self.layers))):
                 raise ForerunError(
-                    f"{reader} reads hidden state {layer_id!r:.20}, "
+                    f"{reader} reads hidden state {layer!r:.20}, "
                     f"but the target shows {self.layers} layers"
                 )
 
     def version(self) -> Hashable:
-        """Changes when the model does. Only one that the caller still holds can."""
+        """Returns a value that changes when the caller changes a model that it still holds."""
         return None
 
-    def member(self, index: int) -> "Model":
-        """That member alone, on the same weights."""
-        return self
-
-    def take_after(self, other: "Model") -> None:
+    def copy_properties(self, other: "Model") -> None:
         self.vocab_size, self.context_length = other.vocab_size, other.context_length
         self.hidden_size, self.layers, self.weights = other.hidden_size, other.layers, other.weights
         self.backend, self.bytes_per_token = other.backend, other.bytes_per_token
-        self.takes_trees, self.prefill_rows = other.takes_trees, other.prefill_rows
-        self.busy_rows, self.page_tokens = other.busy_rows, other.page_tokens
-        self.verifies_drafts, self.shares_prefixes = other.verifies_drafts, other.shares_prefixes
+        self.takes_trees, self.verifies_drafts = other.takes_trees, other.verifies_drafts
+        self.prefill_rows, self.busy_rows = other.prefill_rows, other.busy_rows
+        self.shares_prefixes = other.shares_prefixes
 
     def tables(self) -> tuple[Tensor, Tensor]:
-        """The embedding and output matrices, of a model that shows its hidden states."""
+        """Returns the embedding and output matrices of a model that shows its hidden states."""
         raise NotImplementedError
 
     @abstractmethod
-    def _forward(
-        self, batch: list[ForwardInput], hidden_state_layers: tuple[int, ...]
-    ) -> list[Output]: ...
+    def _forward(self, batch: list[ForwardInput], hidden_state_layers: Layers) -> list[Output]: ...

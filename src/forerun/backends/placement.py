@@ -1,8 +1,9 @@
-"""Which back end and device a model gets. torch is imported only if it is going to be used."""
+"""Chooses a model's back end and device. torch is imported only if it is going to be used."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
@@ -14,10 +15,9 @@ from forerun.backends.native.weights import require_memory
 from forerun.backends.source import Source
 from forerun.common.errors import ForerunError, MachineError, is_out_of_memory, log, missing_extra
 from forerun.formats.config import UnsupportedModelError
-from forerun.formats.lora import Adapter
 from forerun.formats.tensors import Tensors
 from forerun.models.decoder import decoder_graph
-from forerun.models.families import describe
+from forerun.models.describe import describe
 from forerun.models.graph import Graph
 
 BACKENDS = ("auto", "native", "torch")
@@ -68,7 +68,8 @@ class Placement:
     def for_draft(
         self, weights: str | None, source: Source | None = None
     ) -> tuple["Placement", str]:
-        """On a CPU a draft defaults to int8 on the native back end, whatever runs the target."""
+        """Returns a drafter's placement and weights. On a CPU the default is native int8."""
+        # Not int4, which loses more accepted tokens than it saves time.
         native = source is None or _native_refusal(source) is None
         weights = weights or ("int8" if self.device in (None, "cpu") and native else "stored")
         if weights in QUANTISED:
@@ -78,7 +79,7 @@ class Placement:
         return self, weights
 
     def free_memory(self) -> int:
-        """In bytes, where the cache will be."""
+        """Returns the bytes that are free on the device that will hold the KV cache."""
         if self.device and self.device.startswith("cuda"):
             import torch
 
@@ -86,7 +87,7 @@ class Placement:
         return available_memory()
 
     def check(self, source: Source, weights: str, option: str) -> None:
-        """Refuses all that the config alone can show, so before any large download."""
+        """Refuses a model by its config alone, before any large download."""
         if self.device is None:
             require_memory(decoder_graph(describe(source.config)), source.config, weights, option)
             if source.module is not None:
@@ -103,40 +104,35 @@ class Placement:
             check_module(source, weights, usable_device(self.device), option)
 
     def open(self, source: Source, weights: str, option: str) -> Model:
-        """`option` is how the user chooses this model's weights."""
-        return self.open_members(source, [source.adapter], weights, option)[0]
-
-    def open_members(
-        self, base: Source, adapters: list[Adapter | None], weights: str, option: str
-    ) -> list[Model]:
-        """Models that hold one member per adapter between them, and one copy of the base."""
+        """Loads the model. `option` names the flag for its weights, in error messages."""
         if self.device is None:
-            return [NativeModel(base, adapters, weights, self.machine, option)]
+            build = partial(decoder_graph, adapter=source.adapter)
+            return NativeModel(source, weights, self.machine, option, build, [source.adapter])
         from forerun.backends.torch.adapted import AdaptedModel
         from forerun.backends.torch.loading import load_module
         from forerun.backends.torch.wrapping import wrap
 
-        held = base.module is not None
-        with _fitting(base.name, self.device):
-            model = wrap(
-                base.module if held else load_module(base, weights, self.device, option), base.name
-            )
+        name, held = source.name, source.module is not None
+        with fitting(name, self.device):
+            module = source.module if held else load_module(source, weights, self.device, option)
+            model = wrap(module, name)
             model.watched = held
             if model.hazard:
                 model.backend += f", without drafts, since it has {model.hazard}"
-            return [AdaptedModel(model, base.name, each) if each else model for each in adapters]
+            return AdaptedModel(model, name, source.adapter) if source.adapter else model
 
     def open_graphs(self, graphs: list[Graph], tensors: Tensors, weights: str) -> list[Model]:
         if self.device is None:
             return native_graphs(graphs, tensors, weights, self.machine)
         from forerun.backends.torch.graphs import torch_graphs
 
-        with _fitting(tensors.owner, self.device):
+        with fitting(tensors.owner, self.device):
             return torch_graphs(graphs, tensors, weights, self.device)
 
 
 @contextmanager
-def _fitting(name: str, device: str) -> Iterator[None]:
+def fitting(name: str, device: str) -> Iterator[None]:
+    """Turns running out of memory during a load into an error with a remedy."""
     try:
         yield
     except Exception as error:

@@ -1,23 +1,23 @@
-"""Prefix reuse: a new sequence starts as a fork of the one that shares most of its tokens."""
+"""The prefix cache: a new sequence starts as a fork of the one that shares most of its tokens."""
 
 from bisect import bisect_left
-from collections.abc import Hashable
+from collections import Counter
+from collections.abc import Hashable, Iterable
 from operator import attrgetter
 
-from forerun.backends.model import KVSequence, Model
+from forerun.backends.model import FORK_SLACK, PAGE_SLOTS, KVSequence, Model
 
 # Finished sequences stay for later requests: the newest always, older ones within this limit.
 IDLE_BYTES = 256 << 20
 # What a sequence weighs in Python, which counts where the model's own cache is small or absent.
 _BYTES_PER_TOKEN, _BYTES_PER_SEQUENCE = 40, 1024
-
-_SHARE_FREED = 8  # a turn frees one in this many of a sequence's pages, and at least one
-
+_SHARE_EVICTED = 8  # one eviction frees one in this many of a sequence's pages, and at least one
+_MAX_BRANCH_POINTS = 2  # for each sequence, since each one holds a window's pages
 _TOKENS = attrgetter("tokens")
 
 
 def common_length(a: list[int], b: list[int]) -> int:
-    """By bisection, since comparing slices is far faster than a Python loop."""
+    """Returns the length of the common prefix. Bisecting on slices is far faster than a loop."""
     low, high = 0, min(len(a), len(b))
     while low < high:
         middle = (low + high + 1) // 2
@@ -29,33 +29,54 @@ def common_length(a: list[int], b: list[int]) -> int:
 
 
 class PrefixCache:
-    """A sequence is only ever reused for another of the same `origin`: its scope, and whatever
-    else, beside its tokens, its cache depends on."""
+    """Holds one model's sequences: the live ones of running requests, and idle ones for reuse.
+
+    A sequence is reused only for another of the same `origin`, which is its scope and whatever else
+    its cache depends on.
+    """
 
     def __init__(self, model: Model) -> None:
+        self.model = model
         self.idle_bytes: float = IDLE_BYTES
         self.idle_multiple = 0  # that limit rises to this many times the largest finished sequence
-        self._model = model
         self._live: dict[KVSequence, Hashable] = {}  # None, if it must not be reused
         self._idle: dict[KVSequence, Hashable] = {}  # the next to give up pages first
         # The idle ones of each origin, sorted by tokens, so that the best match is a neighbour.
         self._sorted: dict[Hashable, list[KVSequence]] = {}
+        self._unnarrowed: dict[KVSequence, None] = {}  # idle ones that have all their fork points
+        self._idle_pages: Counter[Hashable] = Counter()
         self._idle_size = 0
 
     def open(self, tokens: list[int], origin: Hashable, limit: int | None = None) -> KVSequence:
-        """Reuses at most `limit` tokens, and never the last, since its logits are needed."""
-        wanted = tokens[:-1][:limit] if self._model.shares_prefixes else []
-        live = [held for held, own in self._live.items() if own == origin]
-        length, source = max(
-            ((common_length(wanted, s.tokens), s) for s in live + self._neighbours(wanted, origin)),
-            key=lambda match: match[0],
-            default=(0, None),
+        """Starts a sequence for these tokens, reusing at most `limit` of them and never the
+        last."""
+        wanted = tokens[:-1][:limit] if self.model.shares_prefixes else []
+        common = _matches(wanted, self._live_of(origin) + self._neighbours(wanted, origin))
+        longest = max(common.values(), default=0)
+        if all(held.longest_fork(length) < longest for held, length in common.items()):
+            common |= _matches(wanted, self._sorted.get(origin, []))  # a window is in the way
+        source = max(common, key=lambda held: held.longest_fork(common[held]), default=None)
+        length = source.longest_fork(common[source]) if source else 0
+        sequence = source.fork(length) if source and length else self.model.new_sequence()
+
+        # Behind a sliding window, a sequence stays forkable where texts are known to branch, such
+        # as at the end of a system prompt. Until a second text shows where that is, it could be
+        # anywhere, so as much of the prompt's end as the idle limit allows stays forkable too.
+        branches = (
+            {span for span in source.fork_points[:-1] if span[1] <= length} if source else set()
         )
-        sequence = source.fork(length) if source and length else self._model.new_sequence()
-        self._live[sequence] = origin if self._model.shares_prefixes else None
+        if any(PAGE_SLOTS <= n == longest < len(s.tokens) - FORK_SLACK for s, n in common.items()):
+            branches.add((longest, longest))
+        reach = max(
+            FORK_SLACK, min(len(tokens), self.idle_bytes / (self.model.bytes_per_token or 1))
+        )
+        prompt_end = len(tokens) - int(reach), len(tokens)
+        sequence.fork_points = [*sorted(branches)[:_MAX_BRANCH_POINTS], prompt_end]
+
+        self._live[sequence] = origin if self.model.shares_prefixes else None
         if length and source in self._idle:
             self._idle[source] = self._idle.pop(source)  # it has been of use
-        self.fit(self.idle_bytes)
+        self._fit()
         return sequence
 
     def adopt(self, sequence: KVSequence) -> None:
@@ -67,51 +88,77 @@ class PrefixCache:
         if origin is None or not reusable or not sequence.tokens:
             return sequence.release()
         sequence.commit([])
-        self.idle_bytes = max(self.idle_bytes, self.idle_multiple * self._size(sequence))
-        self.fit(self.idle_bytes, spared=self._keep(sequence, origin))
+        size = self.model.cache_bytes(len(sequence.tokens)) + _overhead(sequence)
+        self.idle_bytes = max(self.idle_bytes, self.idle_multiple * size)
+        self._fit(spared=self._insert(sequence, origin))
 
     def clear(self) -> bool:
-        """Drops the finished sequences. Returns whether there were any."""
+        """Drops the idle sequences. Returns whether there were any."""
         any_idle = bool(self._idle)
         for held in list(self._idle):
             self._remove(held).release()
         return any_idle
 
     def invalidate(self) -> None:
-        """The model has changed, so nothing that it has computed may be reused."""
+        """Stops all reuse of what the model has computed so far, because the model has changed."""
         self.clear()
         self._live = dict.fromkeys(self._live)
 
-    def size(self) -> int:
-        """In bytes. A shared prefix counts once for each that holds it."""
-        return self._idle_size + sum(map(self._size, list(self._live)))
+    def shared_with_live(self, tokens: list[int], origin: Hashable) -> int:
+        """Returns how many of these tokens a new sequence would share with a running one."""
+        common = _matches(tokens, self._live_of(origin))
+        return max((held.longest_fork(length) for held, length in common.items()), default=0)
 
-    def fit(self, limit: float, spared: KVSequence | None = None) -> None:
-        """Frees pages from the ends of the finished sequences, each in turn. Dropping the oldest
-        whole would leave nothing to conversations that take turns and do not quite fit."""
-        page = self._model.page_tokens
-        while self._idle_size > limit and (
-            oldest := next((held for held in self._idle if held is not spared), None)
-        ):
-            origin, pages = self._idle[oldest], -(-len(oldest.tokens) // page)
-            length = (pages - -(-pages // _SHARE_FREED)) * page
-            self._remove(oldest)
-            if length and not self._holds(oldest.tokens[:length], origin):
-                self._keep(oldest.fork(length), origin)
-            oldest.release()
+    def size(self, idle: bool = True) -> int:
+        """Returns the bytes in use, with or without the idle sequences. A page counts once."""
+        live = {page: size for held in list(self._live) for page, size in held.pages().items()}
+        own = (size for page, size in live.items() if not (idle and page in self._idle_pages))
+        return sum(own) + idle * self._idle_size
 
-    def _keep(self, sequence: KVSequence, origin: Hashable) -> KVSequence:
-        """Returns the idle sequence that now holds its tokens. None is ever a prefix of another."""
+    def narrow_live(self) -> None:
+        for sequence in self._live:
+            _narrow(sequence)
+
+    def evict(self, spared: KVSequence | None = None) -> bool:
+        """Frees some of the idle pages. Returns False if there are none, or only those `spared`.
+
+        Pages behind a window go first. Then the sequences give up their ends in turn, since
+        dropping the oldest whole would leave nothing to conversations that take turns and do not
+        quite fit.
+        """
+        if held := next((s for s in self._unnarrowed if s is not spared), None):
+            del self._unnarrowed[held]
+            self._count(held, -1)
+            _narrow(held)
+            self._count(held, 1)
+        elif held := next((s for s in self._idle if s is not spared), None):
+            origin, pages = self._idle[held], -(-len(held.tokens) // PAGE_SLOTS)
+            length = held.longest_fork((pages - -(-pages // _SHARE_EVICTED)) * PAGE_SLOTS)
+            self._remove(held)
+            if length:
+                shorter = held.fork(length)
+                shorter.fork_points = held.fork_points
+                self._insert(shorter, origin)
+            held.release()
+        return held is not None
+
+    def _fit(self, spared: KVSequence | None = None) -> None:
+        while self._idle_size > self.idle_bytes and self.evict(spared):
+            pass
+
+    def _insert(self, sequence: KVSequence, origin: Hashable) -> KVSequence:
+        """Makes a sequence idle, unless another holds all its tokens. Returns the one that does."""
+        length = len(sequence.tokens)
         for held in self._neighbours(sequence.tokens, origin):
             if held.tokens == sequence.tokens[: len(held.tokens)]:
                 self._remove(held).release()
-            elif held.tokens[: len(sequence.tokens)] == sequence.tokens:
+            elif held.tokens[:length] == sequence.tokens and held.longest_fork(length) == length:
                 sequence.release()
-                sequence = self._remove(held)
+                return held
         alike = self._sorted.setdefault(origin, [])
         alike.insert(bisect_left(alike, sequence.tokens, key=_TOKENS), sequence)
-        self._idle[sequence] = origin
-        self._idle_size += self._size(sequence)
+        self._idle[sequence], self._unnarrowed[sequence] = origin, None
+        self._count(sequence, 1)
         return sequence
 
     def _remove(self, sequence: KVSequence) -> KVSequence:
@@ -119,18 +166,38 @@ class PrefixCache:
         del alike[bisect_left(alike, sequence.tokens, key=_TOKENS)]
         if not alike:
             del self._sorted[origin]
-        self._idle_size -= self._size(sequence)
+        self._unnarrowed.pop(sequence, None)
+        self._count(sequence, -1)
         return sequence
 
-    def _holds(self, tokens: list[int], origin: Hashable) -> bool:
-        return any(s.tokens[: len(tokens)] == tokens for s in self._neighbours(tokens, origin))
+    def _count(self, sequence: KVSequence, sign: int) -> None:
+        self._idle_size += sign * _overhead(sequence)
+        for page, size in sequence.pages().items():
+            before = self._idle_pages.pop(page, 0)
+            if after := before + sign:
+                self._idle_pages[page] = after
+            self._idle_size += size * (bool(after) - bool(before))
+
+    def _live_of(self, origin: Hashable) -> list[KVSequence]:
+        return [held for held, own in self._live.items() if own == origin]
 
     def _neighbours(self, tokens: list[int], origin: Hashable) -> list[KVSequence]:
         alike = self._sorted.get(origin, [])
         at = bisect_left(alike, tokens, key=_TOKENS)
         return alike[max(at - 1, 0) : at + 1]
 
-    def _size(self, sequence: KVSequence) -> int:
-        model = self._model
-        slots = -(-len(sequence.tokens) // model.page_tokens) * model.page_tokens
-        return slots * (model.bytes_per_token + _BYTES_PER_TOKEN) + _BYTES_PER_SEQUENCE
+
+def _matches(tokens: list[int], sequences: Iterable[KVSequence]) -> dict[KVSequence, int]:
+    return {sequence: common_length(tokens, sequence.tokens) for sequence in sequences}
+
+
+def _overhead(sequence: KVSequence) -> int:
+    return len(sequence.tokens) * _BYTES_PER_TOKEN + _BYTES_PER_SEQUENCE
+
+
+def _narrow(sequence: KVSequence) -> None:
+    """Frees the pages behind a window that were held only in case a later text branched there."""
+    spans = sequence.fork_points
+    sequence.fork_points = [(max(first, last - FORK_SLACK), last) for first, last in spans]
+    if not sequence.pending:
+        sequence.commit([])

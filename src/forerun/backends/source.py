@@ -1,5 +1,4 @@
-"""Where a model comes from: a checkpoint's files, or a transformers model that is already
-loaded."""
+"""A model's source, which is a checkpoint's files or a loaded transformers model."""
 
 import os
 from dataclasses import dataclass, replace
@@ -43,7 +42,7 @@ class Source:
 
     @property
     def checkpoints(self) -> list[Checkpoint]:
-        """The base's, then the adapter's."""
+        """The base model's checkpoint, followed by the adapter's."""
         return [
             each for each in (self.checkpoint, self.adapter and self.adapter.checkpoint) if each
         ]
@@ -66,7 +65,7 @@ class Source:
         return None
 
     def generation_config(self) -> Config:
-        """Its owner is the file that it came from. Older checkpoints keep it in config.json."""
+        """Reads the generation config, which older checkpoints keep in config.json."""
         if self.checkpoint is None:
             owner = f"{self.name}'s generation_config"
             values = self.module.generation_config.to_diff_dict()

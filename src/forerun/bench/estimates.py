@@ -133,7 +133,7 @@ def _measure(
 ) -> _Inputs:
     llm = load(**model_options)
     engine = service_of(llm).engine
-    drafters = [drafter_stats.drafter for drafter_stats in engine.planner.all_drafter_stats]
+    drafters = engine.drafters.all
     if not drafters:
         raise ForerunError("with draft none there is nothing to estimate")
     context = min(prompt_tokens + reply_tokens // 2, _TIMED_CONTEXT)

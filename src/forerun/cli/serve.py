@@ -59,7 +59,7 @@ def serve(
             keys = [f"fr-{secrets.token_hex(24)}"]
             note(f"Others can reach this server, so it has made an API key: {keys[0]}", style="")
         name = loading.get("model", DEFAULT_MODEL)
-        app = make_app(llm, name, max_queue, keys, origins, fill_cache="cache_mb" in loading)
+        app = make_app(llm, name, max_queue, keys, origins)
         listener.listen()
         url = listening.url_of(listener)
         note(f"The page is at {url} and the API at {url}/v1", style="")

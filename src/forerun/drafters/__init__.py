@@ -1,1 +1,1 @@
-"""Drafters, one per file. The interface is in engine/drafter.py."""
+"""The built-in drafters, one per file. The interface is in engine/drafter.py."""

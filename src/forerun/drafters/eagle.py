@@ -1,8 +1,7 @@
-"""EAGLE heads: a decoder layer with its own cache, whose slot t pairs a state at t with token t +
-1.
+"""Drafts with an EAGLE head: a decoder layer whose slot t pairs a state at t with token t + 1.
 
-Kept slots are always built from the target's states. Slots built from the head's own states, to
-guess further, stay pending and are dropped, even where the guess was right.
+Committed slots are always built from the target's states. Slots built from the head's own states,
+to draft further, stay pending and are dropped, even where the draft token was accepted.
 """
 
 from collections.abc import Mapping
@@ -12,9 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from forerun.backends.model import FINAL, Floats, ForwardInput, KVSequence, Model
-from forerun.backends.prefix_cache import PrefixCache
+from forerun.engine.context import Context
 from forerun.engine.draft import Draft
-from forerun.engine.drafter import Context, Drafter
+from forerun.engine.drafter import CachingDrafter
 
 _MOST_UNREAD = 32  # so that states do not pile up while the head is not drafting
 
@@ -22,12 +21,14 @@ _MOST_UNREAD = 32  # so that states do not pile up while the head is not draftin
 @dataclass
 class _State:
     sequence: KVSequence
-    unread: list[Floats] = field(default_factory=list)  # the target's states after the kept slots
+    unread: list[Floats] = field(
+        default_factory=list
+    )  # the target's states after the committed slots
     expanded: dict[int, tuple[int, Floats]] = field(default_factory=dict)  # node: row, output
 
 
-class EagleDrafter(Drafter):
-    by_levels = scoped = True
+class EagleDrafter(CachingDrafter):
+    by_levels = True
 
     def __init__(
         self,
@@ -38,16 +39,14 @@ class EagleDrafter(Drafter):
     ) -> None:
         """`target_ids` has the token of each logit, if the head has a vocabulary of its own."""
         self.reads = hidden_state_layers
-        self._layer, self._encoder, self._target_ids = layer, encoder, target_ids
-        self._sequences = PrefixCache(layer)
+        super().__init__(layer)
+        self._encoder, self._target_ids = encoder, target_ids
         self._states: dict[Context, _State] = {}
 
     def reusable(self, context: Context) -> int:
         # The slot that gives the first logits must be left to compute. A prompt lacks its token.
         unknown = [0] if len(context.tokens) == context.prompt_length else []
-        sequence = self._sequences.open(
-            context.tokens[1:] + unknown, (context.scope, context.tokens[0])
-        )
+        sequence = self.cache.open(context.tokens[1:] + unknown, (context.scope, context.tokens[0]))
         self._states[context] = _State(sequence)
         return len(sequence.tokens)
 
@@ -63,7 +62,7 @@ class EagleDrafter(Drafter):
     def propose(self, drafts: list[Draft]) -> None:
         batch = [self._rows(draft) for draft in drafts]
         firsts = [len(rows.sequence.pending) for rows in batch]
-        for draft, first, output in zip(drafts, firsts, self._layer.forward(batch), strict=True):
+        for draft, first, output in zip(drafts, firsts, self.model.forward(batch), strict=True):
             state, outputs = self._states[draft.context], output.states[FINAL]
             if draft.frontier == [0]:
                 state.sequence.commit(list(range(len(outputs))))
@@ -76,7 +75,7 @@ class EagleDrafter(Drafter):
         if context in self._states:
             self._states[context].sequence.commit([])
             self._absorb(context, len(self._states[context].unread))  # for the next turn
-            self._sequences.close(self._states.pop(context).sequence)
+            self.cache.close(self._states.pop(context).sequence)
 
     def _rows(self, draft: Draft) -> ForwardInput:
         state = self._states[draft.context]
@@ -98,7 +97,7 @@ class EagleDrafter(Drafter):
 
     def _absorb(self, context: Context, count: int) -> None:
         if count:
-            self._layer.forward([self._unread_rows(context, count, num_logits=0)])
+            self.model.forward([self._unread_rows(context, count, num_logits=0)])
             self._states[context].sequence.commit(list(range(count)))
 
     def _spread(self, logits: Floats, vocab_size: int) -> Floats:

@@ -1,4 +1,4 @@
-"""The user's function as the drafter: the tokens so far in, and ids or text out."""
+"""Drafts with the user's function, which gets the tokens so far and returns ids or text."""
 
 from collections.abc import Callable
 from itertools import islice
@@ -33,11 +33,9 @@ class FunctionDrafter(Drafter):
                     node = draft.add(node, token, _CONFIDENCE)
 
     def _draft_tokens(self, tokens: list[int]) -> list[int]:
-        draft_token = self._caller.call(self._function, Tokens(tokens, self._tokenizer))
-        if isinstance(draft_token, str):
+        proposal = self._caller.call(self._function, Tokens(tokens, self._tokenizer))
+        if isinstance(proposal, str):
             if self._tokenizer is None:
                 raise ValueError("it returned text, but there is no tokenizer")
-            draft_token = self._tokenizer.encode_after(
-                tokens, draft_token[: 100 * MAX_DRAFT_TOKENS]
-            )
-        return [] if draft_token is None else list(islice(draft_token, MAX_DRAFT_TOKENS))
+            proposal = self._tokenizer.encode_after(tokens, proposal[: 100 * MAX_DRAFT_TOKENS])
+        return [] if proposal is None else list(islice(proposal, MAX_DRAFT_TOKENS))

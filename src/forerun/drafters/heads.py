@@ -12,13 +12,13 @@ from forerun.engine.drafter import Drafter
 from forerun.formats.heads import Head
 from forerun.formats.tensors import Tensors
 from forerun.models import head_graphs
-from forerun.models.graph import Embed
+from forerun.models.operations import Embed
 
 
 def head_drafter(
     head: Head, target: Model, placement: Placement, weights: str | None
 ) -> tuple[Drafter, str]:
-    """Also returns the type of its weights."""
+    """Returns the drafter, and the type of its weights."""
     if not target.layers:
         raise ForerunError(f"{head.name} needs hidden states, which a function does not show")
     shape = head_graphs.TargetShape(target.vocab_size, target.hidden_size, target.layers)

@@ -2,8 +2,8 @@
 
 What the target knows and the draft does not, such as the fact that is about to be stated, lifts the
 same tokens for several positions. So a share of the last difference between their logits is added
-to the draft's next ones. The difference after a rejected guess counts too: that row stood at the
-very position that is guessed next.
+to the draft's next ones. The difference after a rejected token counts too: that row stood at the
+very position that is drafted next. Older differences add nothing.
 """
 
 import numpy as np
@@ -18,7 +18,7 @@ _FADING = 0.6  # for each level further down the tree
 
 
 class LogitCorrection:
-    """Of one request."""
+    """Holds the draft model's latest error on one request."""
 
     def __init__(self) -> None:
         self._own: dict[tuple[int, ...], Floats] = {}  # the draft's logits, by their node's path
@@ -47,7 +47,7 @@ class LogitCorrection:
         self._pairs.append((self._unpaired, logits))
 
     def corrected(self, draft: Draft, node: int, logits: Floats) -> Floats:
-        if draft.context.isolated:  # other requests cause evictions, which wipe this out
+        if draft.context.isolated:  # other requests cause preemptions, which wipe this out
             return logits
         logits = self._own[tuple(draft.path(node))] = logits[: draft.vocab_size]
         if self._pairs:

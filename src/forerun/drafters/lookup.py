@@ -1,10 +1,11 @@
-"""Guesses that the text repeats itself: finds its last few tokens in the prompt, the reply or
-earlier replies, and proposes what followed them there."""
+"""Drafts by finding the text's last few tokens in the prompt, the reply or earlier replies, and
+proposing what followed them there."""
 
 from collections import defaultdict
 
+from forerun.engine.context import Context
 from forerun.engine.draft import Draft
-from forerun.engine.drafter import Context, Drafter
+from forerun.engine.drafter import Drafter
 from forerun.engine.scopes import PerScope
 
 HISTORY_TOKENS = 16384  # earlier replies fill two indexes of this size in turn
@@ -52,7 +53,7 @@ def match_length(text: list[int], end: int, tail: list[int]) -> int:
 
 
 def match_odds(length: int) -> float:
-    """A first idea of the odds that a match of this length goes on; the planner corrects it."""
+    """Estimates the odds that a match of this length goes on. The planner corrects them."""
     return float(length**1.5 / 6)
 
 

@@ -1,4 +1,4 @@
-"""Heads with a stage per depth and no memory of the text: MLPSpeculator and Medusa."""
+"""Drafts with Medusa and MLPSpeculator heads, which have a stage per depth and no KV cache."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -6,8 +6,9 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from forerun.backends.model import FINAL, Floats, Model
+from forerun.engine.context import Context
 from forerun.engine.draft import Draft
-from forerun.engine.drafter import Context, Drafter
+from forerun.engine.drafter import Drafter
 
 
 @dataclass

@@ -1,12 +1,12 @@
-"""A small model as the drafter."""
+"""Drafts with a small model that has the target's vocabulary."""
 
 from dataclasses import dataclass, field
 
 from forerun.backends.model import ForwardInput, KVSequence, Model
-from forerun.backends.prefix_cache import PrefixCache
 from forerun.drafters.logit_correction import LogitCorrection
+from forerun.engine.context import Context
 from forerun.engine.draft import Draft
-from forerun.engine.drafter import Context, Drafter, Outcome
+from forerun.engine.drafter import CachingDrafter, Outcome
 
 # The model reads at most this much of the text. Further back, its reading and its attention cost
 # more than they add to what lookup finds there.
@@ -14,7 +14,7 @@ WINDOW = 1536
 
 
 def window_start(length: int, window: int) -> int:
-    """It moves in steps, so that the next turn of a conversation finds its prefix cached."""
+    """Returns where the model starts to read. That moves in steps, so that prefixes stay cached."""
     excess, step = length - (window - min(16, window // 4)), max(1, window // 3)
     return max(0, -(-excess // step) * step)
 
@@ -28,22 +28,21 @@ class _State:
     correction: LogitCorrection = field(default_factory=LogitCorrection)
 
 
-class ModelDrafter(Drafter):
-    scoped = True
+class ModelDrafter(CachingDrafter):
+    """Scores its whole vocabulary, since trimming that loses more tokens than it saves time."""
 
     def __init__(self, model: Model) -> None:
-        self.model = model
-        self.sequences = PrefixCache(model)
+        super().__init__(model)
         self._states: dict[Context, _State] = {}
 
     def propose(self, drafts: list[Draft]) -> None:
-        """One pass of the model expands the whole frontier, other drafters' guesses included."""
+        """Expands the whole frontier in one pass of the model, other drafters' nodes included."""
         work = [(draft, *entry) for draft in drafts if (entry := self._rows(draft))]
         try:
             outputs = self.model.forward([rows for _, _, rows in work]) if work else []
         except Exception:
             for draft, _, _ in work:  # each starts afresh, since the pass may be half written
-                self.sequences.close(self._states.pop(draft.context).sequence, reusable=False)
+                self.cache.close(self._states.pop(draft.context).sequence, reusable=False)
             raise
         for (draft, nodes, _), output in zip(work, outputs, strict=True):
             correction = self._states[draft.context].correction
@@ -70,10 +69,10 @@ class ModelDrafter(Drafter):
             try:
                 self._commit_accepted(context, state)
             finally:
-                self.sequences.close(state.sequence)
+                self.cache.close(state.sequence)
 
     def _rows(self, draft: Draft) -> tuple[list[int], ForwardInput] | None:
-        """The rows that give the frontier's logits, and the nodes that those belong to."""
+        """Returns the rows that give the frontier's logits, and the nodes that those belong to."""
         context = draft.context
         state = self._states.get(context)
         tokens, parents, nodes, before_root = [], [], [], False
@@ -99,12 +98,12 @@ class ModelDrafter(Drafter):
         return (nodes, rows) if nodes else None
 
     def _synced(self, context: Context) -> _State:
-        """Drops the rows of guesses that did not come true, and makes sure of room for new ones."""
+        """Drops the rows of rejected draft tokens, and makes sure of room for new ones."""
         start = window_start(len(context.tokens), min(self.model.context_length, WINDOW))
         if context in self._states and self._states[context].start != start:
             self.release(context)
         if context not in self._states:
-            sequence = self.sequences.open(self._known(context.tokens[start:]), context.scope)
+            sequence = self.cache.open(self._known(context.tokens[start:]), context.scope)
             self._states[context] = _State(sequence, start)
         state = self._states[context]
         self._commit_accepted(context, state)
@@ -126,5 +125,5 @@ class ModelDrafter(Drafter):
         return self._known(context.tokens[state.start + len(state.sequence.tokens) :])
 
     def _known(self, tokens: list[int]) -> list[int]:
-        """The target may have ids that this model lacks. Any stand-in costs only acceptance."""
+        """Replaces the ids that this model lacks, which costs only acceptance."""
         return [token if token < self.model.vocab_size else 0 for token in tokens]

@@ -5,8 +5,9 @@ from collections import defaultdict
 from weakref import WeakKeyDictionary
 
 from forerun.drafters.lookup import match_length, match_odds
+from forerun.engine.context import Context
 from forerun.engine.draft import Draft
-from forerun.engine.drafter import Context, Drafter
+from forerun.engine.drafter import Drafter
 
 _LONGEST_MATCH = 64
 _HEAD_START = 4  # the caller's word is worth this many matched tokens
@@ -25,7 +26,7 @@ class PredictionDrafter(Drafter):
     scoped = True
 
     def __init__(self) -> None:
-        # Not dropped on release, since an evicted request comes back to the same place.
+        # Not dropped on release, since a preempted request comes back to the same place.
         self._places: WeakKeyDictionary[Context, _Place] = WeakKeyDictionary()
 
     def applies_to(self, context: Context) -> bool:

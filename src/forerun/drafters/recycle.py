@@ -1,26 +1,27 @@
-"""Token recycling (Luo et al., 2024): remembers what the target thought would follow each token,
-from every row of every pass, rejected ones too, and guesses the same next time."""
+"""Drafts by token recycling (Luo et al., 2024). It remembers the target's likeliest successors of
+each token, from every row of every pass, and proposes them the next time."""
 
 import math
 from collections import Counter
 from weakref import WeakKeyDictionary
 
 from forerun import _native
+from forerun.engine.context import Context
 from forerun.engine.draft import Draft
-from forerun.engine.drafter import Context, Drafter, Outcome
+from forerun.engine.drafter import Drafter, Outcome
 from forerun.engine.scopes import PerScope
 
 MAX_ENTRIES = 30_000  # a table is two generations of at most this many keys
 _ALL_SCOPES_ENTRIES = 4 * MAX_ENTRIES
 _KEPT = 8
 _COMMON = 8  # the commonest tokens stand in where nothing better is known
-_MEMORY = 0.6  # how much of a key's older opinions survives a new one
+_MEMORY = 0.6  # how much of a key's older shares survives an update
 
 Key = tuple[int, ...]
 
 
 class _Table:
-    """For the last token, and for the last two: a weight of evidence, and the likely successors."""
+    """Maps the last token, and the last two, to a weight of evidence and the likely successors."""
 
     def __init__(self) -> None:
         self._new: dict[Key, tuple[float, dict[int, float]]] = {}
@@ -58,7 +59,7 @@ class RecycleDrafter(Drafter):
 
     def __init__(self) -> None:
         self._shared = PerScope(_Table, _Table.size, _ALL_SCOPES_ENTRIES)
-        # Not dropped on release, since an evicted request must go on as it would have.
+        # Not dropped on release, since a preempted request must go on as it would have.
         self._isolated: WeakKeyDictionary[Context, _Table] = WeakKeyDictionary()
 
     def propose(self, drafts: list[Draft]) -> None:
@@ -68,7 +69,7 @@ class RecycleDrafter(Drafter):
                 key = tuple((recent + draft.path(node))[-2:])
                 pair_weight, by_pair = table.get(key)
                 weight, by_token = table.get(key[-1:])
-                # An opinion on the same two tokens counts for more, and neither is ever certain.
+                # Evidence on the same two tokens counts for more, and neither is ever certain.
                 total = 3 * pair_weight + weight + 2
                 shares: dict[int, float] = {}
                 for top_tokens, trust in ((table.common, 1.5), (by_token, 1), (by_pair, 3)):

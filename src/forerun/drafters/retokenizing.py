@@ -1,4 +1,4 @@
-"""A draft model with another tokenizer than the target's. The two meet in text: each node's text is
+"""Drafts with a model whose tokenizer differs from the target's. Each node's text is
 tokenised for the draft, and the draft's likeliest pieces are tokenised for the target. What the
 target has emitted is never tokenised anew for it, so the reply cannot change."""
 
@@ -8,11 +8,12 @@ import numpy as np
 
 from forerun import _native
 from forerun.backends.model import Floats, ForwardInput, KVSequence, Model
-from forerun.backends.prefix_cache import PrefixCache, common_length
+from forerun.backends.prefix_cache import common_length
 from forerun.drafters.model import window_start
+from forerun.engine.context import Context
 from forerun.engine.detokenizer import Detokenizer
 from forerun.engine.draft import Draft
-from forerun.engine.drafter import Context, Drafter
+from forerun.engine.drafter import CachingDrafter
 from forerun.tokenizer.tokenizer import Tokenizer
 
 _WINDOW = 768  # of the target's tokens
@@ -28,13 +29,10 @@ class _State:
     read: int = 0  # of the target's tokens
 
 
-class RetokenizingDrafter(Drafter):
-    scoped = True
-
+class RetokenizingDrafter(CachingDrafter):
     def __init__(self, model: Model, own: Tokenizer, target: Tokenizer) -> None:
-        self.model = model
+        super().__init__(model)
         self._own, self._target = own, target
-        self._sequences = PrefixCache(model)
         self._states: dict[Context, _State] = {}
 
     def propose(self, drafts: list[Draft]) -> None:
@@ -59,10 +57,10 @@ class RetokenizingDrafter(Drafter):
 
     def release(self, context: Context) -> None:
         if context in self._states:
-            self._sequences.close(self._states.pop(context).sequence)
+            self.cache.close(self._states.pop(context).sequence)
 
     def _own_ids(self, context: Context, path: list[int]) -> list[int]:
-        """Empty where the text ends in half a character."""
+        """Tokenises the text for the draft model, unless it ends in half a character."""
         start = window_start(len(context.tokens), min(_WINDOW, self.model.context_length // 2))
         start = self._target.character_start(context.tokens, start)
         text = self._target.decode(context.tokens[start:] + path)
@@ -70,11 +68,12 @@ class RetokenizingDrafter(Drafter):
         return ids[_LONGEST_CHARACTER - self.model.context_length :]
 
     def _logits(self, context: Context, texts: list[list[int]]) -> list[Floats]:
-        """After each text. What they share stays cached, and the rest is one tree."""
+        """Returns the logits after each text. What they share stays cached, and the rest is a
+        tree."""
         shared = texts[0][: min(common_length(texts[0], ids[:-1]) for ids in texts)]
         state = self._states.get(context)
         if state is None or state.sequence.tokens != shared[: len(state.sequence.tokens)]:
-            sequence = self._sequences.open([*shared, 0], context.scope)
+            sequence = self.cache.open([*shared, 0], context.scope)
             self.release(context)
             state = self._states[context] = _State(sequence)
         sequence, state.read = state.sequence, len(context.tokens)
@@ -115,7 +114,7 @@ class RetokenizingDrafter(Drafter):
                 child = draft.add(child, token, 0.9)
 
     def _text_of(self, context: Context, ids: list[int], piece: int, complete: bool) -> str:
-        """If `complete`, the model goes on until a character that the piece began is whole."""
+        """Returns a piece's text. If `complete`, the model goes on to the end of a character."""
         new, stream = [piece], Detokenizer(self._own, (), ids)
         while True:
             text = stream.preview(new)

@@ -1,4 +1,4 @@
-"""A reply's text as it grows: whole characters only, and cut at the first stop string."""
+"""Turns a reply's tokens into text as they come, in whole characters, up to a stop string."""
 
 import codecs
 from collections.abc import Sequence
@@ -19,7 +19,8 @@ class StopStrings:
         self._shown: list[bool] = []  # for each held character
 
     def push(self, new: str, shown: bool = True) -> str:
-        """Text that is not `shown` can be part of a stop string, but is never passed on."""
+        """Returns the text that is safe to pass on. Text that is not `shown` only counts for
+        stops."""
         if self.stopped:
             return ""
         text = self._held = self._held + new
@@ -39,8 +40,11 @@ class StopStrings:
 
 
 class Detokenizer:
-    """Decodes the tokens' bytes, not the tokens: a byte-fallback decoder turns a whole run of byte
-    tokens into U+FFFD if one character in it is unfinished or broken."""
+    """Decodes the tokens' bytes as a stream of UTF-8.
+
+    The tokenizer's own `DecodeStream` would not do: with byte fallback, it turns a whole run of
+    byte tokens into U+FFFD if one character in it is unfinished or broken.
+    """
 
     def __init__(
         self, tokenizer: Tokenizer | None, stops: Sequence[str], before: list[int]
@@ -67,7 +71,7 @@ class Detokenizer:
         return self._cutter.push(self._utf8.decode(b"", final=True)) + self._cutter.finish()
 
     def preview(self, tokens: list[int]) -> str:
-        """What these tokens would add."""
+        """Returns the text that these tokens would add, without adding them."""
         state, previous = self._utf8.getstate(), self._previous
         text = self._decode(tokens) + self._utf8.decode(b"", final=True)
         self._utf8.setstate(state)
@@ -84,7 +88,7 @@ class Detokenizer:
 
 
 def overlap_start(text: str, stop: str) -> int:
-    """Where the longest end of the text starts that could grow into the stop."""
+    """Returns where the longest end of the text starts that could grow into the stop."""
     at = text.find(stop[0], max(0, len(text) - len(stop)))
     while at >= 0 and not stop.startswith(text[at:]):
         at = text.find(stop[0], at + 1)

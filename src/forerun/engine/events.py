@@ -1,4 +1,4 @@
-"""What the loop tells its callers."""
+"""The events, replies and statistics that the loop gives its callers."""
 
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
@@ -8,7 +8,7 @@ FinishReason = Literal["stop", "length", "abstain"]
 
 @dataclass
 class Stats:
-    """Each pass ends with a token of the target's own, so tokens = passes + accepted."""
+    """Counts for one reply. A pass ends with one undrafted token, so tokens = passes + accepted."""
 
     prompt_tokens: int = 0
     cached_tokens: int = 0  # of the prompt, reused from an earlier request
@@ -24,7 +24,7 @@ class Stats:
 
 @dataclass(frozen=True)
 class Logprob:
-    """From the target's own logits, before any processor or temperature."""
+    """A token's log-probability under the target, before any processor or temperature."""
 
     token_id: int
     logprob: float
@@ -33,6 +33,8 @@ class Logprob:
 
 @dataclass(frozen=True)
 class Pass:
+    """The draft tokens that one pass verified, and the tokens that it gave."""
+
     draft: list[int]
     parents: list[int]  # indices into `draft`; -1 is the root
     kept: list[int]
@@ -40,7 +42,7 @@ class Pass:
 
 @dataclass(frozen=True)
 class JuryTrace:
-    draft_text: str  # with [-a rejected guess-](the member that objected most)
+    draft_text: str  # with [-a rejected token-](the member that objected most)
     final_text: str  # with {+its replacement+}(that member)
     votes: list[dict[str, float]]  # for each token, each member's probability of it
 
@@ -58,24 +60,24 @@ class Reply:
     jury: JuryTrace | None = None
 
     def to_dict(self) -> dict[str, Any]:
-        """The object that `--json` prints."""
+        """Returns the object that `--json` prints."""
         return {key: value for key, value in asdict(self).items() if value is not None}
 
 
 @dataclass(frozen=True)
 class Event:
-    """One kept token, or a pass's best guesses if `draft` is set.
+    """One token of the reply, or a pass's likeliest draft tokens if `draft` is set.
 
-    The kept events' texts join to the reply's. Text is held back while it might be half a character
-    or the start of a stop string, so it can be empty.
+    The other events' texts join to the reply's. Text is held back while it might be half a
+    character or the start of a stop string, so it can be empty.
     """
 
     text: str
     token_ids: list[int]
     draft: bool = False
-    accepted: bool = False  # a drafter had guessed this token
-    rejected: str | None = None  # the guess that this token replaced, when drafts are asked for
+    accepted: bool = False  # a drafter had proposed this token
+    rejected: str | None = None  # the draft token that this one replaced, if drafts are asked for
     logprob: Logprob | None = None
     votes: dict[str, float] | None = None  # each juror's probability of this token
-    objector: str | None = None  # the juror that thought least of the rejected guess
+    objector: str | None = None  # the juror that thought least of the rejected token
     reply: Reply | None = None  # on the last event

@@ -1,4 +1,4 @@
-"""The one decoding loop: append trees of rows to sequences, score them in a pass, keep a path.
+"""The one decoding loop: append trees of rows to sequences, verify them in a pass, commit a path.
 
 Plain decoding is a tree of one row, prefill is a long chain, and a batch is several trees.
 """
@@ -6,26 +6,27 @@ Plain decoding is a tree of one row, prefill is a long chain, and a batch is sev
 import math
 from collections.abc import Hashable
 from dataclasses import replace
-from functools import partial
 
 from forerun.backends.model import ForwardInput, Output
 from forerun.common.errors import is_out_of_memory
+from forerun.engine.cache_manager import CacheManager
 from forerun.engine.drafter import Outcome
 from forerun.engine.events import Event, Pass
 from forerun.engine.planner.planner import Planner
 from forerun.engine.request import RequestState
-from forerun.engine.scheduler import MAX_RUNNING, admit, schedule
+from forerun.engine.scheduler import MAX_RUNNING, schedule
 from forerun.engine.target import Target
 from forerun.engine.tree import Tree, VerifyTree
 
 
 class Engine:
-    """Not thread-safe: see Worker."""
+    """Advances all requests by one pass per `step`. It is not thread-safe: see Worker."""
 
-    def __init__(self, target: Target, planner: Planner, cache_bytes: float = math.inf) -> None:
-        self.target = target
-        self.planner = planner
-        self.cache_bytes = cache_bytes
+    def __init__(
+        self, target: Target, planner: Planner, cache_bytes: float = math.inf, fill: bool = False
+    ) -> None:
+        self.target, self.planner, self.drafters = target, planner, planner.drafters
+        self.cache = CacheManager(target.model, self.drafters.all, cache_bytes, fill)
         self.requests: list[RequestState] = []
         self.stepping: list[RequestState] = []  # those that a failure of the current step concerns
         self._most_running = MAX_RUNNING  # fewer, after memory has run out
@@ -50,12 +51,14 @@ class Engine:
                 self._preempt(req)
 
     def recover(self, error: BaseException) -> list[RequestState]:
-        """Puts things right after a step that raised, and returns the jobs that must fail. If
-        memory was short and others hold some, none does: fewer run at once from here on."""
+        """Cleans up after a step that raised, and returns the requests that must fail.
+
+        If memory was short and others hold some, none fails, and fewer run at once from here on.
+        """
         holders = sum(req.sequence is not None for req in self.requests)
         for req in self.stepping:
             self._preempt(req, reusable=False)  # the pass may have written half of its rows
-        if is_out_of_memory(error) and (self.target.sequences.clear() or holders > 1):
+        if is_out_of_memory(error) and (self.cache.clear() or holders > 1):
             self._most_running = max(1, holders // 2)
             return []
         return self.stepping
@@ -65,14 +68,15 @@ class Engine:
         self._notice_changes()
         began = planner.clock()
         decoding, prefilling = self._schedule()
-        self.stepping = [*decoding, *(req for req, _ in prefilling)]
-        for req, count in prefilling:
+        self.stepping = [*decoding, *prefilling]
+        for req, count in prefilling.items():
             planner.prepare(req, count, sequences=min(len(self.requests), MAX_RUNNING))
-        prefill_rows = sum(count for _, count in prefilling)
-        verify_trees = dict(zip(decoding, planner.plan(decoding, prefill_rows), strict=True))
-        batch = {req: _tree_rows(req, plan) for req, plan in verify_trees.items()}
-        batch |= {req: _prompt_rows(req, count) for req, count in prefilling}
-        outputs, plain_s = self._pass(batch, prefill_rows, trees=len(verify_trees))
+        prefill_rows = sum(prefilling.values())
+        trees = dict(zip(decoding, planner.plan(decoding, prefill_rows), strict=True))
+        batch = {req: _tree_rows(req, tree) for req, tree in trees.items()}
+        batch |= {req: _prompt_rows(req, count) for req, count in prefilling.items()}
+
+        outputs, plain_s = self._forward(batch, prefill_rows, len(trees))
         spent_s = planner.clock() - began
 
         for (req, entry), output in zip(batch.items(), outputs, strict=True):
@@ -80,79 +84,98 @@ class Engine:
                 if not entry.num_logits:
                     self._commit(req, output, list(range(len(entry.tokens))))
                     continue
-                # A prompt's last row is the root of a tree without guesses.
-                plan = verify_trees.get(req) or VerifyTree(Tree(entry.tokens[-1]))
-                self._advance(req, plan, output, plain_s, spent_s)
+                # A prompt's last row is the root of a tree without draft tokens.
+                tree = trees.get(req) or VerifyTree(Tree(entry.tokens[-1]))
+                self._advance(req, tree, output, plain_s, spent_s)
             except Exception as error:  # a request's own processor fails that request alone
                 self.cancel(req)
                 req.tell(error)
         self.stepping = []
 
     def _notice_changes(self) -> None:
-        """A caller who holds the model may have changed it since the last request."""
+        """Empties the prefix cache if a caller who holds the model has changed it."""
         self.stepping, self._arrivals = self._arrivals, []
         if self.stepping and (version := self.target.model.version()) != self._version:
             self._version = version
-            self.target.sequences.invalidate()
+            self.cache.target.invalidate()
 
-    def _schedule(self) -> tuple[list[RequestState], list[tuple[RequestState, int]]]:
-        """Jobs that do not fit the cache wait, and what they had in it is computed again."""
-        candidates = self.requests[: self._most_running]
-        running, spare_bytes = admit(
-            candidates, self.target.model.bytes_per_token, self.cache_bytes
-        )
-        self.stepping = running
-        for req in self.requests[len(running) : MAX_RUNNING]:
-            if req.sequence:
-                self._preempt(req)
-        scheduled = schedule(running, self.target, self.planner.reusable)
-        self.target.sequences.fit(spare_bytes)  # only now, since new jobs may have forked them
-        return scheduled
+    def _schedule(self) -> tuple[list[RequestState], dict[RequestState, int]]:
+        """Preempts the newest requests until the others fit the cache, and schedules the pass."""
+        self.stepping = allowed = self.requests[: self._most_running]
+        running = [req for req in self.requests[:MAX_RUNNING] if req.sequence]
+        while running and (
+            running[-1] not in allowed or (running[1:] and not self.cache.fits(running))
+        ):
+            self._preempt(running.pop())
+        return schedule(allowed, self.cache, self.drafters.reusable)
 
     def _preempt(self, req: RequestState, reusable: bool = True) -> None:
+        """Takes a request's KV cache away. If the request goes on, that is computed again."""
         if sequence := req.sequence:
             req.sequence = None
-            self.target.sequences.close(sequence, reusable)
+            self.cache.target.close(sequence, reusable)
         self.planner.release(req)
+        self.drafters.release(req.context)
 
-    def _pass(
+    def _forward(
         self, batch: dict[RequestState, ForwardInput], prefill_rows: int, trees: int
     ) -> tuple[list[Output], float]:
-        """Also returns the seconds that the pass would have taken without guesses."""
+        """Runs the target. Also returns the seconds that it would have taken without drafts."""
         planner = self.planner
-        hidden_state_layers = tuple(
-            sorted(
-                {
-                    *planner.hidden_state_layers,
-                    *(layer_id for req in batch for layer_id in req.request.hidden_state_layers),
-                }
-            )
-        )
+        layers = self.drafters.reads.union(*(req.request.hidden_state_layers for req in batch))
         started = planner.clock()
-        outputs = self.target.model.forward(list(batch.values()), hidden_state_layers)
+        outputs = self.target.model.forward(list(batch.values()), tuple(sorted(layers)))
         seconds = planner.clock() - started
         rows, plain_rows = sum(len(entry.tokens) for entry in batch.values()), prefill_rows + trees
         planner.costs.record(rows, seconds, prefill=prefill_rows > 0)
         return outputs, seconds if rows == plain_rows else planner.costs.expected(plain_rows)
 
     def _advance(
-        self, req: RequestState, plan: VerifyTree, output: Output, plain_s: float, spent_s: float
+        self, req: RequestState, tree: VerifyTree, output: Output, plain_s: float, spent_s: float
     ) -> None:
         assert req.sequence
-        path, events = self._verify(req, plan, output)
-        before_root = len(req.sequence.pending) - len(plan.nodes)  # a prompt's last chunk has some
+        path, events = self._verify(req, tree, output)
+        before_root = len(req.sequence.pending) - len(tree.nodes)  # a prompt's last chunk has some
         self._commit(req, output, [*range(before_root), *(before_root + row for row in path)])
         if path:
-            self._record(req, plan, path, plain_s)
-            outcome = Outcome(plan.tokens, plan.parents, output.logits, path)
-            self.planner.learn(req, plan, outcome, plain_s, spent_s)
+            self._record(req, tree, path, plain_s)
+            self.planner.learn(req, tree, path, spent_s / max(plain_s, 1e-9))
+            self.drafters.observe(
+                req.context, Outcome(tree.tokens, tree.parents, output.logits, path)
+            )
         if req.finish_reason:
             self.cancel(req)
-            events[-1] = replace(events[-1], reply=req.reply())
+            events[-1] = replace(events[-1], reply=req.reply(self.target))
         for event in events:
             req.tell(event)
 
-    def _record(self, req: RequestState, plan: VerifyTree, path: list[int], plain_s: float) -> None:
+    def _verify(
+        self, req: RequestState, tree: VerifyTree, output: Output
+    ) -> tuple[list[int], list[Event]]:
+        """Samples a token at the root, and moves to the child that holds it for as long as one
+        does.
+
+        The last token is the bonus token, or the recovered token if a draft token was rejected.
+        Returns the rows that gave a token, and their events.
+        """
+        path, events, row = [], [], 0
+        while True:
+            events.append(event := req.emit(self.target, output, tree, row))
+            path += [row] if event.token_ids else []
+            if not event.accepted:
+                return path, events
+            row = tree.children[row][event.token_ids[0]]
+
+    def _commit(self, req: RequestState, output: Output, rows: list[int]) -> None:
+        assert req.sequence
+        start = len(req.sequence.tokens)
+        req.sequence.commit(rows)
+        if output.states and rows:
+            states = {layer: table[rows] for layer, table in output.states.items()}
+            self.drafters.read(req, start, states)
+            req.request.watch(start, states)
+
+    def _record(self, req: RequestState, tree: VerifyTree, path: list[int], plain_s: float) -> None:
         stats, elapsed = req.stats, self.planner.clock() - req.submitted_at
         stats.passes += 1
         if stats.passes == 1:
@@ -161,52 +184,27 @@ class Engine:
             stats.decode_s = elapsed - stats.first_token_s
             req.plain_s += plain_s * len(path)
             stats.estimated_speedup = req.plain_s / max(stats.decode_s, 1e-9)
-        # Guesses past the end of the reply were never put to the test.
-        beyond = plan.children[path[-1]].get(req.context.tokens[-1])
-        tested = len(plan.nodes) - 1 - (0 if beyond is None else plan.size_of(beyond))
+        # Draft tokens past the end of the reply were never put to the test.
+        beyond = tree.children[path[-1]].get(req.context.tokens[-1])
+        tested = len(tree.nodes) - 1 - (0 if beyond is None else tree.size_of(beyond))
         stats.drafted += tested
         stats.accepted += len(path) - 1
         stats.rejected += tested - (len(path) - 1)
         if req.request.trace:
-            parents = [parent - 1 for parent in plan.parents[1:]]
-            req.trace.append(Pass(plan.tokens[1:], parents, req.context.tokens[-len(path) :]))
-
-    def _commit(self, req: RequestState, output: Output, rows: list[int]) -> None:
-        assert req.sequence
-        start = len(req.sequence.tokens)
-        req.sequence.commit(rows)
-        if output.states and rows:
-            states = {layer_id: of[rows] for layer_id, of in output.states.items()}
-            self.planner.share(req, start, states)
-            req.request.watch(start, states)
-
-    def _verify(
-        self, req: RequestState, plan: VerifyTree, output: Output
-    ) -> tuple[list[int], list[Event]]:
-        """Emits the target's token at the root, and goes on below it while that was guessed. The
-        path has the rows that gave a token. sampling/accept.py has the rules that choose it."""
-        path, events, row = [], [], 0
-        while True:
-            score = partial(self.target.score, output, row)
-            events.append(event := req.emit(score, plan.best_draft_token(row), plan.children[row]))
-            path += [row] if event.token_ids else []
-            if not event.accepted:
-                return path, events
-            row = plan.children[row][event.token_ids[0]]
+            parents = [parent - 1 for parent in tree.parents[1:]]
+            req.trace.append(Pass(tree.tokens[1:], parents, req.context.tokens[-len(path) :]))
 
 
-def _tree_rows(req: RequestState, plan: VerifyTree) -> ForwardInput:
+def _tree_rows(req: RequestState, tree: VerifyTree) -> ForwardInput:
     assert req.sequence
-    if req.request.show_drafts and len(plan.nodes) > 1:
-        best = plan.best_draft_tokens()
+    if req.request.show_drafts and len(tree.nodes) > 1:
+        best = tree.best_draft_tokens()
         req.tell(Event(req.text.preview(best), best, draft=True))
-    return ForwardInput(req.sequence, plan.tokens, plan.parents, num_logits=len(plan.nodes))
+    return ForwardInput(req.sequence, tree.tokens, tree.parents, num_logits=len(tree.nodes))
 
 
 def _prompt_rows(req: RequestState, count: int) -> ForwardInput:
     assert req.sequence
     start = len(req.sequence.tokens)
     tokens = req.context.tokens[start : start + count]
-    return ForwardInput.chain(
-        req.sequence, tokens, num_logits=int(count == req.num_uncomputed_tokens)
-    )
+    return ForwardInput.chain(req.sequence, tokens, int(count == req.num_uncomputed_tokens))

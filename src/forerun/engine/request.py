@@ -1,21 +1,24 @@
-"""One request inside the loop. Tokens pass through here one at a time, drafted or not, so stops,
-penalties and limits cannot tell speculation from plain decoding."""
+"""A request, and its state inside the loop.
+
+Tokens pass through here one at a time, drafted or not, so stop rules, penalties and limits cannot
+tell speculation from plain decoding.
+"""
 
 import math
 from collections import Counter
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 
 from forerun import _native
-from forerun.backends.model import Floats, KVSequence
+from forerun.backends.model import Floats, KVSequence, Output
+from forerun.engine.context import Context
 from forerun.engine.detokenizer import Detokenizer
-from forerun.engine.drafter import Context
 from forerun.engine.events import Event, FinishReason, Logprob, Pass, Reply, Stats
-from forerun.engine.target import Abstention, Penalise, Scores
-from forerun.engine.views import jury_trace, objector_to, votes_for
-from forerun.sampling.accept import RULES, DraftToken, Visit
-from forerun.sampling.grammar import Grammar, Mask
+from forerun.engine.target import Abstention, Rejected, Target
+from forerun.engine.tree import VerifyTree
+from forerun.sampling.accept import RULES, Visit
+from forerun.sampling.grammar import Grammar
 from forerun.sampling.options import Options
 from forerun.sampling.processors import Processor, RepetitionPenalty, processors_for
 from forerun.sampling.sampler import Sampler
@@ -27,6 +30,8 @@ Listener = Callable[[Event | Exception], None]
 
 @dataclass(frozen=True)
 class Request:
+    """Everything that the loop needs to write one reply."""
+
     prompt: list[int]
     options: Options
     end_tokens: frozenset[int] = frozenset()
@@ -44,7 +49,7 @@ class Request:
     before_release: Callable[[KVSequence], None] = lambda sequence: None
     # Makes a rule for one reply, which is fed its text and says when it is over.
     make_stop_rule: Callable[[], Callable[[str], bool]] = lambda: lambda text: False
-    isolated: bool = False  # no guess may come from another request
+    isolated: bool = False  # no draft token may come from another request
     show_drafts: bool = False
     trace: bool = False
 
@@ -82,9 +87,10 @@ class RequestState:
         self._repetition = RepetitionPenalty(options.repetition_penalty)
         self._events: list[Event] = []
         self._abstention: str | None = None
+        self._detailed = request.show_drafts or request.trace
 
     def tell(self, event: Event | Exception) -> None:
-        """The listener hears of one ending only."""
+        """Passes an event to the listener, unless that has already heard of an ending."""
         if listener := self._listener:
             if isinstance(event, Exception) or event.reply:
                 self._listener = None
@@ -92,7 +98,7 @@ class RequestState:
 
     @property
     def fixed_chain(self) -> bool:
-        """Under these rules the text depends on the draft, so timing must have no say in it."""
+        """Whether the accept rule makes the text depend on the draft, so that timing must not."""
         return self.request.options.accept != "exact"
 
     @property
@@ -101,31 +107,28 @@ class RequestState:
 
     @property
     def num_uncomputed_tokens(self) -> int:
-        """Tokens that the target has not read. While decoding, that is the root alone."""
+        """The tokens that are not in the KV cache yet. While decoding, that is the root alone."""
         return len(self.context.tokens) - (len(self.sequence.tokens) if self.sequence else 0)
 
     @property
     def to_prefill(self) -> int:
-        """An evicted job's last token is left to be a tree's root, as it would have been."""
+        """The tokens left to prefill. A preempted request's last one stays to be a tree's root."""
         return self.num_uncomputed_tokens - (self.stats.tokens > 0)
 
     @property
     def decoding(self) -> bool:
         return self.to_prefill == 0
 
-    def emit(
-        self,
-        score: Callable[[Penalise | None, Mask | None], Scores],
-        draft_token: DraftToken | None,
-        drafted: Container[int],
-    ) -> Event:
-        """Chooses the next token from the target's scores, and applies the stop rules. `guess` is
-        the best of those `guessed`. If the target abstains, the event has no token."""
-        request, tokens = self.request, self.context.tokens
-        options = request.options
+    def emit(self, target: Target, output: Output, tree: VerifyTree, row: int) -> Event:
+        """Chooses the token that follows this row, and applies the stop rules.
+
+        If the target abstains, the event has no token.
+        """
+        request, options, tokens = self.request, self.request.options, self.context.tokens
         penalise = partial(self._repetition, tokens) if options.repetition_penalty != 1 else None
         try:
-            scores = score(penalise, self.grammar.allowed() if self.grammar else None)
+            allowed = self.grammar.allowed() if self.grammar else None
+            scores = target.score(output, row, penalise, allowed)
         except Abstention as reason:
             self.finish_reason, self._abstention = "abstain", str(reason)
             self._events.append(Event(self.text.finish(), []))
@@ -134,26 +137,20 @@ class RequestState:
         for processor in self._processors:
             logits = processor(tokens, logits)
         visit = Visit(self.sampler, options, logits, position := self.stats.tokens)
-        forced = position < len(request.forced)
-        token = request.forced[position] if forced else RULES[options.accept](visit, draft_token)
-        replaced = (
-            draft_token if token not in drafted and (request.show_drafts or request.trace) else None
-        )
-        rejected = self.text.preview([replaced.token]) if replaced else None
-        text = self._append(token)
+        best, forced = tree.best_draft_token(row), position < len(request.forced)
+        token = request.forced[position] if forced else RULES[options.accept](visit, best)
+        drafted, rejected = token in tree.children[row], None
+        if best and not drafted and self._detailed:
+            rejected = Rejected(best.token, self.text.preview([best.token]))
         event = Event(
-            text,
+            self._append(token),
             [token],
-            accepted=token in drafted and not self.finish_reason,
-            rejected=rejected if request.show_drafts or scores.member_logprobs else None,
-            logprob=None
-            if options.logprobs is None
-            else _logprob(scores.raw, token, options.logprobs),
-            votes=votes_for(scores, token),
-            objector=objector_to(scores, replaced.token) if replaced else None,
+            accepted=drafted and not self.finish_reason,
+            rejected=rejected.text if rejected and request.show_drafts else None,
+            logprob=_logprob(scores.raw, token, options.logprobs),
         )
-        self._events.append(event)
-        return event
+        self._events.append(target.annotate_event(event, scores, rejected))
+        return self._events[-1]
 
     def _append(self, token: int) -> str:
         self.context.tokens.append(token)
@@ -169,10 +166,10 @@ class RequestState:
             self.finish_reason = "length"
         return text + self.text.finish() if self.finish_reason else text
 
-    def reply(self) -> Reply:
+    def reply(self, target: Target) -> Reply:
         assert self.finish_reason
         request, events = self.request, self._events
-        return Reply(
+        reply = Reply(
             text="".join(event.text for event in events),
             token_ids=self.context.tokens[self.context.prompt_length :],
             finish_reason=self.finish_reason,
@@ -181,11 +178,13 @@ class RequestState:
             logprobs=[event.logprob for event in events if event.logprob] or None,
             trace=self.trace if request.trace else None,
             abstention=self._abstention,
-            jury=jury_trace(events) if request.trace or request.show_drafts else None,
         )
+        return target.annotate_reply(reply, events) if self._detailed else reply
 
 
-def _logprob(logits: Floats, token: int, alternatives: int) -> Logprob:
+def _logprob(logits: Floats, token: int, alternatives: int | None) -> Logprob | None:
+    if alternatives is None:
+        return None
     total = _native.log_sum_exp(logits)
     ids = _native.top_k(logits, alternatives)[0].tolist() if alternatives else []
     top = [(i, float(logits[i]) - total) for i in ids if logits[i] > -math.inf]

@@ -1,7 +1,7 @@
 """Keeps what is remembered across requests apart by scope.
 
 A scope is the requests that share a `cache_salt`. What one scope has sent must not show in
-another's guesses or counts, since that would let a client test its guess at another's text.
+another's drafts or counts, since that would let a client test its guess at another's text.
 """
 
 from collections.abc import Callable
@@ -13,8 +13,8 @@ MAX_SCOPES = 1024
 
 
 class PerScope(Generic[T]):
-    """A value for each scope. Clients can make up any number of scopes, so the least recently used
-    are forgotten once there are too many, or their sizes add up to more than `limit`."""
+    """Holds a value for each scope. Clients can make up any number, so the least recently used are
+    forgotten once there are too many, or their sizes add up to more than `limit`."""
 
     def __init__(
         self, make: Callable[[], T], size: Callable[[T], int] = lambda value: 0, limit: int = 0

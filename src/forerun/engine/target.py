@@ -1,10 +1,11 @@
-"""The Target interface. By itself it is the usual target: the distribution of one model."""
+"""The target: the distribution that the text must follow. By default it is one model's."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
 
 from forerun.backends.model import Floats, Model, Output
-from forerun.backends.prefix_cache import PrefixCache
+from forerun.engine.events import Event, Reply
 from forerun.sampling.grammar import Mask, masked
 from forerun.sampling.options import Options
 
@@ -20,15 +21,16 @@ class Abstention(Exception):
 class Scores:
     raw: Floats  # logits
     penalised: Floats  # and masked
-    member_logprobs: Mapping[str, Floats] = field(
-        default_factory=dict
-    )  # members' log-probabilities
+
+
+class Rejected(NamedTuple):
+    token: int
+    text: str
 
 
 class Target:
     def __init__(self, model: Model) -> None:
         self.model = model
-        self.sequences = PrefixCache(model)
 
     def check(self, options: Options) -> None:
         """Refuses a request that would break one of this target's promises."""
@@ -36,8 +38,17 @@ class Target:
     def score(
         self, output: Output, row: int, penalise: Penalise | None, allowed: Mask | None
     ) -> Scores:
-        """Called only for the rows that the walk visits."""
+        """Returns the logits after one row. It is called only for rows that verification
+        reaches."""
         if output.failure:
             raise output.failure
         logits = output.logits[row]
         return Scores(logits, masked(penalise(logits) if penalise else logits, allowed))
+
+    def annotate_event(self, event: Event, scores: Scores, rejected: Rejected | None) -> Event:
+        """Adds what this target has to say about a token, and the draft token that it replaced."""
+        return event
+
+    def annotate_reply(self, reply: Reply, events: list[Event]) -> Reply:
+        """Adds what this target has to say about a reply that asked for drafts or a trace."""
+        return reply

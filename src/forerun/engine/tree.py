@@ -1,4 +1,4 @@
-"""A tree of guesses. Node 0 is the root: the last emitted token, still unread by the target."""
+"""Trees of draft tokens. Node 0 is the root: the last emitted token, not yet in the KV cache."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -6,20 +6,18 @@ from dataclasses import dataclass, field
 from forerun.sampling.accept import DraftToken
 from forerun.sampling.sampler import Distribution
 
+Confidences = dict[int, dict[int, float]]  # drafter: token: confidence
+
 
 @dataclass(slots=True)
 class Node:
     token: int
     parent: int
     depth: int
-    accept_prob: float = (
-        1.0  # that the target picks this token, once the walk has reached the parent
-    )
-    path_prob: float = 1.0  # the chance that the walk gets here and gains a token by it
+    accept_prob: float = 1.0  # that this token is accepted, given that its parent is
+    path_prob: float = 1.0  # that the whole path to it is accepted, which gains one token
     children: dict[int, int] = field(default_factory=dict)  # token: node
-    confidences: dict[int, dict[int, float]] = field(
-        default_factory=dict
-    )  # drafter: token: confidence
+    confidences: Confidences = field(default_factory=dict)  # in the children
     asked: int = 0  # a bit for each drafter that has had its say on the children
     drawn_from: Distribution | None = None
 
@@ -30,7 +28,7 @@ class Tree:
         self.end_tokens = end_tokens
 
     def child(self, parent: int, token: int) -> int:
-        """Finds or adds it: equal guesses from different drafters are one node."""
+        """Finds or adds a child. Equal tokens from different drafters are one node."""
         above = self.nodes[parent]
         if token not in above.children:
             above.children[token] = len(self.nodes)
@@ -38,7 +36,7 @@ class Tree:
         return above.children[token]
 
     def path(self, node: int) -> list[int]:
-        """The tokens after the root, down to this node's."""
+        """Returns the tokens after the root, down to this node's."""
         tokens = []
         while node > 0:
             tokens.append(self.nodes[node].token)
@@ -52,13 +50,13 @@ class Tree:
         stale = list(above.children.values())
         while stale:
             node = self.nodes[stale.pop()]
-            # Guessing the end gains nothing: nothing follows it that a row could tell.
+            # Drafting an end token gains nothing: nothing follows it that a row could tell.
             ends = node.token in self.end_tokens
             node.path_prob = 0.0 if ends else self.nodes[node.parent].path_prob * node.accept_prob
             stale += node.children.values()
 
     def best_chain(self) -> list[int]:
-        """The nodes reached by always following the most valuable child."""
+        """Returns the nodes that are reached by always following the likeliest child."""
         chain, children = [], self.nodes[0].children
         while children:
             best = max(children.values(), key=lambda child: self.nodes[child].path_prob)
@@ -70,7 +68,7 @@ class Tree:
 
 
 class VerifyTree:
-    """The part of a tree that gets rows in a pass. Row 0 is the root.
+    """The part of a tree that a pass verifies, as rows. Row 0 is the root.
 
     Rows run depth first and best first, so that the likeliest path needs no moving in the cache.
     """
@@ -107,5 +105,5 @@ class VerifyTree:
         return self.tokens[1 : leaf + 1]
 
     def size_of(self, row: int) -> int:
-        """The number of rows in this row's subtree."""
+        """Counts the rows in this row's subtree."""
         return 1 + sum(self.size_of(child) for child in self.children[row].values())

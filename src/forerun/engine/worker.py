@@ -38,12 +38,12 @@ class Worker:
                 self._thread = thread
 
     def cancel(self, req: RequestState) -> None:
-        """Takes no lock, since a finaliser may call it. With nothing to run, the job is over."""
+        """Cancels a request if anything is running. It takes no lock: a finaliser may call it."""
         if not self._commands.empty() or self._thread is not None:
             self._commands.put((self.engine.cancel, req))
 
     def wait(self) -> None:
-        """Until the engine is idle."""
+        """Waits until the engine is idle."""
         if thread := self._thread:
             thread.join()
 
@@ -70,8 +70,7 @@ class Worker:
                     return
 
     def _work(self) -> None:
-        """Nothing may escape from here, not even a drafter's SystemExit: callers would wait for
-        ever."""
+        """Runs the commands and one step. No error may escape, or callers would wait for ever."""
         while not self._commands.empty():
             command, req = self._commands.get()
             try:
@@ -103,7 +102,7 @@ def _reportable(error: BaseException) -> Exception:
 
 @atexit.register
 def _finish_passes() -> None:
-    """A thread that returns from native code during shutdown would abort the process."""
+    """Stops the workers, since one that left native code during shutdown would abort Python."""
     for worker in list(_workers):
         worker._exiting = True
         worker.wait()

@@ -1,14 +1,16 @@
 """LoRA adapters in PEFT's format: for some of a model's products, x -> x + scale * B A x."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 from forerun.common.errors import ForerunError
 from forerun.common.textfiles import read_json_object
 from forerun.formats.config import Config
 from forerun.formats.hub import ADAPTER_CONFIG, Checkpoint
-from forerun.formats.tensors import Tensor, Tensors
+from forerun.formats.tensors import Tensor, Tensors, text_model
 
 _KEY = re.compile(r"base_model\.model\.(.+)\.lora_[AB]\.weight")
 
@@ -68,6 +70,10 @@ class Adapter:
         updates = {module: _update(module, tensors, config) for module in modules}
         base = str(config.get("base_model_name_or_path", ""))
         return cls(name, base, updates, checkpoint, config.get("revision"))
+
+    @cached_property
+    def text_updates(self) -> Mapping[str, Update]:
+        return text_model(self.updates)
 
     def is_for(self, model: str) -> bool:
         """By the last part of the name, since adapters are often trained on a local copy."""

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -32,6 +32,8 @@ _TORCH_TYPES = {
 }
 # Older savers stored these, which are no weights.
 _BUFFERS = re.compile(r"(inv_freq|\.attn\.(masked_)?bias)$")
+_WRAPPER = re.compile(r"^(model\.)?language_model\.(model\.)?")
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -99,6 +101,16 @@ class Tensors:
                 f"but its config calls for {list(shape)}"
             )
         return tensor
+
+
+def text_model(by_name: Mapping[str, T]) -> Mapping[str, T]:
+    """Picks a multimodal model's text model out, under the names that it would have alone."""
+    if not any("language_model." in name for name in by_name):
+        return by_name
+    own = {name: x for name, x in by_name.items() if re.search("language_model|^lm_head", name)}
+    return {
+        _WRAPPER.sub(r"model.", n).replace("model.lm_head", "lm_head"): x for n, x in own.items()
+    }
 
 
 def notice_unused(owner: str, names: Iterable[str]) -> None:

@@ -60,11 +60,7 @@ class Assisted:
                     "synced_gpus" if synced else obstacle_in(model, *call) or self._engine(model)
                 )
                 cache = model_kwargs.get("cache")
-                if (
-                    isinstance(engine, Engine)
-                    and engine.planner.hidden_state_layers
-                    and cache is not None
-                ):
+                if isinstance(engine, Engine) and engine.drafters.reads and cache is not None:
                     engine = "a head, and a filled cache" if cache.get_seq_length() else engine
                 if isinstance(engine, Engine):
                     mask = mask_of(input_ids, model_kwargs)

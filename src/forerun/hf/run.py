@@ -59,7 +59,7 @@ class Run:
             if cache is not None and cache.get_seq_length():
                 req.sequence = sequence_from(cache, row, self._input_ids, self.mask, target.model)
                 req.stats.cached_tokens = len(req.sequence.tokens)
-                target.sequences.adopt(req.sequence)
+                self._engine.cache.target.adopt(req.sequence)
         while self._unfinished.any() and self._engine.requests:
             with forks_wait():
                 self._engine.step()
@@ -95,7 +95,7 @@ class Run:
                 self._engine.cancel(req)
         for sequence in self.caches.values():
             sequence.release()
-        self._engine.target.sequences.clear()  # the weights may change before the next call
+        self._engine.cache.target.clear()  # the weights may change before the next call
 
     def _request_state(self, row: int) -> RequestState:
         prompt = self._input_ids[row][self.mask[row]].tolist()

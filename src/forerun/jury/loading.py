@@ -1,28 +1,47 @@
-"""Turns the `jurors` option into one model. Adapters sit with their base, and share its weights."""
+"""Loads the members that the `jurors` option names. Adapters share their base model's weights."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
-from forerun.backends.model import Model
-from forerun.backends.placement import Placement
+from forerun.backends.native.model import NativeModel
+from forerun.backends.placement import Placement, fitting
 from forerun.backends.source import Source, read_member
 from forerun.common.errors import ForerunError
 from forerun.formats.lora import Adapter
-from forerun.jury.ensemble import EnsembleModel
-from forerun.jury.target import MAX_MEMBERS
+from forerun.jury.ensemble import EnsembleModel, Parts
+from forerun.jury.graph import members_graph
+from forerun.jury.target import MAX_MEMBERS, Jury, Rule
+from forerun.models.decoder import decoder_graph
 
 
 @dataclass
 class AdapterGroup:
+    """Members that share one copy of a base model's weights."""
+
     base: Source
     adapters: list[Adapter | None]  # None is the base itself
 
+    def open(self, placement: Placement, weights: str) -> Parts:
+        if placement.device is None:
+            build = partial(members_graph, self.adapters)
+            one = NativeModel(
+                self.base, weights, placement.machine, "--weights", build, self.adapters
+            )
+            alone = (partial(decoder_graph, adapter=adapter) for adapter in self.adapters)
+            return [(one, [partial(one.with_graph, graph) for graph in alone])]
+        from forerun.backends.torch.adapted import AdaptedModel
+
+        base: Any = placement.open(replace(self.base, adapter=None), weights, "--weights")
+        with fitting(self.base.name, placement.device):
+            models = [AdaptedModel(base, self.base.name, a) if a else base for a in self.adapters]
+        return [(model, [partial(models.__getitem__, i)]) for i, model in enumerate(models)]
+
 
 def load_jury(
-    first: Source, jurors: Sequence[Any], placement: Placement, weights: str
-) -> tuple[Model, list[str]]:
-    """Also returns the members' names, in the order of their logits."""
+    first: Source, jurors: Sequence[Any], placement: Placement, weights: str, rule: Rule
+) -> Jury:
     if len(jurors) >= MAX_MEMBERS:
         raise ForerunError(f"a jury has at most {MAX_MEMBERS} members")
     groups = [AdapterGroup(first, [first.adapter])]
@@ -45,16 +64,13 @@ def load_jury(
 
     for group in groups:
         placement.check(group.base, weights, "--weights")
-    parts = [
-        part
-        for group in groups
-        for part in placement.open_members(group.base, group.adapters, weights, "--weights")
-    ]
+    parts: Parts = []
     names: list[str] = []
     for group in groups:
+        parts += group.open(placement, weights)
         for name in ((adapter or group.base).name for adapter in group.adapters):
             names.append(f"{name} ({len(names) + 1})" if name in names else name)
-    return EnsembleModel(parts), names
+    return Jury(EnsembleModel(parts), names, rule)
 
 
 def _require_same_vocabulary(first: Source, other: Source) -> None:

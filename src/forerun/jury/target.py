@@ -1,16 +1,18 @@
-"""A jury: the text follows a combination of several models' distributions. docs/jury.md says what
-each rule guarantees."""
+"""The jury: a target that combines several models' distributions, as docs/jury.md describes."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from forerun import _native
-from forerun.backends.model import Floats, Model, Output
+from forerun.backends.model import Floats, Output
 from forerun.common.errors import ForerunError, log
 from forerun.common.validation import real_number
-from forerun.engine.target import Abstention, Penalise, Scores, Target
+from forerun.engine.events import Event, Reply
+from forerun.engine.target import Abstention, Penalise, Rejected, Scores, Target
+from forerun.jury.ensemble import EnsembleModel, EnsembleOutput
+from forerun.jury.trace import jury_trace
 from forerun.sampling.accept import LOSSY
 from forerun.sampling.grammar import Mask, masked
 from forerun.sampling.options import Options
@@ -28,7 +30,7 @@ class Rule:
 
     @classmethod
     def of(cls, name: str | None, **settings: float | None) -> "Rule":
-        """A setting that the rule would ignore is refused: its user may be relying on it."""
+        """Makes a rule, and refuses a setting that it would ignore: its user may rely on that."""
         name = cls.name if name is None else name
         if name not in RULES:
             raise ForerunError(f"jury_rule must be one of {', '.join(RULES)}, not {name!r:.60}")
@@ -45,10 +47,17 @@ class Rule:
         return cls(name, **given)
 
 
+@dataclass(frozen=True)
+class JuryScores(Scores):
+    member_logprobs: dict[str, Floats]
+
+
 class Jury(Target):
-    def __init__(self, model: Model, names: list[str], rule: Rule) -> None:
+    model: EnsembleModel
+
+    def __init__(self, model: EnsembleModel, names: list[str], rule: Rule) -> None:
         super().__init__(model)
-        self._names, self._rule = names, rule
+        self.names, self.rule = names, rule
 
     def check(self, options: Options) -> None:
         if options.accept in LOSSY:
@@ -57,52 +66,59 @@ class Jury(Target):
     def score(
         self, output: Output, row: int, penalise: Penalise | None, allowed: Mask | None
     ) -> Scores:
+        assert isinstance(output, EnsembleOutput)
         logits = [member[row] for member in output.members]
-        member_logprobs = self._normalised(logits)
-        raw = penalised = self._combined(member_logprobs, member_logprobs)
+        logprobs = self._normalised(logits)
+        raw = penalised = self._combined(logprobs, logprobs)
         if penalise:
             with np.errstate(over="ignore"):
-                penalised = self._combined(
-                    self._normalised(list(map(penalise, logits))), member_logprobs
-                )
+                penalised = self._combined(self._normalised(list(map(penalise, logits))), logprobs)
         penalised = masked(penalised, allowed)  # first, so that `min` keeps its bound
         if penalised.max() == -np.inf:
-            raise Abstention(
-                f"no token is acceptable to every member; {self._dissenter(member_logprobs)}"
-            )
-        if self._rule.name == "min":
-            shared, floor = math.exp(_native.log_sum_exp(penalised)), self._rule.abstain_below
+            raise Abstention(f"no token is acceptable to every member; {self._dissenter(logprobs)}")
+        if self.rule.name == "min":
+            shared, floor = math.exp(_native.log_sum_exp(penalised)), self.rule.abstain_below
             if shared < floor:
                 raise Abstention(
                     f"the members have {shared:.2g} of their probability in common, "
-                    f"below {floor:g}; {self._dissenter(member_logprobs)}"
+                    f"below {floor:g}; {self._dissenter(logprobs)}"
                 )
-        return Scores(raw, penalised, dict(zip(self._names, member_logprobs, strict=True)))
+        return JuryScores(raw, penalised, dict(zip(self.names, logprobs, strict=True)))
+
+    def annotate_event(self, event: Event, scores: Scores, rejected: Rejected | None) -> Event:
+        assert isinstance(scores, JuryScores)
+        members = scores.member_logprobs
+        votes = {name: math.exp(own[event.token_ids[0]]) for name, own in members.items()}
+        if rejected is None:
+            return replace(event, votes=votes)
+        objector = min(members, key=lambda name: members[name][rejected.token])
+        return replace(event, votes=votes, rejected=rejected.text, objector=objector)
+
+    def annotate_reply(self, reply: Reply, events: list[Event]) -> Reply:
+        return replace(reply, jury=jury_trace(events))
 
     def _normalised(self, members: list[Floats]) -> Floats:
-        """Log-probabilities, [member, token]."""
+        """Turns the members' logits into log-probabilities, as [member, token]."""
         with np.errstate(over="ignore"):
             shifted = np.stack(members)
-            for name, logits in zip(self._names, shifted, strict=True):
+            for name, logits in zip(self.names, shifted, strict=True):
                 if not np.isfinite(peak := logits.max()):
                     raise Abstention(f"{name} returned NaN or infinite logits")
                 logits -= peak
                 logits -= _native.log_sum_exp(logits)
         return shifted
 
-    def _combined(self, member_logprobs: Floats, unpenalised: Floats) -> Floats:
-        rule = self._rule
+    def _combined(self, logprobs: Floats, unpenalised: Floats) -> Floats:
+        rule = self.rule
         if rule.name == "min":
-            return member_logprobs.min(axis=0)  # type: ignore[no-any-return]
+            return logprobs.min(axis=0)  # type: ignore[no-any-return]
         with np.errstate(over="ignore"):
-            weights: Floats = member_logprobs.sum(axis=0) * np.float32(
-                rule.beta or 1 / len(member_logprobs)
-            )
+            weights: Floats = logprobs.sum(axis=0) * np.float32(rule.beta or 1 / len(logprobs))
         if rule.name == "veto":
             weights[unpenalised.min(axis=0) < math.log(rule.veto_below)] = -np.inf
         return weights
 
-    def _dissenter(self, member_logprobs: Floats) -> str:
-        chances = np.exp(member_logprobs)
+    def _dissenter(self, logprobs: Floats) -> str:
+        chances = np.exp(logprobs)
         overlaps = [np.minimum(own, chances).sum() for own in chances]
-        return f"{self._names[int(np.argmin(overlaps))]} agrees least with the rest"
+        return f"{self.names[int(np.argmin(overlaps))]} agrees least with the rest"

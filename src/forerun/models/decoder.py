@@ -1,165 +1,151 @@
-"""The transformer decoder, written down once for all families."""
+"""Builds the graph of a transformer decoder. All families share this code."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
 
 from forerun.formats.lora import Adapter
-from forerun.models.families import ModelConfig
-from forerun.models.graph import (
-    ATTENTION,
-    FINAL,
+from forerun.models.config import LayerConfig, ModelConfig
+from forerun.models.graph import ATTENTION, FINAL, Graph, Value
+from forerun.models.operations import (
     Activate,
     Add,
     Attend,
     Concatenate,
     Embed,
-    Graph,
     Linear,
     Matrix,
     Norm,
+    Scale,
     SelectLogitRows,
-    Value,
 )
+
+# Makes a model's graph, so that it also gives the hidden states of these layers.
+GraphBuilder = Callable[[ModelConfig, tuple[int, ...]], Graph]
 
 
 def decoder_graph(
-    config: ModelConfig,
-    hidden_state_layers: tuple[int, ...] = (),
-    members: Sequence[Adapter | None] = (None,),
+    config: ModelConfig, hidden_state_layers: tuple[int, ...] = (), adapter: Adapter | None = None
 ) -> Graph:
-    """Each member is the network with an adapter, or as it is; their logits come side by side. The
-    layers below the first adapted one are computed and cached once. The taps are the first
-    member's."""
-    trunk = Decoder(config)
-    graph, names, layers = trunk.graph, config.names, range(config.layers)
-    x = graph.apply(Embed(trunk.table(names.embedding, config.vocab_size)))
-    if names.positions:
-        positions = Embed(trunk.table(names.positions, config.context_length), by_position=True)
-        x = graph.apply(Add(), x, graph.apply(positions))
-    adapted = [name for adapter in members if adapter for name in adapter.updates]
-    first = (n for n in layers if any(name.startswith(names.layer.format(n)) for name in adapted))
-    shared = next(first, config.layers)
-    x = trunk.layers(x, layers[:shared], hidden_state_layers)
-
-    head = trunk.table(names.embedding if config.tied else names.head, config.vocab_size)
-    logits = []
-    for index, adapter in enumerate(members):
-        own, own_layers = Decoder(config, graph, adapter), () if index else hidden_state_layers
-        y = own.norm(own.layers(x, layers[shared:], own_layers), names.final_norm)
-        if FINAL in own_layers:
-            graph.states[FINAL] = y
-        logits.append(
-            graph.apply(
-                Linear(head, False), y if y.logit_rows_only else graph.apply(SelectLogitRows(), y)
-            )
-        )
-    graph.logits = graph.apply(Concatenate(), *logits) if logits[1:] else logits[0]
-    return graph
+    decoder = Decoder(config, Graph(), hidden_state_layers, adapter)
+    decoder.graph.logits = decoder.logits(decoder.layers(decoder.embed(), 0, len(config.layers)))
+    return decoder.graph
 
 
-def update_name(adapter: Adapter, product: str, part: str) -> str:
-    return f"{adapter.name}: {product}.{part}"
+def update_name(adapter: Adapter, matmul: str, part: str) -> str:
+    return f"{adapter.name}: {matmul}.{part}"
 
 
 class Decoder:
-    """Adds the parts of a decoder layer to a graph."""
+    """Adds the parts of a decoder to a graph, with a LoRA adapter's updates if it has one."""
 
     def __init__(
-        self, config: ModelConfig, graph: Graph | None = None, adapter: Adapter | None = None
+        self,
+        config: ModelConfig,
+        graph: Graph,
+        hidden_state_layers: tuple[int, ...] = (),
+        adapter: Adapter | None = None,
     ) -> None:
-        self.config = config
-        self.graph = graph or Graph(config.kv_heads, config.head_dim)
-        self._adapter = adapter
+        self.config, self.graph = config, graph
+        self._shown, self._adapter = hidden_state_layers, adapter
 
-    def layers(self, x: Value, layers: range, hidden_state_layers: tuple[int, ...]) -> Value:
-        graph, names = self.graph, self.config.names
-        for layer in layers:
-            if layer in hidden_state_layers:
-                graph.states[layer] = x
-            # Past the last keys and values, a row matters only if its logits or final state do.
-            last = layer == self.config.layers - 1
-            narrows = (
-                last and FINAL not in hidden_state_layers and ATTENTION not in hidden_state_layers
-            )
-            prefix = names.layer.format(layer)
-            attention = partial(
-                self.attention,
-                prefix=prefix,
-                layer=layer,
-                logit_rows_only=narrows,
-                entropies=last and ATTENTION in hidden_state_layers,
-            )
-            attended = self._normed(attention, x, prefix + names.attention_norm)
-            x = graph.apply(Add(), graph.apply(SelectLogitRows(), x) if narrows else x, attended)
-            mixed = self._normed(partial(self.mlp, prefix=prefix), x, prefix + names.mlp_norm)
-            x = graph.apply(Add(), x, mixed)
+    def embed(self) -> Value:
+        config, graph, names = self.config, self.graph, self.config.names
+        x = graph.apply(Embed(self.table(names.embedding, config.vocab_size)))
+        if config.embedding_scale != 1:
+            x = graph.apply(Scale(config.embedding_scale), x)
+        if names.positions:
+            positions = Embed(self.table(names.positions, config.context_length), by_position=True)
+            x = graph.apply(Add(), x, graph.apply(positions))
         return x
 
-    def _normed(self, block: Callable[[Value], Value], x: Value, name: str) -> Value:
-        after = self.config.names.norms_after
-        return self.norm(block(x), name) if after else block(self.norm(x, name))
+    def layers(self, x: Value, start: int, stop: int) -> Value:
+        graph, shown = self.graph, self._shown
+        for index in range(start, stop):
+            layer, prefix = self.config.layers[index], self.config.names.layer.format(index)
+            if index in shown:
+                graph.states[index] = x
+            # Past the last keys and values, a row matters only if its logits or final state do.
+            last = index == len(self.config.layers) - 1
+            narrows = last and FINAL not in shown and ATTENTION not in shown
+            y = self.norm(x, layer.norms.before_mixer, prefix)
+            y = self.attention(y, layer, prefix, narrows, entropies=last and ATTENTION in shown)
+            x = graph.apply(SelectLogitRows(), x) if narrows else x
+            x = graph.apply(Add(), x, self.norm(y, layer.norms.after_mixer, prefix))
+            x = self.mlp_block(x, layer, prefix)
+        return x
+
+    def logits(self, x: Value) -> Value:
+        config, graph, names = self.config, self.graph, self.config.names
+        x = self.norm(x, names.final_norm)
+        if FINAL in self._shown:
+            graph.states[FINAL] = x
+        head = self.table(names.embedding if config.tied else names.head, config.vocab_size)
+        x = x if x.logit_rows_only else graph.apply(SelectLogitRows(), x)
+        return graph.apply(Linear(head), x)
+
+    def attention(
+        self,
+        x: Value,
+        layer: LayerConfig,
+        prefix: str,
+        narrows: bool = False,
+        entropies: bool = False,
+    ) -> Value:
+        """Adds attention. If it `narrows`, only the rows that need logits get a result."""
+        graph, names, own, cache = self.graph, self.config.names, layer.mixer, layer.mixer.cache
+        widths = [heads * cache.head_dim for heads in (own.heads, cache.kv_heads, cache.kv_heads)]
+        qkv = self.linear(x, [prefix + name for name in names.qkv], widths, own.qkv_bias)
+        query, key, value = qkv.split(*widths)
+        if layer.norms.qk:
+            size = cache.head_dim if layer.norms.qk_per_head else None
+            query = self.norm(query, layer.norms.qk[0], prefix, size)
+            key = self.norm(key, layer.norms.qk[1], prefix, size)
+        if own.rope:
+            query, key = graph.apply(own.rope, query), graph.apply(own.rope, key)
+        if narrows:
+            query = graph.apply(SelectLogitRows(), query)
+        attend = Attend(cache, *graph.add_cache_layer(cache), own.scale, entropies)
+        x = graph.apply(attend, query, key, value)
+        if entropies:
+            x, graph.states[ATTENTION] = x.split(query.width, own.heads)
+        return self.linear(
+            x, [prefix + names.attention_out], [self.config.hidden_size], own.out_bias
+        )
+
+    def mlp_block(self, x: Value, layer: LayerConfig, prefix: str) -> Value:
+        """Adds the MLP with its norms and its residual connection."""
+        names, mlp = self.config.names, layer.mlp
+        widths = [mlp.intermediate_size] * len(names.mlp_in)
+        y = self.norm(x, layer.norms.before_mlp, prefix)
+        y = self.linear(y, [prefix + name for name in names.mlp_in], widths, mlp.bias)
+        y = self.graph.apply(Activate(mlp.activation), *y.split(*widths))
+        y = self.linear(y, [prefix + names.mlp_out], [x.width], mlp.bias)
+        return self.graph.apply(Add(), x, self.norm(y, layer.norms.after_mlp, prefix))
 
     def table(self, name: str, entries: int) -> Matrix:
         return Matrix(((name, entries),), self.config.hidden_size, sensitive=True)
 
-    def norm(self, x: Value, name: str, group: int | None = None) -> Value:
-        full = self.config.names.layer_norm
-        return self.graph.apply(Norm(name, group or x.width, self.config.epsilon, full, full), x)
+    def norm(self, x: Value, name: str | None, prefix: str = "", size: int | None = None) -> Value:
+        """Adds the norm of this name, or nothing if there is no name."""
+        if name is None:
+            return x
+        config, full = self.config, self.config.layer_norm
+        settings = config.norm_epsilon, full, full, config.norm_offset
+        return self.graph.apply(Norm(prefix + name, size or x.width, *settings), x)
 
-    def linear(self, x: Value, tensors: Sequence[str], widths: Sequence[int], bias: bool) -> Value:
-        stored_widths = widths if len(tensors) > 1 else [sum(widths)]
-        parts = tuple(zip(tensors, stored_widths, strict=True))
-        matrix = Matrix(parts, x.width, self.config.names.transposed)
-        y = self.graph.apply(Linear(matrix, bias), x)
-        if not (self._adapter and any(name in self._adapter.updates for name in tensors)):
+    def linear(self, x: Value, names: Sequence[str], widths: Sequence[int], bias: bool) -> Value:
+        stored_widths = widths if len(names) > 1 else [sum(widths)]
+        parts = tuple(zip(names, stored_widths, strict=True))
+        y = self.graph.apply(Linear(Matrix(parts, x.width, self.config.names.transposed), bias), x)
+        if not (self._adapter and any(name in self._adapter.text_updates for name in names)):
             return y
-        pieces = zip(y.split(*stored_widths), tensors, strict=True)
-        return self.graph.apply(
-            Concatenate(), *(self._updated(x, own, name) for own, name in pieces)
-        )
+        pieces = zip(y.split(*stored_widths), names, strict=True)
+        return self.graph.apply(Concatenate(), *(self._updated(x, *piece) for piece in pieces))
 
     def _updated(self, x: Value, y: Value, name: str) -> Value:
         assert self._adapter
-        if not (update := self._adapter.updates.get(name)):
+        if not (update := self._adapter.text_updates.get(name)):
             return y
         for part, outputs in (("down", update.down.shape[0]), ("up", y.width)):
-            matrix = Matrix(
-                ((update_name(self._adapter, name, part), outputs),), x.width, exact=True
-            )
-            x = self.graph.apply(Linear(matrix, False), x)
+            parts = ((update_name(self._adapter, name, part), outputs),)
+            x = self.graph.apply(Linear(Matrix(parts, x.width, exact=True)), x)
         return self.graph.apply(Add(update.scale), y, x)
-
-    def attention(
-        self, x: Value, prefix: str, layer: int, logit_rows_only: bool, entropies: bool = False
-    ) -> Value:
-        config, names, graph = self.config, self.config.names, self.graph
-        widths = [
-            heads * config.head_dim for heads in (config.heads, config.kv_heads, config.kv_heads)
-        ]
-        tensors = [prefix + name for name in names.qkv]
-        query, key, value = self.linear(x, tensors, widths, config.qkv_bias).split(*widths)
-        if names.qk_norms:
-            group = config.head_dim if names.qk_norms_per_head else None
-            query = self.norm(query, prefix + names.qk_norms[0], group)
-            key = self.norm(key, prefix + names.qk_norms[1], group)
-        if config.rope:
-            query, key = graph.apply(config.rope, query), graph.apply(config.rope, key)
-        if logit_rows_only:
-            query = graph.apply(SelectLogitRows(), query)
-        attend = Attend(
-            graph.cache_layers, config.windows[layer], config.attention_scales[layer], entropies
-        )
-        mixed = graph.apply(attend, query, key, value)
-        if entropies:
-            mixed, graph.states[ATTENTION] = mixed.split(query.width, config.heads)
-        out = [prefix + names.attention_out]
-        return self.linear(mixed, out, [config.hidden_size], config.attention_out_bias)
-
-    def mlp(self, x: Value, prefix: str) -> Value:
-        config, names = self.config, self.config.names
-        widths = [config.intermediate_size] * len(names.mlp_in)
-        inner = self.linear(x, [prefix + name for name in names.mlp_in], widths, config.mlp_bias)
-        activated = self.graph.apply(Activate(config.activation), *inner.split(*widths))
-        return self.linear(
-            activated, [prefix + names.mlp_out], [config.hidden_size], config.mlp_bias
-        )

@@ -1,9 +1,9 @@
-"""A network as a list of operations that name their tensors. It holds no weights, so a model can be
-sized before it is downloaded."""
+"""A model as a list of operations. It holds no weights, so it can be sized before a download."""
 
+from collections import Counter
 from dataclasses import dataclass, field, replace
 
-from forerun.models.rope import Rope
+from forerun.models.operations import CacheSpec, Matrix, MatrixOperation, Operation, SelectLogitRows
 
 FINAL = -1  # the hidden state after the last layer and its norm, which the output layer reads
 ATTENTION = -2  # the entropy of the last layer's attention, in bits, per head
@@ -11,8 +11,7 @@ ATTENTION = -2  # the entropy of the last layer's attention, in bits, per head
 
 @dataclass(frozen=True)
 class Value:
-    """Some columns of one step's result, which has a row for each row of the pass, or only for the
-    rows whose logits are wanted."""
+    """Some columns of one step's result, for all rows of a pass or for those that need logits."""
 
     step: int
     width: int
@@ -25,84 +24,6 @@ class Value:
 
 
 @dataclass(frozen=True)
-class Matrix:
-    """Stored tensors, stacked along their outputs."""
-
-    parts: tuple[tuple[str, int], ...]  # each tensor's name, less ".weight", and its outputs
-    inputs: int
-    transposed: bool = False
-    sensitive: bool = False  # embeddings and output layers, which never go below int8
-    exact: bool = False  # an adapter's, which is small and stays f32
-
-    @property
-    def outputs(self) -> int:
-        return sum(outputs for _, outputs in self.parts)
-
-
-@dataclass(frozen=True)
-class Input:
-    """The vectors that come with a pass's rows."""
-
-    width: int
-
-
-@dataclass(frozen=True)
-class Embed:
-    table: Matrix
-    by_position: bool = False
-
-
-@dataclass(frozen=True)
-class Linear:
-    matrix: Matrix
-    bias: bool
-
-
-@dataclass(frozen=True)
-class Norm:
-    name: str | None  # None has no weight
-    group: int  # each run of this many columns is normalised by itself
-    epsilon: float
-    center: bool
-    bias: bool
-
-
-@dataclass(frozen=True)
-class Attend:
-    layer: int
-    window: int
-    scale: float
-    entropies: bool = False  # adds a column per head
-
-
-@dataclass(frozen=True)
-class Activate:
-    """The first operand, activated, times the second if there is one."""
-
-    kind: str
-
-
-@dataclass(frozen=True)
-class Add:
-    scale: float = 1.0  # of the second operand
-
-
-@dataclass(frozen=True)
-class Concatenate:
-    pass
-
-
-@dataclass(frozen=True)
-class SelectLogitRows:
-    pass
-
-
-Operation = (
-    Input | Embed | Linear | Norm | Rope | Attend | Activate | Add | Concatenate | SelectLogitRows
-)
-
-
-@dataclass(frozen=True)
 class Step:
     operation: Operation
     operands: tuple[Value, ...]
@@ -111,35 +32,23 @@ class Step:
 
 @dataclass
 class Graph:
-    """Its outputs are the wanted rows' logits, and any hidden states that it shows."""
+    """The steps of one forward pass, which give logits and any hidden states that are asked for."""
 
-    kv_heads: int = 1
-    head_dim: int = 1
     steps: list[Step] = field(default_factory=list)
-    cache_layers: int = 0
+    cache_layers: Counter[CacheSpec] = field(default_factory=Counter)
     logits: Value | None = None
     states: dict[int, Value] = field(default_factory=dict)
 
     def apply(self, operation: Operation, *operands: Value) -> Value:
-        match operation:
-            case Input(width):
-                pass
-            case Embed(table):
-                width = table.inputs
-            case Linear(matrix):
-                width = matrix.outputs
-            case Attend(entropies=True):
-                width = operands[0].width + operands[0].width // self.head_dim
-            case Concatenate():
-                width = sum(operand.width for operand in operands)
-            case _:
-                width = operands[0].width
-        narrow = isinstance(operation, SelectLogitRows) or any(
-            x.logit_rows_only for x in operands[:1]
-        )
-        self.cache_layers += isinstance(operation, Attend)
+        width = operation.width([operand.width for operand in operands])
+        narrow = any(x.logit_rows_only for x in operands) or isinstance(operation, SelectLogitRows)
         self.steps.append(Step(operation, operands, Value(len(self.steps), width, narrow)))
         return self.steps[-1].result
+
+    def add_cache_layer(self, spec: CacheSpec) -> tuple[int, int]:
+        """Returns the index of the layer's group, and its index within that group."""
+        self.cache_layers[spec] += 1
+        return list(self.cache_layers).index(spec), self.cache_layers[spec] - 1
 
     @property
     def outputs(self) -> list[Value]:
@@ -147,22 +56,14 @@ class Graph:
 
     @property
     def matrices(self) -> list[Matrix]:
-        """Each one once: a tied embedding is the output layer's matrix."""
-        operations = [step.operation for step in self.steps]
-        tables = [op.table for op in operations if isinstance(op, Embed)]
-        products = [op.matrix for op in operations if isinstance(op, Linear)]
-        return list(dict.fromkeys(tables + products))
+        """Lists each matrix once: a tied embedding is also the output layer's matrix."""
+        operations = (step.operation for step in self.steps)
+        return list({op.matrix: None for op in operations if isinstance(op, MatrixOperation)})
 
     def tensor_shapes(self) -> dict[str, tuple[int, ...]]:
-        shapes: dict[str, tuple[int, ...]] = {}
-        for step in self.steps:
-            match step.operation:
-                case Embed(matrix) | Linear(matrix):
-                    shapes |= {f"{name}.weight": (n, matrix.inputs) for name, n in matrix.parts}
-                    if isinstance(step.operation, Linear) and step.operation.bias:
-                        shapes |= {f"{name}.bias": (n,) for name, n in matrix.parts}
-                case Norm(str(name), group, bias=bias):
-                    shapes |= {
-                        f"{name}.{part}": (group,) for part in ("weight", "bias")[: 1 + bias]
-                    }
-        return shapes
+        vectors = (
+            vector for step in self.steps for vector in step.operation.stored_vectors().items()
+        )
+        return {name: (size,) for name, size in vectors} | {
+            f"{name}.weight": (size, m.inputs) for m in self.matrices for name, size in m.parts
+        }

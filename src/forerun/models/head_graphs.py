@@ -1,5 +1,4 @@
-"""Each head's arithmetic, written once. The native kernels, torch and training all run these
-graphs.
+"""The graphs of drafting heads, which the native kernels, torch and training all run.
 
 A graph takes a token and a state per row, and gives logits and the state for the next depth.
 """
@@ -10,21 +9,21 @@ from dataclasses import dataclass, replace
 from forerun.common.errors import ForerunError
 from forerun.formats.config import Config
 from forerun.formats.heads import medusa_blocks
+from forerun.models.config import LayerConfig, ModelConfig
 from forerun.models.decoder import Decoder
-from forerun.models.families import ModelConfig, describe
-from forerun.models.graph import (
-    FINAL,
+from forerun.models.describe import describe
+from forerun.models.graph import FINAL, Graph, Value
+from forerun.models.operations import (
     Activate,
     Add,
     Concatenate,
     Embed,
-    Graph,
     Input,
     Linear,
     Matrix,
     Norm,
+    Scale,
     SelectLogitRows,
-    Value,
 )
 
 # The names under which a head borrows the target's matrices.
@@ -41,16 +40,16 @@ class TargetShape:
 
 @dataclass(frozen=True)
 class Design:
-    hidden_state_layers: tuple[
-        int, ...
-    ]  # the target's hidden states, which side by side make the first state
+    """A head's graphs, and the target's hidden states that side by side make its first state."""
+
+    hidden_state_layers: tuple[int, ...]
     stages: list[Graph]  # one per depth; or, if it attends to the text, one for all depths
     encoder: Graph | None = None  # applied to the target's states first
     logit_count: int = 0
 
 
 def design_of(kind: str, config: Config, stored: Container[str], target: TargetShape) -> Design:
-    """`stored` has the names of the checkpoint's tensors."""
+    """Builds the graphs of a head of this kind. `stored` has the names of its tensors."""
     designer = {"mlp": _mlp, "medusa": _medusa, "eagle": _eagle, "eagle3": _eagle3}[kind]
     design = designer(config, stored, target)
     assert design.stages[0].logits
@@ -71,7 +70,7 @@ def require_match(owner: str, what: str, expected: int, actual: int) -> None:
 
 
 def check_config(kind: str, config: Config, target: TargetShape) -> None:
-    """Refuses what the config alone shows not to fit, so it can come before the download."""
+    """Refuses a head whose config does not fit the target, before its weights are downloaded."""
     if kind == "medusa":
         _check(config, "hidden_size", target)
     elif kind != "eagle":  # which may turn out to be an ordinary model
@@ -92,7 +91,7 @@ def _matrix(name: str, outputs: int, inputs: int, sensitive: bool = False) -> Ma
 
 def _finish(graph: Graph, state: Value, scored: Value, output: str, count: int) -> Graph:
     graph.states[FINAL] = state
-    linear = Linear(_matrix(output, count, scored.width, sensitive=True), False)
+    linear = Linear(_matrix(output, count, scored.width, sensitive=True))
     graph.logits = graph.apply(linear, graph.apply(SelectLogitRows(), scored))
     return graph
 
@@ -106,13 +105,13 @@ def _mlp(config: Config, stored: Container[str], target: TargetShape) -> Design:
         graph, own = Graph(), 0 if tied else depth
         state = graph.apply(Input(inner if depth else target.hidden_size))
         if depth == 0 and config.flag("scale_input"):
-            state = graph.apply(Norm(None, state.width, 1e-6, False, False), state)
-            state = graph.apply(Add(0.5**0.5 - 1), state, state)
+            state = graph.apply(Norm(None, state.width, 1e-6), state)
+            state = graph.apply(Scale(0.5**0.5), state)
         projection = _matrix(f"proj.{min(depth, 1) if tied else depth}", inner, state.width)
         token = graph.apply(Embed(_matrix(f"emb.{own}", target.vocab_size, inner, sensitive=True)))
-        state = graph.apply(Linear(projection, False), state)
+        state = graph.apply(Linear(projection), state)
         state = graph.apply(Add(mlp_embedding_scale(count, inner)), state, token)
-        state = graph.apply(Norm(f"ln.{own}", inner, 1e-6, False, True), state)
+        state = graph.apply(Norm(f"ln.{own}", inner, 1e-6, bias=True), state)
         state = graph.apply(Activate("gelu"), state)
         return _finish(graph, state, state, f"head.{own}", target.vocab_size)
 
@@ -140,8 +139,8 @@ def _medusa(config: Config, stored: Container[str], target: TargetShape) -> Desi
     return Design((FINAL,), [stage(head) for head in range(count)])
 
 
-def _layer(owner: str, values: object) -> ModelConfig:
-    """A head's own layer, which is Llama's unless it says Qwen3's."""
+def _own_config(owner: str, values: object) -> ModelConfig:
+    """Reads the config of a head's own layers, which are Llama's unless it says Qwen3's."""
     if not isinstance(values, dict):
         raise ForerunError(f"{owner}'s config does not describe its layer")
     family = "qwen3" if values.get("model_type") == "qwen3" else "llama"
@@ -154,36 +153,34 @@ def _embedded(decoder: Decoder, stored: Container[str], target: TargetShape) -> 
     return decoder.graph.apply(Embed(decoder.table(name, target.vocab_size)))
 
 
-def _attend_and_mix(decoder: Decoder, residual: Value, x: Value, prefix: str, layer: int) -> Value:
-    graph = decoder.graph
-    x = graph.apply(Add(), residual, decoder.attention(x, prefix, layer, logit_rows_only=False))
-    normed = decoder.norm(x, prefix + "post_attention_layernorm")
-    return graph.apply(Add(), x, decoder.mlp(normed, prefix))
+def _block(decoder: Decoder, residual: Value, x: Value, prefix: str, layer: LayerConfig) -> Value:
+    x = decoder.graph.apply(Add(), residual, decoder.attention(x, layer, prefix))
+    return decoder.mlp_block(x, layer, prefix)
 
 
 def _eagle(config: Config, stored: Container[str], target: TargetShape) -> Design:
     _check(config, "hidden_size", target)
     biased = "layers.0.self_attn.q_proj.bias" in stored
-    decoder = Decoder(replace(_layer(config.owner, config.values), qkv_bias=biased))
+    decoder = Decoder(_own_config(config.owner, config.values), Graph())
     graph, width = decoder.graph, target.hidden_size
     x = graph.apply(Concatenate(), _embedded(decoder, stored, target), graph.apply(Input(width)))
     x = decoder.linear(x, ["fc"], [width], "fc.bias" in stored)
-    for layer in range(decoder.config.layers):
-        prefix = f"layers.{layer}."
-        normed = decoder.norm(x, prefix + "input_layernorm") if layer else x
-        x = _attend_and_mix(decoder, x, normed, prefix, layer)
+    for index, layer in enumerate(decoder.config.layers):
+        prefix, mixer = f"layers.{index}.", replace(layer.mixer, qkv_bias=biased)
+        normed = decoder.norm(x, "input_layernorm", prefix) if index else x
+        x = _block(decoder, x, normed, prefix, replace(layer, mixer=mixer))
     return Design((FINAL,), [_finish(graph, x, x, TARGET_OUTPUT, target.vocab_size)])
 
 
 def _eagle3(config: Config, stored: Container[str], target: TargetShape) -> Design:
-    own = _layer(config.owner, config.get("transformer_layer_config", config.values))
+    own = _own_config(config.owner, config.get("transformer_layer_config", config.values))
     sizes = {"width": config.get("target_hidden_size", own.hidden_size)}
     _check(Config(config.owner, {**sizes, "vocab_size": own.vocab_size}), "width", target)
-    if own.layers != 1:
-        raise ForerunError(f"{config.owner} has {own.layers} layers, but EAGLE-3 has one")
+    if len(own.layers) != 1:
+        raise ForerunError(f"{config.owner} has {len(own.layers)} layers, but EAGLE-3 has one")
     hidden_state_layers = _eagle3_layers(config, target.layers)
 
-    encoder = Decoder(own)
+    encoder = Decoder(own, Graph())
     x = encoder.graph.apply(Input(len(hidden_state_layers) * target.hidden_size))
     if config.flag("norm_before_fc"):
         x = encoder.norm(x, "input_norm")
@@ -192,14 +189,14 @@ def _eagle3(config: Config, stored: Container[str], target: TargetShape) -> Desi
         x = encoder.graph.apply(Concatenate(), *(encoder.norm(p, f"fc_norm.{k}") for k, p in parts))
     encoder.graph.states[FINAL] = encoder.linear(x, ["fc"], [own.hidden_size], False)
 
-    decoder = Decoder(own)
+    decoder = Decoder(own, Graph())
     graph = decoder.graph
     state = graph.apply(Input(own.hidden_size))
     normed = decoder.norm(state, "midlayer.hidden_norm")
     token = decoder.norm(_embedded(decoder, stored, target), "midlayer.input_layernorm")
     residual = normed if config.flag("norm_before_residual") else state
-    x = _attend_and_mix(
-        decoder, residual, graph.apply(Concatenate(), token, normed), "midlayer.", 0
+    x = _block(
+        decoder, residual, graph.apply(Concatenate(), token, normed), "midlayer.", *own.layers
     )
     scored = decoder.norm(x, "norm")
     count = config.size("draft_vocab_size", target.vocab_size)
@@ -209,20 +206,16 @@ def _eagle3(config: Config, stored: Container[str], target: TargetShape) -> Desi
 
 def _eagle3_layers(config: Config, layers: int) -> tuple[int, ...]:
     key, nested = "eagle_aux_hidden_state_layer_ids", config.get("eagle_config")
-    hidden_state_layers, shift = config.get(key), 0
-    if hidden_state_layers is None and isinstance(nested, dict):
-        hidden_state_layers, shift = nested.get(key), 1  # these count layers' outputs
-    if hidden_state_layers is None:
-        hidden_state_layers, shift = [2, layers // 2, layers - 3], 0
-    if not (
-        isinstance(hidden_state_layers, list)
-        and 0 < len(hidden_state_layers) <= 16
-        and all(type(i) is int for i in hidden_state_layers)
-    ):
+    ids, shift = config.get(key), 0
+    if ids is None and isinstance(nested, dict):
+        ids, shift = nested.get(key), 1  # these count layers' outputs
+    if ids is None:
+        ids, shift = [2, layers // 2, layers - 3], 0
+    if not (isinstance(ids, list) and 0 < len(ids) <= 16 and all(type(i) is int for i in ids)):
         config.invalid(key, "a list of layers")
-    if not all(0 <= layer_id + shift < layers for layer_id in hidden_state_layers):
+    if not all(0 <= i + shift < layers for i in ids):
         raise ForerunError(
-            f"{config.owner} reads the layers {hidden_state_layers}, but this target has {layers}: "
+            f"{config.owner} reads the layers {ids}, but this target has {layers}: "
             "choose a head that was trained for this model"
         )
-    return tuple(layer_id + shift for layer_id in hidden_state_layers)
+    return tuple(i + shift for i in ids)

@@ -1,4 +1,4 @@
-"""Which small model `--draft auto` picks: the smallest of the family that shares its tokenizer."""
+"""Picks the draft model for `--draft auto`: the family's smallest with the same tokenizer."""
 
 from typing import NamedTuple
 

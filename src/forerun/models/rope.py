@@ -1,31 +1,46 @@
-"""Rotary position embeddings and their scalings, as a frequency per pair of dimensions.
+"""Reads a config's rotary position embedding (RoPE) and its scaling, as a frequency per pair of
+dimensions.
 
 Scalings that change with the current length (dynamic, longrope) are refused: with them a row's
 result would depend on how many rows share its pass.
 """
 
 import math
-from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
 from forerun.formats.config import MAX_SIZE, Config
-
-
-@dataclass(frozen=True)
-class Rope:
-    frequencies: tuple[float, ...]
-    scale: float = 1.0
+from forerun.models.operations import Rope
 
 
 def context_length(config: Config, stated: int) -> int:
-    """Model cards say to add YaRN and leave `max_position_embeddings`, which is `stated`, alone."""
+    """Returns the context that YaRN stretches `stated` to, or `stated` itself without YaRN.
+
+    Model cards say to add YaRN and to leave `max_position_embeddings` as it is.
+    """
     rope = _settings(config, stated)
     if rope.get("rope_type") != "yarn" or rope.get("factor") is None:
         return stated
     stretched = rope.size("original_max_position_embeddings") * rope.positive("factor")
     return max(stated, int(min(stretched, MAX_SIZE)))
+
+
+def rope_settings_for(layer_type: str, stored: Config, options: Config) -> Config:
+    """Returns a config with the RoPE of one type of layer. `options` has the family's defaults.
+
+    Only a family with `rope_local_base_freq` has a RoPE for each type. Its newer configs nest
+    `rope_parameters` by type, and in its older ones `rope_scaling` is for the full layers.
+    """
+    if "rope_local_base_freq" not in options.values:
+        return stored
+    full, nested = layer_type == "full_attention", stored.get("rope_parameters", {})
+    scaling = stored.get("rope_scaling", {}) if full else {}
+    own = nested.get(layer_type) or {} if isinstance(nested, dict) else nested
+    if not (isinstance(own, dict) and isinstance(scaling, dict)):
+        stored.invalid("rope_scaling" if isinstance(own, dict) else "rope_parameters", "an object")
+    theta = options.positive("rope_theta" if full else "rope_local_base_freq")
+    return Config(stored.owner, {"rope_theta": theta, "rope_parameters": own | scaling})
 
 
 def _key(config: Config) -> str:
@@ -77,7 +92,8 @@ def read_rope(config: Config, head_dim: int, context: int) -> Rope:
 
 
 def _llama3_share(rope: Config, plain: NDArray[np.floating]) -> NDArray[np.float64]:
-    """How far each pair is slowed: fully if it turns few times in the original context."""
+    """Returns how far each pair is slowed, which is fully if it turns few times in the original
+    context."""
     turns = rope.size("original_max_position_embeddings") * plain.astype(np.float64) / math.tau
     low, high = rope.positive("low_freq_factor"), rope.positive("high_freq_factor")
     return np.clip((high - turns) / max(high - low, 1e-9), 0, 1)

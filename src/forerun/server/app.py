@@ -1,6 +1,5 @@
 """The routes."""
 
-import math
 import time
 from collections.abc import Callable, Sequence
 from importlib.metadata import version
@@ -21,10 +20,6 @@ from forerun.server.metrics import Metrics
 from forerun.server.protocol import Body, ChatBody, CompletionBody, Json
 from forerun.server.requests import parse_chat, parse_completion
 
-# Many conversations take turns, so a server keeps more of them than the library does. It fills
-# the whole budget only if the user chose it: the default one is half of the machine's memory.
-_IDLE_BYTES, _IDLE_MULTIPLE = 1 << 30, 32
-
 _SCHEMA = "#/components/schemas/{model}"
 _PAGE = {
     "/": ("index.html", "text/html"),
@@ -43,12 +38,9 @@ def make_app(
     max_queue: int,
     api_keys: Sequence[str] = (),
     origins: Sequence[str] = (),
-    fill_cache: bool = False,
 ) -> FastAPI:
     service = service_of(llm)
-    sequences = service.engine.target.sequences
-    sequences.idle_bytes = math.inf if fill_cache else _IDLE_BYTES
-    sequences.idle_multiple = _IDLE_MULTIPLE
+    service.engine.cache.expect_many_conversations()
     server = ServerState(service, model, Metrics(service.engine), max_queue)
     card = {"id": model, "object": "model", "created": int(time.time()), "owned_by": "forerun"}
     app = FastAPI(title="Forerun", version=version("forerun"), docs_url=None, redoc_url=None)

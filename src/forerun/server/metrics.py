@@ -37,7 +37,7 @@ class Metrics:
         for name, text, read in (
             ("running", "Replies being written", lambda: _placed(engine, True)),
             ("waiting", "Replies waiting for room", lambda: _placed(engine, False)),
-            ("cache_bytes", "Cached tokens' size, shared ones too", engine.target.sequences.size),
+            ("cache_bytes", "The bytes in all KV caches", engine.cache.size),
         ):
             Gauge(f"forerun_{name}", text, registry=registry).set_function(read)
 

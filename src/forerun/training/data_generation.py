@@ -12,8 +12,9 @@ from forerun.api.llm import service_of
 from forerun.api.loading import Loaded
 from forerun.backends.model import FINAL, Floats
 from forerun.backends.prefix_cache import common_length
+from forerun.engine.context import Context
 from forerun.engine.draft import Draft
-from forerun.engine.drafter import Context, Drafter
+from forerun.engine.drafter import Drafter
 from forerun.engine.events import Event
 from forerun.engine.request import RequestState
 
@@ -145,7 +146,7 @@ class Replies:
     def _follow_up(self, req: RequestState, opening: str | None) -> Example | None:
         context, recorder = req.context, self._recorder
         if opening is not None:
-            self._reply_to(self._llm.encode(opening + req.reply().text))
+            self._reply_to(self._llm.encode(opening + req.reply(self._service.engine.target).text))
             return None
         example = Example(
             context.tokens, context.prompt_length, np.vstack(recorder.states.pop(context))

@@ -11,8 +11,8 @@ from torch.nn import functional
 from forerun.backends.model import Model
 from forerun.backends.torch.graphs import Feed, evaluate
 from forerun.formats.config import Config
-from forerun.models.graph import Attend
 from forerun.models.head_graphs import TargetShape, design_of
+from forerun.models.operations import Attend
 from forerun.training.corpus import Batch, Corpus, Text, batches, collate
 from forerun.training.heads import DEPTH, HEADS
 from forerun.training.muon import Muon

@@ -1,4 +1,4 @@
-"""What this process may use: kernels, cores and memory."""
+"""Finds out which kernels, how many cores and how much memory this process may use."""
 
 import math
 import os
@@ -37,14 +37,15 @@ class Machine:
 
 
 def default_kernels(sets: list[str], intel: bool) -> str:
-    """By the processor, and never by timing, since the choice decides the bits. On the Xeons that
-    have the bf16 dot product, it is slower than widening the weights; on AMD's cores it is
-    faster."""
+    """Chooses kernels by the processor, and never by timing, since the choice decides the bits.
+
+    The bf16 dot product is slower than widening the weights on Intel's cores, and faster on AMD's.
+    """
     return next(name for name in sets if not (intel and name == "avx512_bf16"))
 
 
 def usable_cores() -> int:
-    """Physical cores, within the affinity mask and any CPU quota: spinning would use a quota up."""
+    """Counts physical cores within the affinity mask and any CPU quota, which spinning uses up."""
     limits = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
     if hasattr(os, "sched_getaffinity"):
         limits.append(len(os.sched_getaffinity(0)))
@@ -67,7 +68,7 @@ def available_memory() -> int:
 
 
 def _cgroups(controller: str) -> Iterator[Path]:
-    """This process's control groups and their ancestors, in versions 1 and 2."""
+    """Yields this process's control groups and their ancestors, in versions 1 and 2."""
     for line in _words(Path("/proc/self/cgroup")):
         controllers, _, path = line.partition(":")[2].partition(":")
         if not controllers or controller in controllers.split(","):
@@ -76,7 +77,7 @@ def _cgroups(controller: str) -> Iterator[Path]:
 
 
 def _numbers(path: Path) -> list[int]:
-    """Empty for "max" and -1, which mean no limit."""
+    """Reads a file's numbers. There are none for "max" and -1, which mean no limit."""
     words = _words(path)
     return [int(word) for word in words] if all(word.isdigit() for word in words) else []
 

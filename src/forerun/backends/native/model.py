@@ -1,7 +1,7 @@
-"""Graphs and checkpoints, loaded onto the native kernels."""
+"""Loads graphs and checkpoints onto the native kernels."""
 
 import copy
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -9,20 +9,19 @@ from typing import Any
 import numpy as np
 
 from forerun import _native
-from forerun.backends.model import ForwardInput, Model, Output, probe_tokens, split_outputs
+from forerun.backends.model import ForwardInput, Layers, Model, Output, probe_tokens, split_outputs
 from forerun.backends.native.machine import Machine
-from forerun.backends.native.pages import PagedSequence, PagePool
+from forerun.backends.native.pages import PagedSequence, PagePool, pages_for
 from forerun.backends.native.program import compile_graph
-from forerun.backends.native.weights import pack, require_memory, stored_format
+from forerun.backends.native.weights import Weights, pack, require_memory
 from forerun.backends.source import Source
 from forerun.common.errors import ForerunError
 from forerun.formats.lora import Adapter
-from forerun.formats.tensors import Tensor, Tensors, notice_unused
-from forerun.models.decoder import decoder_graph, update_name
-from forerun.models.families import ModelConfig, describe
-from forerun.models.graph import Graph, Matrix
-
-_Parts = tuple[Graph, Mapping[Matrix, _native.Matrix], Tensors, str, Machine]
+from forerun.formats.tensors import Tensor, Tensors, notice_unused, text_model
+from forerun.models.config import ModelConfig
+from forerun.models.decoder import GraphBuilder, update_name
+from forerun.models.describe import describe
+from forerun.models.graph import Graph
 
 _PROBE_TOKENS = 3
 # As a share of the logits' spread. With int4, any change of rounding moves them by about 0.04.
@@ -30,53 +29,44 @@ _MOST_CACHE_ERROR, _MOST_WITH_INT4 = 0.03, 0.15
 
 
 class NativeGraph(Model):
-    page_tokens = _native.PAGE_SLOTS
+    """Runs one graph on the native kernels. `half` makes its KV cache f16."""
 
-    def __init__(
-        self,
-        graph: Graph,
-        matrices: Mapping[Matrix, _native.Matrix],
-        tensors: Tensors,
-        weights: str,
-        machine: Machine,
-        half: bool,
-    ) -> None:
-        """`half` makes the cache f16."""
-        layers, self._half = max(1, graph.cache_layers), half
-        cache = _native.Cache(layers, graph.kv_heads, graph.head_dim, half)
-        self._parts = matrices, tensors, machine, cache
-        self._programs: dict[tuple[int, ...], tuple[Graph, _native.Program]] = {}
+    def __init__(self, graph: Graph, weights: Weights, half: bool) -> None:
+        self.pools = [PagePool(spec, layers, half) for spec, layers in graph.cache_layers.items()]
+        self._weights, self._half = weights, half
+        self._programs: dict[Layers, tuple[Graph, _native.Program]] = {}
         self._compile((), graph)
-        self.pages = PagePool(cache)
-        self.weights = weights
-        self.bytes_per_token = cache.page_bytes // _native.PAGE_SLOTS
-        self.weight_bytes = sum(matrix.bytes for matrix in matrices.values())
-        threads = machine.pool.size
+        self.weights = weights.format
+        self.bytes_per_token = sum(pool.page_bytes for pool in self.pools) // _native.PAGE_SLOTS
+        self.weight_bytes = sum(matrix.bytes for matrix in weights.matrices.values())
+        threads = weights.machine.pool.size
         self.busy_rows = max(Model.busy_rows, 4 * threads)
-        self.backend = f"native {machine.kernels}, {threads} thread{'s' * (threads > 1)}"
+        self.backend = f"native {weights.machine.kernels}, {threads} thread{'s' * (threads > 1)}"
 
     @property
     def attention_seconds(self) -> float:
         return sum(program.attention_seconds for _, program in self._programs.values())
 
     def new_sequence(self) -> PagedSequence:
-        return PagedSequence(self.pages, [], [])
+        return PagedSequence([], {pool: [] for pool in self.pools})
 
-    def _compile(self, hidden_state_layers: tuple[int, ...], graph: Graph) -> None:
-        self._programs[hidden_state_layers] = graph, compile_graph(graph, *self._parts)
+    def cache_bytes(self, tokens: int) -> int:
+        # A window's pages are freed only after each pass.
+        slots = {p: p.window + self.prefill_rows if p.window else tokens for p in self.pools}
+        return sum(pages_for(min(tokens, n)) * pool.page_bytes for pool, n in slots.items())
 
-    def _forward(
-        self, batch: list[ForwardInput], hidden_state_layers: tuple[int, ...]
-    ) -> list[Output]:
+    def _compile(self, hidden_state_layers: Layers, graph: Graph) -> None:
+        caches = [pool.cache for pool in self.pools]
+        self._programs[hidden_state_layers] = graph, compile_graph(graph, self._weights, caches)
+
+    def _forward(self, batch: list[ForwardInput], hidden_state_layers: Layers) -> list[Output]:
         segments = []
         for rows in batch:
             sequence = rows.sequence
             assert isinstance(sequence, PagedSequence)
             sequence.make_room(len(rows.tokens))
-            parents = sequence.parents + rows.parents
-            segments.append(
-                (sequence.pages, len(sequence.tokens), parents, rows.tokens, rows.num_logits)
-            )
+            pages, parents = list(sequence.tables.values()), sequence.parents + rows.parents
+            segments.append((pages, len(sequence.tokens), parents, rows.tokens, rows.num_logits))
         vectors = [rows.vectors for rows in batch if rows.vectors is not None]
         graph, program = self._programs[hidden_state_layers]
         clamped: list[int] = []  # gets the rows that overflowed the cache
@@ -94,79 +84,72 @@ class NativeGraph(Model):
 
 
 class NativeModel(NativeGraph):
+    """Runs a checkpoint on the native kernels. `build` may use the tensors of all `adapters`."""
+
     def __init__(
         self,
         source: Source,
-        adapters: Sequence[Adapter | None],
         weights: str,
         machine: Machine,
         option: str,
+        build: GraphBuilder,
+        adapters: Sequence[Adapter | None],
     ) -> None:
         config = describe(source.config)
-        outline = decoder_graph(config, (), adapters)
+        outline = build(config, ())
         updates = _update_tensors(adapters, outline, source.name)
         require_memory(outline, source.config, weights, option)
-        self._tensors = tensors = Tensors(source.name, {**source.tensors().by_name, **updates})
-        self._config = replace(config, tied=_really_tied(config, tensors))
-        self._adapters, self.members = adapters, len(adapters)
-        graph = decoder_graph(self._config, (), adapters)
+        tensors = Tensors(source.name, {**text_model(source.tensors().by_name), **updates})
+        self._build, self._config = build, replace(config, tied=_really_tied(config, tensors))
+        graph = build(self._config, ())
         with _explained(source.name, option):
-            weights, matrices = _packed(graph.matrices, tensors, weights, machine)
-            parts: _Parts = graph, matrices, tensors, weights, machine
-            half = weights != "f32" and _suits_an_f16_cache(parts, config)
-            super().__init__(*parts, half)
+            packed = pack(graph.matrices, tensors, weights, machine)
+            half = packed.format != "f32" and _suits_an_f16_cache(graph, packed, config)
+            super().__init__(graph, packed, half)
         tied = [f"{config.names.head}.weight"] * self._config.tied
         notice_unused(source.name, tensors.unused([*graph.tensor_shapes(), *tied]))
-        self.vocab_size = config.vocab_size
-        self.context_length = config.context_length
-        self.hidden_size, self.layers = config.hidden_size, config.layers
+        self.vocab_size, self.context_length = config.vocab_size, config.context_length
+        self.hidden_size, self.layers = config.hidden_size, len(config.layers)
 
-    def member(self, index: int) -> Model:
-        alone = copy.copy(self)
-        alone._adapters, alone.members = [self._adapters[index]], 1
-        matrices, tensors, machine, _ = self._parts
-        graph = decoder_graph(self._config, (), alone._adapters)
-        NativeGraph.__init__(alone, graph, matrices, tensors, self.weights, machine, self._half)
-        return alone
+    def with_graph(self, build: GraphBuilder) -> Model:
+        """Returns a model that runs another graph on the same weights, with its own cache."""
+        other = copy.copy(self)
+        other._build = build
+        NativeGraph.__init__(other, build(self._config, ()), self._weights, self._half)
+        return other
 
     def tables(self) -> tuple[Tensor, Tensor]:
         names, shape = self._config.names, (self.vocab_size, self.hidden_size)
-        embedding = self._tensors.get(f"{names.embedding}.weight", *shape)
+        embedding = self._weights.tensors.get(f"{names.embedding}.weight", *shape)
         if self._config.tied:
             return embedding, embedding
-        return embedding, self._tensors.get(f"{names.head}.weight", *shape)
+        return embedding, self._weights.tensors.get(f"{names.head}.weight", *shape)
 
-    def _forward(
-        self, batch: list[ForwardInput], hidden_state_layers: tuple[int, ...]
-    ) -> list[Output]:
+    def _forward(self, batch: list[ForwardInput], hidden_state_layers: Layers) -> list[Output]:
         if hidden_state_layers not in self._programs:
-            self._compile(
-                hidden_state_layers,
-                decoder_graph(self._config, hidden_state_layers, self._adapters),
-            )
+            self._compile(hidden_state_layers, self._build(self._config, hidden_state_layers))
         return super()._forward(batch, hidden_state_layers)
 
 
 def native_graphs(
     graphs: list[Graph], tensors: Tensors, weights: str, machine: Machine
 ) -> list[Model]:
-    """The graphs share their matrices."""
-    wanted = list(dict.fromkeys(matrix for graph in graphs for matrix in graph.matrices))
+    """Loads a head's graphs, which share their matrices."""
+    matrices = list(dict.fromkeys(matrix for graph in graphs for matrix in graph.matrices))
     with _explained(tensors.owner, "--draft-weights"):
-        weights, matrices = _packed(wanted, tensors, weights, machine)
-        return [
-            NativeGraph(graph, matrices, tensors, weights, machine, weights != "f32")
-            for graph in graphs
-        ]
+        packed = pack(matrices, tensors, weights, machine)
+        return [NativeGraph(graph, packed, packed.format != "f32") for graph in graphs]
 
 
-def _suits_an_f16_cache(parts: _Parts, config: ModelConfig) -> bool:
-    """bf16 has f32's range, so a sound model's keys and values can be too large or too small for
-    f16. A few tokens are run with each type of cache, to see whether that changes their logits."""
+def _suits_an_f16_cache(graph: Graph, weights: Weights, config: ModelConfig) -> bool:
+    """Runs a few tokens with each type of cache, and returns whether their logits agree.
+
+    bf16 has f32's range, so a sound model's keys and values can be too large or too small for f16.
+    """
     tokens = probe_tokens(config.vocab_size)[:_PROBE_TOKENS]
     logits = []
     for half in (True, False):
-        model = NativeGraph(*parts, half)
+        model = NativeGraph(graph, weights, half)
         sequence = model.new_sequence()
         rows = ForwardInput.chain(sequence, tokens[: config.context_length], 1)
         logits.append(model.forward([rows])[0].logits)
@@ -182,20 +165,12 @@ def _update_tensors(
 ) -> dict[str, Tensor]:
     shapes, tensors = graph.tensor_shapes(), {}
     for adapter in filter(None, adapters):
-        for product, update in adapter.updates.items():
+        for matmul, update in adapter.text_updates.items():
             for part, tensor in (("down", update.down), ("up", update.up)):
-                tensors[name := f"{update_name(adapter, product, part)}.weight"] = tensor
+                tensors[name := f"{update_name(adapter, matmul, part)}.weight"] = tensor
                 if shapes.get(name) != tensor.shape:
-                    raise adapter.misfit(base, product)
+                    raise adapter.misfit(base, matmul)
     return tensors
-
-
-def _packed(
-    matrices: list[Matrix], tensors: Tensors, weights: str, machine: Machine
-) -> tuple[str, dict[Matrix, _native.Matrix]]:
-    stored = stored_format(matrices, tensors)  # this also checks every shape, before any allocation
-    weights = stored if weights == "stored" else weights
-    return weights, pack(matrices, tensors, weights, machine)
 
 
 @contextmanager
@@ -209,7 +184,7 @@ def _explained(name: str, option: str) -> Iterator[None]:
 
 
 def _really_tied(config: ModelConfig, tensors: Tensors) -> bool:
-    """As in transformers, a stored output layer that differs from the embedding wins."""
+    """Returns whether the output layer is the embedding. As in transformers, a stored one wins."""
     head, embedding = (f"{n}.weight" for n in (config.names.head, config.names.embedding))
     if not config.tied or tensors.find(head) is None:
         return config.tied

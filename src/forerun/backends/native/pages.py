@@ -1,22 +1,30 @@
-"""Which sequence holds which pages of the KV cache. Forks share pages until one of them writes."""
+"""Tracks which sequence holds which pages of the KV cache.
+
+Each group of like layers has its own pool of pages, and each sequence has a page table for each
+pool. Forks share pages until one of them writes.
+"""
 
 from collections import Counter
+from collections.abc import Hashable
 
 from forerun import _native
-from forerun.backends.model import KVSequence
+from forerun.backends.model import FORK_SLACK, PAGE_SLOTS, KVSequence
 from forerun.common.errors import ForerunError
+from forerun.models.operations import CacheSpec
 
-# Trees often reach into a page that the kept path does not; mapping it anew each pass is slow.
+_FREED = -1  # in a page table, for a page that the window has left behind
+# Trees often reach into a page that the accepted path does not; mapping it anew each pass is slow.
 _SPARE_PAGES = 2
 
 
 def pages_for(slots: int) -> int:
-    return -(-slots // _native.PAGE_SLOTS)
+    return -(-slots // PAGE_SLOTS)
 
 
 class PagePool:
-    def __init__(self, cache: _native.Cache) -> None:
-        self.cache = cache
+    def __init__(self, spec: CacheSpec, layers: int, half: bool) -> None:
+        self.cache = _native.Cache(layers, spec.kv_heads, spec.head_dim, spec.window, half)
+        self.window, self.page_bytes = spec.window, self.cache.page_bytes
         self.holders: Counter[int] = Counter()
         self._spare: list[int] = []
 
@@ -26,7 +34,7 @@ class PagePool:
         return page
 
     def give_back(self, pages: list[int]) -> None:
-        for page in pages:
+        for page in filter(_FREED.__ne__, pages):
             self.holders[page] -= 1
             if self.holders[page] == 0:
                 del self.holders[page]
@@ -34,47 +42,83 @@ class PagePool:
         while len(self._spare) > _SPARE_PAGES:
             self.cache.release(self._spare.pop())
 
+    def pages_read(self, shortest: int, longest: int) -> range:
+        """Returns the pages needed to go on from any prefix with a length in this range."""
+        first = max(0, shortest + 1 - self.window) if self.window else 0
+        return range(first // PAGE_SLOTS, pages_for(longest))
+
 
 class PagedSequence(KVSequence):
-    """Slot i holds kept token i; pending rows follow in the order they were appended."""
+    """A sequence whose slot i holds committed token i. Pending rows follow in their order."""
 
-    def __init__(self, pool: PagePool, tokens: list[int], pages: list[int]) -> None:
+    def __init__(self, tokens: list[int], tables: dict[PagePool, list[int]]) -> None:
         super().__init__(tokens)
-        self.pool = pool
-        self.pages = pages
+        self.tables = tables
         self.clamped: set[int] = set()  # pending rows whose keys or values overflowed the cache
 
     def make_room(self, rows: int) -> None:
         used = len(self.tokens) + len(self.pending)
-        last = used // _native.PAGE_SLOTS
-        if last < len(self.pages) and self.pool.holders[shared := self.pages[last]] > 1:
-            self.pages[last] = self.pool.take()
-            self.pool.cache.copy(shared, self.pages[last])
-            self.pool.give_back([shared])
-        while len(self.pages) < pages_for(used + rows):
-            self.pages.append(self.pool.take())
+        for pool, table in self.tables.items():
+            last = used // PAGE_SLOTS
+            if last < len(table) and pool.holders[shared := table[last]] > 1:
+                table[last] = pool.take()
+                pool.cache.copy(shared, table[last])
+                pool.give_back([shared])
+            while len(table) < pages_for(used + rows):
+                table.append(pool.take())
+
+    def pages(self) -> dict[Hashable, int]:
+        return {
+            (pool, page): pool.page_bytes
+            for pool, table in self.tables.items()
+            for page in table
+            if page != _FREED
+        }
+
+    def longest_fork(self, length: int) -> int:
+        # A freed page rules out each prefix that ends in it, or whose window reaches back to it.
+        while freed := [
+            index
+            for pool, table in self.tables.items()
+            for index in pool.pages_read(length, length)
+            if pool.window and table[index] == _FREED
+        ]:
+            length = min(freed) * PAGE_SLOTS
+        return length
+
+    def fork(self, length: int) -> "PagedSequence":
+        tokens = self.tokens[:length]
+        if self.longest_fork(len(tokens)) < len(tokens):
+            raise ValueError(f"the window has left the first {length} tokens behind")
+        tables = {pool: table[: pages_for(len(tokens))] for pool, table in self.tables.items()}
+        for pool, table in tables.items():
+            pool.holders.update(filter(_FREED.__ne__, table))
+        return PagedSequence(tokens, tables)
+
+    def release(self) -> None:
+        self._free_unneeded(0)
 
     def _commit(self, path: list[int]) -> None:
         clamped, self.clamped = self.clamped, set()
-        if clamped.intersection(path):  # a rejected guess must not decide this
+        if clamped.intersection(path):  # a rejected draft token must not decide this
             raise ForerunError(
                 "the model's keys or values are too large for an f16 cache: give --weights f32"
             )
         # Keys carry their position's rotation already, so a row only has to move down.
         start = len(self.tokens)
         if moved := [start + row for index, row in enumerate(path) if row != index]:
-            self.pool.cache.move_slots(self.pages, moved, start + len(path) - len(moved))
-        self._shrink(start + len(path))
+            for pool, table in self.tables.items():
+                pool.cache.move_slots(table, moved, start + len(path) - len(moved))
+        self._free_unneeded(start + len(path))
 
-    def fork(self, length: int) -> "PagedSequence":
-        tokens = self.tokens[:length]
-        pages = self.pages[: pages_for(len(tokens))]
-        self.pool.holders.update(pages)
-        return PagedSequence(self.pool, tokens, pages)
-
-    def release(self) -> None:
-        self._shrink(0)
-
-    def _shrink(self, slots: int) -> None:
-        self.pool.give_back(self.pages[pages_for(slots) :])
-        del self.pages[pages_for(slots) :]
+    def _free_unneeded(self, length: int) -> None:
+        """Frees the pages past `length`, and those behind a window that no fork point needs."""
+        for pool, table in self.tables.items():
+            pool.give_back(table[pages_for(length) :])
+            del table[pages_for(length) :]
+            behind = range(pool.pages_read(length - FORK_SLACK, length).start)
+            spared = [pool.pages_read(*span) for span in self.fork_points] if behind else []
+            for index in behind:
+                if table[index] != _FREED and not any(index in pages for pages in spared):
+                    pool.give_back([table[index]])
+                    table[index] = _FREED

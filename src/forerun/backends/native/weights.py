@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,8 @@ from forerun.backends.native.machine import Machine, available_memory
 from forerun.common.errors import ForerunError
 from forerun.formats.config import Config
 from forerun.formats.tensors import Tensor, Tensors
-from forerun.models.graph import Graph, Matrix
+from forerun.models.graph import Graph
+from forerun.models.operations import Matrix
 
 _BITS = {"f32": 32, "f16": 16, "bf16": 16, "int8": 8.5, "int4": 4.5}
 _STORED = {"float16": "f16", "bfloat16": "bf16"}
@@ -20,8 +22,18 @@ _WORKING_BYTES = 300 << 20  # scratch space, and the cache of a short conversati
 _SLICE_VALUES = 1 << 18  # small enough to be packed while it is still in the processor's cache
 
 
+@dataclass(frozen=True)
+class Weights:
+    """A checkpoint's tensors, with its matrices packed for one machine's kernels."""
+
+    format: str
+    matrices: dict[Matrix, _native.Matrix]
+    tensors: Tensors
+    machine: Machine
+
+
 def require_memory(graph: Graph, config: Config, weights: str, option: str) -> None:
-    """Needs only the config, so it can refuse before the download."""
+    """Refuses a model that would not fit in memory, from its config alone."""
     stored = _STORED.get(str(config.get("dtype", config.get("torch_dtype"))), "f32")
 
     def needed(choice: str) -> float:
@@ -42,15 +54,12 @@ def require_memory(graph: Graph, config: Config, weights: str, option: str) -> N
         )
 
 
-def stored_format(matrices: list[Matrix], tensors: Tensors) -> str:
-    """The narrowest format that holds all the matrices exactly."""
+def pack(matrices: list[Matrix], tensors: Tensors, weights: str, machine: Machine) -> Weights:
+    # This also checks every shape, before any allocation.
     formats = {part.format for m in matrices for part in _parts(m, tensors) if not m.exact}
-    return formats.pop() if len(formats) == 1 else "f32"
+    if weights == "stored":  # the narrowest format that holds all the matrices exactly
+        weights = formats.pop() if len(formats) == 1 else "f32"
 
-
-def pack(
-    matrices: list[Matrix], tensors: Tensors, weights: str, machine: Machine
-) -> dict[Matrix, _native.Matrix]:
     def packed(matrix: Matrix, parts: list[Tensor]) -> _native.Matrix:
         plain = _format(matrix, weights)
         for name in ("compressed_bf16", plain) if plain == "bf16" else (plain,):
@@ -63,7 +72,9 @@ def pack(
     with ThreadPoolExecutor(machine.pool.size) as threads:
         try:
             tasks = {m: threads.submit(packed, m, _parts(m, tensors)) for m in matrices}
-            return {matrix: task.result() for matrix, task in tasks.items()}
+            return Weights(
+                weights, {m: task.result() for m, task in tasks.items()}, tensors, machine
+            )
         finally:
             threads.shutdown(cancel_futures=True)
 
@@ -82,7 +93,7 @@ def _parts(matrix: Matrix, tensors: Tensors) -> list[Tensor]:
 
 
 def _slices(matrix: Matrix, parts: list[Tensor]) -> Iterator[tuple[int, NDArray[Any]]]:
-    """Runs of whole panels, each with the number of its first output."""
+    """Yields runs of whole panels, each with the number of its first output."""
     if matrix.transposed or any(outputs % _native.PANEL for _, outputs in matrix.parts[:-1]):
         # A panel would span the whole tensor, or two of them. Only small models are like this.
         whole = [part.floats().T if matrix.transposed else part.floats() for part in parts]

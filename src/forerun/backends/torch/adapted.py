@@ -1,5 +1,5 @@
-"""A transformers model with a LoRA adapter, which is hooked in for the length of each pass. So any
-number of adapters share the one model."""
+"""Runs a transformers model with a LoRA adapter. The adapter is hooked in only during a pass, so
+any number of adapters can share one model."""
 
 from collections.abc import Hashable
 from contextlib import ExitStack
@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from forerun.backends.model import ForwardInput, KVSequence, Model, Output
+from forerun.backends.model import ForwardInput, KVSequence, Layers, Model, Output
 from forerun.backends.torch.model import TorchModel
 from forerun.formats.lora import Adapter
 from forerun.formats.tensors import Tensor
@@ -17,7 +17,7 @@ from forerun.formats.tensors import Tensor
 class AdaptedModel(Model):
     def __init__(self, base: TorchModel, base_name: str, adapter: Adapter) -> None:
         self._base = base
-        self.take_after(base)
+        self.copy_properties(base)
         self._hooks = []
         modules = dict(base.module.named_modules())
         for name, update in adapter.updates.items():
@@ -40,9 +40,7 @@ class AdaptedModel(Model):
     def tables(self) -> tuple[Tensor, Tensor]:
         return self._base.tables()
 
-    def _forward(
-        self, batch: list[ForwardInput], hidden_state_layers: tuple[int, ...]
-    ) -> list[Output]:
+    def _forward(self, batch: list[ForwardInput], hidden_state_layers: Layers) -> list[Output]:
         with ExitStack() as hooked:
             for module, hook in self._hooks:
                 hooked.enter_context(module.register_forward_hook(hook))

@@ -1,4 +1,4 @@
-"""Whether a transformers model is known to give a row the same logits in a pass of any shape.
+"""Checks that a transformers model gives a row the same logits in a pass of any shape.
 
 Speculation changes which rows share a call to the model. Code that looks at the shape of its input,
 such as a hook that steers the last token, then gives another text. So only code that is known not
@@ -32,7 +32,7 @@ _FIXED_ROPE = ("default", "linear", "yarn", "llama3", "proportional")
 
 
 def hazard_in(model: Any) -> str | None:
-    """What it has that is not known to be safe."""
+    """Names the first thing in a model that is not known to be safe, if there is one."""
     if adapter := adapter_hazard_in(model):
         return adapter
     registry: Any = torch.nn.modules.module
@@ -66,7 +66,7 @@ def hazard_in(model: Any) -> str | None:
 
 
 def adapter_hazard_in(model: Any) -> str | None:
-    """Soft prompts and the like are worked into each call by peft's own `generate`."""
+    """Names an adapter, such as a soft prompt, that only peft's own `generate` applies."""
     for config in (getattr(model, "peft_config", None) or {}).values():
         kind = config.peft_type.value
         if kind.lower() not in _TOKENWISE:
@@ -77,7 +77,7 @@ def adapter_hazard_in(model: Any) -> str | None:
 
 
 def fixed_rope_length(config: Any) -> int | None:
-    """The length past which RoPE's angles depend on the longest row of a pass, if there is one."""
+    """Returns the length past which RoPE's angles depend on a pass's longest row, if any."""
     lengths = [
         config.max_position_embeddings
         if rope["rope_type"] == "dynamic"
@@ -89,8 +89,8 @@ def fixed_rope_length(config: Any) -> int | None:
 
 
 def homes_of(function: Any) -> Iterator[str]:
-    """The modules that hold its code and that of what it wraps. Unlike `__module__`, these are not
-    disguised by `functools.wraps`."""
+    """Yields the modules that hold a function's code and what it wraps. Unlike `__module__`, these
+    are not disguised by `functools.wraps`."""
     while function is not None:
         while isinstance(function, functools.partial):
             function = function.func
@@ -110,6 +110,6 @@ def _is_random_or_uncached(module: Any) -> bool:
 
 
 def _ropes(config: Any) -> Iterator[dict[str, Any]]:
-    """Some models have settings for each type of layer."""
+    """Yields the RoPE settings, of which some models have one for each type of layer."""
     given = getattr(config, "rope_parameters", None) or {}
     yield from [each for each in given.values() if isinstance(each, dict)] or [given]

@@ -18,7 +18,7 @@ _WORKING_BYTES = 512 << 20  # activations, and the cache of a short conversation
 
 
 def usable_device(name: str | None) -> str:
-    """By default, a GPU if there is one."""
+    """Checks that torch can use a device. The default is a GPU, if there is one."""
     if name is None:
         return "cuda" if torch.cuda.is_available() else "cpu"
     try:
@@ -39,8 +39,7 @@ def dtype_for(weights: str, option: str) -> Any:
 
 
 def check_module(source: Source, weights: str, device: str, option: str) -> Any:
-    """Refuses all that the config alone can show, so before any large download. Returns the module,
-    without weights."""
+    """Refuses a model by its config, before any large download. Returns it without weights."""
     assert source.checkpoint
     dtype, name = dtype_for(weights, option), source.name
     if quantisation := source.config.get("quantization_config"):

@@ -1,5 +1,4 @@
-"""A transformers model behind the Model interface: with trees if it can take a mask, else
-chains."""
+"""Runs a transformers model, with trees if it can take a mask and otherwise with chains."""
 
 import inspect
 import math
@@ -17,6 +16,7 @@ from forerun.backends.model import (
     Floats,
     ForwardInput,
     KVSequence,
+    Layers,
     Model,
     Output,
     probe_tokens,
@@ -61,8 +61,8 @@ class TorchModel(Model):
         return tensor_from_torch(embedding.weight), tensor_from_torch(output.weight)
 
     def version(self) -> Hashable:
-        """No flag tells of every change to weights or adapters, but a probe's logits tell of most.
-        The rest is for changes to tokens or experts that the probe does not meet."""
+        """Returns a fingerprint of the weights and adapters. A probe's logits show most changes,
+        and the rest is for changes to tokens or experts that the probe does not meet."""
         if not self.watched or self.hazard:
             return None
         if hazard := hazard_in(self.module):
@@ -86,12 +86,12 @@ class TorchModel(Model):
     def _run(
         self,
         tokens: torch.Tensor,
-        num_logits: torch.Tensor,
-        hidden_state_layers: tuple[int, ...],
+        logit_rows: torch.Tensor,
+        hidden_state_layers: Layers,
         **inputs: Any,
     ) -> tuple[Floats, dict[int, Floats]]:
         if self._picks_rows:
-            inputs["logits_to_keep"] = num_logits
+            inputs["logits_to_keep"] = logit_rows
         if ATTENTION in hidden_state_layers:
             inputs["output_attentions"] = True
         layers = [layer_id for layer_id in hidden_state_layers if layer_id != ATTENTION]
@@ -99,7 +99,7 @@ class TorchModel(Model):
             result = self.module(
                 input_ids=tokens[None], use_cache=True, output_hidden_states=bool(layers), **inputs
             )
-        logits = result.logits[0] if self._picks_rows else result.logits[0, num_logits]
+        logits = result.logits[0] if self._picks_rows else result.logits[0, logit_rows]
         states = {
             layer_id: result.hidden_states[-1 if layer_id == FINAL else layer_id][0]
             for layer_id in layers
@@ -111,7 +111,7 @@ class TorchModel(Model):
 
     @contextmanager
     def _eager(self) -> Iterator[None]:
-        """Only this implementation shows its attention weights."""
+        """Switches to eager attention, the only implementation that shows its weights."""
         usual, self._config._attn_implementation = self._config._attn_implementation, "eager"
         try:
             yield
@@ -167,20 +167,18 @@ class TreeModel(TorchModel):
             sequence.release()
         return self.is_close(found, expected)
 
-    def _forward(
-        self, batch: list[ForwardInput], hidden_state_layers: tuple[int, ...]
-    ) -> list[Output]:
+    def _forward(self, batch: list[ForwardInput], hidden_state_layers: Layers) -> list[Output]:
         packed = PackedPass(self.slots, batch, self.device)
         return split_outputs(batch, *self._run_packed(packed, hidden_state_layers))
 
     def _run_packed(
-        self, packed: PackedPass, hidden_state_layers: tuple[int, ...]
+        self, packed: PackedPass, hidden_state_layers: Layers
     ) -> tuple[Floats, dict[int, Floats]]:
         # Our mask replaces the model's own, so it has to hold the sliding window too.
         masks = {kind: packed.mask(size, self.module.dtype) for kind, size in self._windows.items()}
         return self._run(
             packed.tokens,
-            packed.num_logits,
+            packed.logit_rows,
             hidden_state_layers,
             attention_mask=masks if len(masks) > 1 else masks.popitem()[1],
             position_ids=packed.positions[None],
@@ -203,11 +201,16 @@ class ChainSequence(KVSequence):
             fork.cache.update(keys[:, :, :length], values[:, :, :length], layer)
         return fork
 
+    def pages(self) -> dict[Hashable, int]:
+        return {
+            self: sum(part.nbytes for layer in self.keys_and_values().values() for part in layer)
+        }
+
     def release(self) -> None:
         self.cache = DynamicCache()
 
     def fill(self, tokens: list[int], layers: dict[int, list[torch.Tensor]]) -> None:
-        """The inverse of `keys_and_values`, for a new sequence."""
+        """Fills a new sequence with what `keys_and_values` returns."""
         self.tokens = tokens
         for layer, (keys, values) in layers.items():
             self.cache.update(keys, values, layer)
@@ -222,7 +225,7 @@ class ChainSequence(KVSequence):
 
 
 class ChainModel(TorchModel):
-    """Makes its own masks, so each sequence needs a call to itself."""
+    """A model that makes its own masks, so that each sequence needs a call to itself."""
 
     takes_trees = False
 
@@ -231,12 +234,12 @@ class ChainModel(TorchModel):
         return ChainSequence([], DynamicCache(config=self._config if self.hazard else None))
 
     def run_plainly(self, hazard: str) -> None:
-        """From here on it gets a whole prompt in one call, and then a token at a time."""
+        """Stops drafting: the model gets a whole prompt in one call, and then a token at a time."""
         self.hazard, self.verifies_drafts, self.shares_prefixes = hazard, False, False
         self.prefill_rows = 1 << 30
 
     def probe(self, tokens: list[int]) -> Floats:
-        """The last three rows' logits for a short text, read in two parts around a wrong guess."""
+        """Returns a short text's last three logits, computed around a rejected draft token."""
         sequence = self.new_sequence()
         self.forward([ForwardInput.chain(sequence, [*tokens[:3], 0], 0)])
         sequence.commit([0, 1, 2])
@@ -246,21 +249,19 @@ class ChainModel(TorchModel):
         self.bytes_per_token = sum(part.nbytes for part in parts) // 3
         return self.forward([ForwardInput.chain(sequence, tokens[3:], 3)])[0].logits
 
-    def _forward(
-        self, batch: list[ForwardInput], hidden_state_layers: tuple[int, ...]
-    ) -> list[Output]:
+    def _forward(self, batch: list[ForwardInput], hidden_state_layers: Layers) -> list[Output]:
         outputs = []
         for rows in batch:
             assert isinstance(rows.sequence, ChainSequence)
             tokens = torch.tensor(rows.tokens, device=self.device)
-            num_logits = torch.arange(
+            logit_rows = torch.arange(
                 len(tokens) - rows.num_logits, len(tokens), device=self.device
             )
             inputs: dict[str, Any] = {"cache": rows.sequence.cache}
             if "position_ids" in self._parameters:  # as `generate` does: RoBERTa's own start at 2
                 start = len(rows.sequence.tokens) + len(rows.sequence.pending)
                 inputs["position_ids"] = torch.arange(len(tokens), device=self.device)[None] + start
-            outputs.append(Output(*self._run(tokens, num_logits, hidden_state_layers, **inputs)))
+            outputs.append(Output(*self._run(tokens, logit_rows, hidden_state_layers, **inputs)))
         return outputs
 
 

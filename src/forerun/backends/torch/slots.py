@@ -1,14 +1,17 @@
-"""A cache in which all sequences' keys and values lie side by side, a slot per token.
+"""The torch back end's KV cache, in which all sequences' keys and values lie side by side, a slot
+per token.
 
 A pass packs every sequence's rows into one batch entry, and a mask says which slots each row sees.
-So forks share slots, and keeping a path moves nothing.
+So forks share slots, and committing a path moves nothing.
 """
+
+from collections.abc import Hashable
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from forerun.backends.model import ForwardInput, KVSequence
+from forerun.backends.model import PAGE_SLOTS, ForwardInput, KVSequence
 
 Indices = NDArray[np.int64]
 
@@ -20,6 +23,7 @@ class SlotPool:
         self.holders = np.zeros(0, np.int64)
         self.positions = np.zeros(0, np.int64)
         self.layers: dict[int, list[torch.Tensor]] = {}  # keys and values, as [1, head, slot, :]
+        self.slot_bytes: dict[int, int] = {}  # by layer
         self._highest = -1  # of the slots that are held
 
     def take(self, count: int) -> Indices:
@@ -34,11 +38,11 @@ class SlotPool:
         self._highest = int(np.flatnonzero(self.holders).max(initial=-1))
         return slots
 
-    def _shrink(self, num_logits: int) -> None:
+    def _shrink(self, logit_rows: int) -> None:
         """Gives the memory back, once most of it is unused."""
         if not (used := int(np.flatnonzero(self.holders).max(initial=-1)) + 1):
             self.layers.clear()
-        size = max(256, (used + num_logits) * 3 // 2)
+        size = max(256, (used + logit_rows) * 3 // 2)
         if len(self.holders) > 2 * size:
             self.holders, self.positions = self.holders[:size].copy(), self.positions[:size].copy()
             for held in self.layers.values():
@@ -46,6 +50,7 @@ class SlotPool:
 
     def write(self, layer: int, slots: torch.Tensor, *new: torch.Tensor) -> list[torch.Tensor]:
         held = self.layers.setdefault(layer, [part[:, :, :0] for part in new])
+        self.slot_bytes[layer] = sum(part.nbytes for part in new) // max(1, len(slots))
         for index, part in enumerate(new):
             # Only when it must, or a pool that once failed to grow would fail every later pass.
             if self._highest >= (size := held[index].shape[2]):
@@ -60,24 +65,30 @@ class SlotSequence(KVSequence):
     def __init__(self, pool: SlotPool, tokens: list[int], slots: Indices) -> None:
         super().__init__(tokens)
         self.pool = pool
-        self.slots = slots  # of the kept tokens, then of the pending rows
+        self.slots = slots  # of the committed tokens, then of the pending rows
 
     def _commit(self, path: list[int]) -> None:
-        kept, pending = np.split(self.slots, [len(self.tokens)])
+        committed, pending = np.split(self.slots, [len(self.tokens)])
         self.pool.holders[np.delete(pending, path)] -= 1
-        self.slots = np.append(kept, pending[path])
+        self.slots = np.append(committed, pending[path])
 
     def fork(self, length: int) -> "SlotSequence":
         tokens = self.tokens[:length]
         self.pool.holders[self.slots[: len(tokens)]] += 1
         return SlotSequence(self.pool, tokens, self.slots[: len(tokens)])
 
+    def pages(self) -> dict[Hashable, int]:
+        """Counts each run of slots as a page, named by its last slot, which forks of it share."""
+        size, slots = sum(self.pool.slot_bytes.values()), self.slots
+        runs = (slots[at : at + PAGE_SLOTS] for at in range(0, len(slots), PAGE_SLOTS))
+        return {(self.pool, int(run[-1])): len(run) * size for run in runs}
+
     def release(self) -> None:
         self.pool.holders[self.slots] -= 1
         self.slots = self.slots[:0]
 
     def fill(self, tokens: list[int], layers: dict[int, list[torch.Tensor]]) -> None:
-        """The inverse of `keys_and_values`, for a new sequence."""
+        """Fills a new sequence with what `keys_and_values` returns."""
         self.tokens, self.slots = tokens, self.pool.take(len(tokens))
         self.pool.positions[self.slots] = np.arange(len(tokens))
         for layer, parts in layers.items():
@@ -99,21 +110,21 @@ class PackedPass:
         if self.columns[-1] - self.columns[0] < 1.1 * len(self.columns) + _SLACK:
             self.columns = np.arange(self.columns[0], self.columns[-1] + 1)
         self.visible = np.zeros((len(new), len(self.columns)), bool)
-        num_logits: list[int] = []
+        logit_rows: list[int] = []
         end = 0
         for rows, (slots, sees) in zip(batch, parts, strict=True):
             end += len(sees)
             self.visible[end - len(sees) : end, np.searchsorted(self.columns, slots)] = sees
-            num_logits += range(end - rows.num_logits, end)
+            logit_rows += range(end - rows.num_logits, end)
         self._row_positions = pool.positions[new]
         self._new = self._tensor(new)
         self._selection: torch.Tensor | slice | None = None
         self.tokens = self._tensor([token for rows in batch for token in rows.tokens])
         self.positions = self._tensor(self._row_positions)
-        self.num_logits = self._tensor(num_logits)
+        self.logit_rows = self._tensor(logit_rows)
 
     def mask(self, window: int, dtype: torch.dtype) -> torch.Tensor:
-        """Additive, since eager attention silently misreads a boolean one."""
+        """Returns an additive mask, since eager attention silently misreads a boolean one."""
         visible = self.visible
         if window:
             distance = self._row_positions[:, None] - self._pool.positions[self.columns]
@@ -137,15 +148,19 @@ class PackedPass:
 
 
 def _place(pool: SlotPool, rows: ForwardInput) -> tuple[Indices, NDArray[np.bool_]]:
-    """The sequence's slots, and which of them each new row sees."""
+    """Gives the rows slots. Returns the sequence's slots, and which of them each new row sees."""
     sequence = rows.sequence
     assert isinstance(sequence, SlotSequence)
-    parents, kept, count = sequence.parents + rows.parents, len(sequence.tokens), len(rows.tokens)
+    parents, committed, count = (
+        sequence.parents + rows.parents,
+        len(sequence.tokens),
+        len(rows.tokens),
+    )
     ancestors = np.eye(len(parents), dtype=bool)
     for row, parent in enumerate(parents):
         if parent >= 0:
             ancestors[row] |= ancestors[parent]
     new = pool.take(count)
-    pool.positions[new] = kept - 1 + ancestors[-count:].sum(axis=1)
+    pool.positions[new] = committed - 1 + ancestors[-count:].sum(axis=1)
     sequence.slots = np.append(sequence.slots, new)
-    return sequence.slots, np.hstack([np.ones((count, kept), bool), ancestors[-count:]])
+    return sequence.slots, np.hstack([np.ones((count, committed), bool), ancestors[-count:]])

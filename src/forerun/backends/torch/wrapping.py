@@ -15,7 +15,7 @@ _MASKABLE = {"full_attention", "sliding_attention"}
 
 
 def check_architecture(module: Any, name: str) -> None:
-    """The module needs no weights for this."""
+    """Refuses an architecture that cannot be run. The module needs no weights for this."""
     config = module.config.get_text_config(decoder=True)
     named = str(getattr(module.config, "architectures", None))
     other_task = any(task in named for task in ("MaskedLM", "Classification", "QuestionAnswering"))
@@ -25,7 +25,7 @@ def check_architecture(module: Any, name: str) -> None:
     if getattr(module, "_is_stateful", False) or not kinds <= {*_MASKABLE, "chunked_attention"}:
         raise UnsupportedModelError(
             f"{name} ({config.model_type}) has a recurrent or compressed state, which cannot be "
-            "rolled back after a wrong guess: choose a model with ordinary attention"
+            "rolled back after a rejected draft token: choose a model with ordinary attention"
         )
     if adapter := adapter_hazard_in(module):
         raise UnsupportedModelError(

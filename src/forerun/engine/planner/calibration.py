@@ -1,25 +1,24 @@
-"""Learns what drafters' confidences are worth, and merges them into one chance per guess.
+"""Turns the drafters' confidences into one acceptance probability for each draft token.
 
 It is a softmax regression over a node's children and "none of them". A child's score is the sum,
-over the drafters that guessed it, of slope * log-odds of their confidence + offset + mood. Slope
-and offset are learnt per drafter and per company that it keeps, since drafters that err together
-should not count twice. Mood is an offset of the request's own, which learns faster and dies with
-it.
+over the drafters that proposed it, of slope * log-odds of their confidence + offset + request bias.
+Slope and offset are learnt for each drafter in each set of drafters, since those that err together
+should not count twice. The request bias learns faster, and ends with its request.
 """
 
 import math
 from collections import defaultdict
 from dataclasses import dataclass
 
-Confidences = dict[int, dict[int, float]]  # drafter: token: confidence
+from forerun.engine.tree import Confidences
 
 _LEAST_DOUBT = 0.01  # no drafter is taken to be surer than this allows
-_AGREEMENT = 0.5  # added to a score for each further drafter that made the same guess
+_AGREEMENT = 0.5  # added to a score for each further drafter that proposed the same token
 
 
 @dataclass(slots=True)
 class Weight:
-    """Takes Newton steps. Capping the evidence behind it makes it forget."""
+    """A parameter that learns by Newton steps. Capping its evidence makes it forget."""
 
     value: float
     evidence: float
@@ -72,6 +71,6 @@ class Calibration:
 
 
 def _log_odds(draft_tokens: dict[int, float]) -> dict[int, float]:
-    """Of each guess against the drafter being wrong altogether."""
+    """Returns each token's log-odds against the drafter being wrong altogether."""
     doubt = max(1 - sum(draft_tokens.values()), _LEAST_DOUBT)
     return {token: math.log(max(c, 1e-4) / doubt) for token, c in draft_tokens.items()}

@@ -31,7 +31,7 @@ class Costs(Protocol):
     def expected(self, rows: int) -> float: ...
 
     def curve(self) -> list[float]:
-        """Seconds to plan with, indexed by rows up to MAX_ROWS, and never falling."""
+        """Returns the seconds to plan with for each number of rows. They never fall."""
 
 
 def _prior() -> tuple[NDArray[np.float64], NDArray[np.float64]]:

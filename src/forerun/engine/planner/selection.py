@@ -1,63 +1,96 @@
-"""Which of the drafted guesses get a row in the pass."""
+"""Chooses the nodes that drafters may extend, and those that the pass verifies."""
 
 from collections.abc import Sequence
 
 from forerun.engine.draft import Draft
+from forerun.engine.drafter import Drafter
+from forerun.engine.planner.settings import Settings
 from forerun.engine.request import RequestState
+from forerun.engine.tree import Tree
 
-_LEAST_VALUE = 0.02
+_LEAST_GAIN = 1e-3  # so that a frontier is never taken for an empty one
+
+
+class PlannedDraft(Draft):
+    """A draft with the methods that the planner needs and drafters do not."""
+
+    @property
+    def tree(self) -> Tree:
+        return self._tree
+
+    def start_turn(
+        self, index: int, drafter: Drafter, min_path_prob: float, among: Sequence[int] = ()
+    ) -> float:
+        """Sets the frontier for a drafter's call, and returns the most tokens that it could
+        gain."""
+        self._drafter, self._min_path_prob = index, min_path_prob
+        nodes = self._tree.nodes
+        self.frontier = [
+            i
+            for i in among or range(len(nodes))
+            if nodes[i].path_prob > min_path_prob
+            and not nodes[i].asked & 1 << index
+            and nodes[i].depth < drafter.max_depth
+            and (i == 0 or not drafter.by_levels or index in nodes[nodes[i].parent].confidences)
+            and self.wants(i)
+        ]
+        # What other drafters' tokens already gain is not there to be won.
+        unclaimed = (
+            nodes[i].path_prob - sum(nodes[child].path_prob for child in nodes[i].children.values())
+            for i in self.frontier
+        )
+        return sum(max(prob - min_path_prob, _LEAST_GAIN) for prob in unclaimed)
+
+    def end_turn(self, frontier: list[int]) -> None:
+        for node in frontier:
+            self._tree.nodes[node].asked |= 1 << self._drafter
+        self._settle()
+
+    def candidates(self, takes_trees: bool, min_path_prob: float) -> list[tuple[float, int]]:
+        """Returns the nodes that may get a row, each with its negated path_prob, best first."""
+        nodes = self._tree.nodes
+        return sorted(
+            (-nodes[i].path_prob, i)
+            for i in (range(1, len(nodes)) if takes_trees else self._tree.best_chain())
+            if nodes[i].path_prob > min_path_prob and nodes[i].depth <= self._max_depth
+        )
+
+    def surplus(self, min_path_prob: float) -> float:
+        """Returns the tokens that its nodes would gain beyond the price of their rows."""
+        return sum(max(node.path_prob - min_path_prob, 0.0) for node in self._tree.nodes)
+
+
+Drafts = dict[RequestState, PlannedDraft]
+Chosen = dict[RequestState, list[int]]
 
 
 def select(
-    drafts: dict[RequestState, Draft], prices: list[float], takes_trees: bool
-) -> tuple[dict[RequestState, list[int]], float]:
-    """The guesses that earn the most, and the value that another would need to join them.
-    `prices` has the cost of the pass, in tokens, for each number of guesses.
+    drafts: Drafts, prices: list[float], takes_trees: bool, settings: Settings
+) -> tuple[Chosen, float]:
+    """Returns the k best nodes that maximise Σ path_prob - prices[k], and what another would need.
 
-    No child is worth more than its parent, so the best n guesses always form trees.
+    No child is likelier than its parent, so the best nodes always form trees.
     """
     ranked: list[tuple[float, int, RequestState]] = []
     for req, draft in drafts.items():
-        tree = draft._tree
-        nodes = range(1, len(tree.nodes)) if takes_trees else tree.best_chain()
-        usable = [
-            (tree.nodes[i].path_prob, i, req)
-            for i in nodes
-            if tree.nodes[i].path_prob > _LEAST_VALUE and tree.nodes[i].depth <= draft._max_depth
-        ]
-        ranked += sorted(usable, key=_by_value)[: req.request.options.max_draft_tokens]
-    ranked.sort(key=_by_value)
+        own = draft.candidates(takes_trees, settings.min_path_prob)
+        ranked += [(*node, req) for node in own[: req.request.options.max_draft_tokens]]
+    ranked.sort(key=lambda entry: entry[:2])
 
     # Every size is tried, since costs rise in steps.
-    count, best, earned = 0, -prices[0], 0.0
-    for size, (path_prob, _, _) in enumerate(ranked[: len(prices) - 1], 1):
-        earned += path_prob
-        if earned - prices[size] > best:
-            count, best = size, earned - prices[size]
-    chosen: dict[RequestState, list[int]] = {req: [] for req in drafts}
+    count, best, gained = 0, -prices[0], 0.0
+    for size, (negated, _, _) in enumerate(ranked[: len(prices) - 1], 1):
+        gained -= negated
+        if gained - prices[size] > best:
+            count, best = size, gained - prices[size]
+    chosen: Chosen = {req: [] for req in drafts}
     for _, node, req in ranked[:count]:
         chosen[req].append(node)
-
-    floors = row_costs(prices[count : count + 9])
-    if count:
-        floors.append(ranked[count - 1][0])
-    return chosen, max(min(floors, default=1.0), _LEAST_VALUE)
+    needed = min(row_price(prices, count, settings), -ranked[count - 1][0] if count else 1.0)
+    return chosen, max(needed, settings.min_path_prob)
 
 
-def row_costs(curve: Sequence[float]) -> list[float]:
-    """The mean cost of a further row, for each number of rows added to the curve's first size."""
-    return [(cost - curve[0]) / extra for extra, cost in enumerate(curve[1:], 1)]
-
-
-def _by_value(draft_token: tuple[float, int, RequestState]) -> tuple[float, int]:
-    return -draft_token[0], draft_token[1]
-
-
-def surplus(drafts: list[Draft], min_path_prob: float) -> float:
-    """What the guesses would earn beyond the price of their rows."""
-    return sum(
-        n.path_prob - min_path_prob
-        for draft in drafts
-        for n in draft._tree.nodes
-        if n.path_prob > min_path_prob
-    )
+def row_price(curve: Sequence[float], rows: int, settings: Settings) -> float:
+    """Returns the least mean cost of a further row, for a pass that has this many."""
+    ahead = enumerate(curve[rows + 1 : rows + 1 + settings.rows_ahead], 1)
+    return min(((cost - curve[rows]) / extra for extra, cost in ahead), default=1.0)

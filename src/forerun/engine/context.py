@@ -1,0 +1,15 @@
+"""What a drafter is told about a request."""
+
+from dataclasses import dataclass
+
+
+@dataclass(eq=False)
+class Context:
+    """One request, for as long as it runs. Drafters key their state by it, and never change it."""
+
+    tokens: list[int]  # the prompt and the reply so far
+    prompt_length: int
+    prediction: list[int]
+    isolated: bool  # draft tokens must not depend on other requests
+    seed: int
+    scope: str = ""  # what is remembered from one scope must not shape the drafts for another

@@ -1,0 +1,46 @@
+"""The planner's constants. `python -m benchmarks planner` shows what each one is worth."""
+
+from dataclasses import dataclass
+
+Average = tuple[float, float, float]  # a DecayingRatio's prior, the prior's weight, and its memory
+
+
+@dataclass(frozen=True)
+class Settings:
+    # A probability. A node below it never gets a row: it costs more Python time than it can gain.
+    min_path_prob: float = 0.02
+    # Rows. The price of one more row is its least mean over this many, since costs rise in steps.
+    rows_ahead: int = 8
+
+    # A share of decoding time. It is what exploration calls may cost when no drafter pays.
+    exploration_share: float = 0.012
+    # Plain passes. The exploration budget grows to this at most, which bounds the longest stall.
+    max_exploration_budget: float = 20
+    # Plain passes. A dearer exploration would be felt, so it waits until the budget is full.
+    cheap_exploration: float = 2
+    # A multiple of that share. It stops a saved budget from going in one burst.
+    exploration_pace: float = 1.5
+    # A probability. While a row needs more than this to pay, no backlog is worth exploring.
+    max_exploration_prob: float = 0.8
+
+    # Tokens. A drafter prefills a backlog this small within its first call.
+    small_backlog: int = 8
+    # Tokens for each pass. A longer backlog is prefilled in parts, so that text keeps flowing.
+    catch_up_tokens: int = 256
+    # Passes. Prefilling a backlog must pay within these, since most replies end before their limit.
+    horizon: float = 64
+    # A share of the tokens that a reply may still have, for the same reason.
+    expected_share: float = 0.5
+    # Tokens for each request and pass that a drafter could gain if rows were free.
+    max_profit: float = 2
+
+    # A multiple of a drafter's usual time. A slower call counts as this, since it is a hiccup.
+    outlier: float = 3
+    # Calls. The time of a call, and of prefilling a token, is averaged over about this many.
+    call_memory: float = 12
+    prefill_memory: float = 6
+    # The priors are hopeful, so a drafter is tried before it is judged. Memories count updates.
+    speedup: Average = (1.3, 3, 16)
+    usual_min_path_prob: Average = (0.1, 1, 4)
+    efficiency: Average = (0.8, 1, 12)
+    profit: Average = (1, 2, 64)

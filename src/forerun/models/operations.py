@@ -1,0 +1,195 @@
+"""The operations that models are built from. They name their tensors, and hold no weights.
+
+To add a row-wise operation, write its class here and its kernel in csrc/kernels/rowwise.h. Only an
+operation that drafting heads use also needs a case in backends/torch/graphs.py.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+Kernel = tuple[str, list[float]]
+Vectors = list[NDArray[np.float32]]
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """A weight matrix, made of stored tensors that are stacked along their outputs."""
+
+    parts: tuple[tuple[str, int], ...]  # each tensor's name, less ".weight", and its outputs
+    inputs: int
+    transposed: bool = False
+    sensitive: bool = False  # embeddings and output layers, which never go below int8
+    exact: bool = False  # an adapter's, which is small and stays f32
+
+    @property
+    def outputs(self) -> int:
+        return sum(outputs for _, outputs in self.parts)
+
+
+@dataclass(frozen=True)
+class CacheSpec:
+    """What an attention layer caches. Layers with equal specs share a page table."""
+
+    kv_heads: int
+    head_dim: int
+    window: int  # the positions that a row sees, its own included; 0 is full attention
+
+
+class Operation:
+    """One step of a model. By default it has no weights, and the width of its first operand."""
+
+    def kernel(self) -> Kernel:
+        """Returns the name of the native operation, and the numbers that it takes."""
+        raise NotImplementedError
+
+    def width(self, operands: list[int]) -> int:
+        """Returns the width of the result, given those of the operands."""
+        return operands[0]
+
+    def stored_vectors(self) -> dict[str, int]:
+        """Returns the name and length of each vector that it needs from the checkpoint."""
+        return {}
+
+    def vectors(self, stored: Vectors) -> Vectors:
+        """Turns those stored vectors into the ones that the kernel takes."""
+        return stored
+
+
+@dataclass(frozen=True)
+class MatrixOperation(Operation):
+    matrix: Matrix
+
+
+@dataclass(frozen=True)
+class Input(Operation):
+    """Reads the vectors that come with a pass's rows."""
+
+    size: int
+
+    def kernel(self) -> Kernel:
+        return "input", []
+
+    def width(self, operands: list[int]) -> int:
+        return self.size
+
+
+@dataclass(frozen=True)
+class Embed(MatrixOperation):
+    by_position: bool = False
+
+    def kernel(self) -> Kernel:
+        return "embed", [self.by_position]
+
+    def width(self, operands: list[int]) -> int:
+        return self.matrix.inputs
+
+
+@dataclass(frozen=True)
+class Linear(MatrixOperation):
+    bias: bool = False
+
+    def kernel(self) -> Kernel:
+        return "linear", []
+
+    def width(self, operands: list[int]) -> int:
+        return self.matrix.outputs
+
+    def stored_vectors(self) -> dict[str, int]:
+        return {f"{name}.bias": size for name, size in self.matrix.parts if self.bias}
+
+    def vectors(self, stored: Vectors) -> Vectors:
+        return [np.concatenate(stored)] if stored else []
+
+
+@dataclass(frozen=True)
+class Norm(Operation):
+    """Normalises each run of `size` columns: with LayerNorm if it centres, and else RMSNorm."""
+
+    name: str | None  # None has no weight
+    size: int
+    epsilon: float
+    center: bool = False
+    bias: bool = False
+    offset: float = 0.0  # added to the stored weight
+
+    def kernel(self) -> Kernel:
+        return "layer_norm" if self.center else "rms_norm", [self.epsilon]
+
+    def stored_vectors(self) -> dict[str, int]:
+        parts = ("weight", "bias")[: 1 + self.bias] if self.name else ()
+        return {f"{self.name}.{part}": self.size for part in parts}
+
+    def vectors(self, stored: Vectors) -> Vectors:
+        weight, *bias = stored or [np.ones(self.size, np.float32)]
+        return [weight + np.float32(self.offset) if self.offset else weight, *bias]
+
+
+@dataclass(frozen=True)
+class Rope(Operation):
+    """Rotary position embedding: turns pair i of each head by position * frequencies[i]."""
+
+    frequencies: tuple[float, ...]
+    scale: float = 1.0
+
+    def kernel(self) -> Kernel:
+        return "rope", [self.scale]
+
+    def vectors(self, stored: Vectors) -> Vectors:
+        return [np.array(self.frequencies, np.float32)]
+
+
+@dataclass(frozen=True)
+class Attend(Operation):
+    """Caches the second and third operands as keys and values, and attends with the first."""
+
+    spec: CacheSpec
+    group: int  # the index of the spec among the graph's
+    layer: int  # among the layers that have this spec
+    scale: float
+    entropies: bool = False  # adds a column per head
+
+    def kernel(self) -> Kernel:
+        return "attend", [self.group, self.layer, self.scale]
+
+    def width(self, operands: list[int]) -> int:
+        return operands[0] + self.entropies * operands[0] // self.spec.head_dim
+
+
+@dataclass(frozen=True)
+class Activate(Operation):
+    """Applies an activation to the first operand, and multiplies by the second if there is one."""
+
+    kind: str
+
+    def kernel(self) -> Kernel:
+        return self.kind, []
+
+
+@dataclass(frozen=True)
+class Add(Operation):
+    scale: float = 1.0  # of the second operand
+
+    def kernel(self) -> Kernel:
+        return "add", [self.scale]
+
+
+@dataclass(frozen=True)
+class Scale(Operation):
+    factor: float
+
+    def kernel(self) -> Kernel:
+        return "scale", [self.factor]
+
+
+class Concatenate(Operation):
+    def kernel(self) -> Kernel:
+        return "copy", []
+
+    def width(self, operands: list[int]) -> int:
+        return sum(operands)
+
+
+class SelectLogitRows(Concatenate):
+    """Drops the rows that need no logits, so that later steps do not compute them."""
