@@ -1,33 +1,25 @@
-"""Trained heads beside the draft model and lookup, for SmolLM2-360M-Instruct."""
+"""Trained drafting heads beside a draft model."""
 
-import argparse
 from pathlib import Path
 
-import workload
-
-from forerun.api.loading import load_target
-from forerun.bench.bench import PLAIN, run_cases, summarize
-
-
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("heads", nargs="+", type=Path, help="folders from `forerun train`")
-    workload.add_arguments(parser)
-    arguments = parser.parse_args()
-    drafts = {PLAIN: "none", "draft model": workload.DRAFT, "lookup": "lookup", "auto": "auto"}
-    for head in arguments.heads:
-        drafts |= {head.name: head, f"{head.name} + lookup": [head, "lookup"]}
-    target, cases = (
-        load_target("HuggingFaceTB/SmolLM2-360M-Instruct"),
-        workload.standard_cases(arguments),
-    )
-    engines = {name: target.with_draft(draft) for name, draft in drafts.items()}
-    print("| Draft | Tokens per pass | Tokens/s | Against plain |\n|---|--:|--:|--:|")
-    for name, result in summarize(cases, run_cases(engines, cases, {})).overall.items():
-        assert result.same_text
-        figures = f"{result.tokens_per_pass:.2f} | {result.tokens_per_s:.1f} | {result.speedup:.2f}"
-        print(f"| {name} | {figures} |")
+from benchmarks.decoding import race
+from benchmarks.settings import MEDIUM, Settings, defaults
+from benchmarks.table import Table
+from forerun import ForerunError
 
 
-if __name__ == "__main__":
-    main()
+@defaults(model=MEDIUM)
+def heads(settings: Settings) -> Table:
+    """Compares the heads that --heads names with a draft model, each with and without lookup."""
+    if not settings.heads:
+        raise ForerunError("heads needs --heads with folders from `forerun train`")
+    alone = [*settings.heads, settings.draft_model]
+    drafts = ["lookup", *(choice for draft in alone for choice in (draft, [draft, "lookup"]))]
+    results = race(settings, settings.load(), settings.cases(), drafts)
+    labels = [f"None ({results[0].tokens_per_s:.1f} tokens/s)", *(Path(d).name for d in alone)]
+    rows = {
+        label: [one.tokens_per_pass, one.speedup, both.tokens_per_pass, both.speedup]
+        for label, one, both in zip(labels, results[::2], results[1::2], strict=True)
+    }
+    columns = "Tokens per pass", "Speed-up"
+    return Table(rows, ("Draft", *columns, *(f"{column} with lookup" for column in columns)))

@@ -2,9 +2,12 @@
 
 import json
 import math
+import zlib
 
 import numpy as np
 import safetensors.numpy
+
+from forerun.formats.hub import locate
 
 LLAMA_3_8B = {
     "vocab_size": 128256,
@@ -13,16 +16,6 @@ LLAMA_3_8B = {
     "num_hidden_layers": 32,
     "num_attention_heads": 32,
     "num_key_value_heads": 8,
-}
-
-SMOLLM2_135M = {
-    "vocab_size": 49152,
-    "hidden_size": 576,
-    "intermediate_size": 1536,
-    "num_hidden_layers": 30,
-    "num_attention_heads": 9,
-    "num_key_value_heads": 3,
-    "tie_word_embeddings": True,
 }
 
 
@@ -56,7 +49,7 @@ def write(folder, config):
     for name, shape in shapes(config):
         span = [size, size := size + 2 * math.prod(shape)]
         header[f"{name}.weight"] = {"dtype": "BF16", "shape": shape, "data_offsets": span}
-    values = np.random.default_rng(0).normal(0, 0.02, 30_000_001).astype(np.float32)
+    values = np.random.default_rng(0).normal(0, 0.02, min(size, 30_000_001)).astype(np.float32)
     noise = (values.view(np.uint32) >> 16).astype(np.uint16).tobytes()
     with (folder / "model.safetensors").open("wb") as file:
         text = json.dumps(header).encode()
@@ -68,16 +61,37 @@ def write(folder, config):
     return folder
 
 
-def write_adapter(folder, base, config, seed):
-    """Rank 8 on the MLPs of the last three layers, and small enough to leave the text sensible."""
-    random, tensors = np.random.default_rng(seed), {}
-    for name, shape in shapes(config):
-        if ".mlp." in name and int(name.split(".")[2]) >= config["num_hidden_layers"] - 3:
-            for part, size in (("A", (8, shape[1])), ("B", (shape[0], 8))):
-                values = random.normal(0, 0.04, size).astype(np.float32)
-                tensors[f"base_model.model.{name}.lora_{part}.weight"] = values
-    folder.mkdir(parents=True, exist_ok=True)
-    safetensors.numpy.save_file(tensors, folder / "adapter_model.safetensors")
-    settings = {"peft_type": "LORA", "r": 8, "lora_alpha": 16, "base_model_name_or_path": base}
-    (folder / "adapter_config.json").write_text(json.dumps(settings))
-    return folder
+def _config(model):
+    return json.loads((locate(model).folder / "config.json").read_text())
+
+
+def useless_draft(settings):
+    """Writes a model with the draft model's shape, whose draft tokens are almost never accepted."""
+    config = _config(settings.draft_model)
+    config = {key: config[key] for key in (*LLAMA_3_8B, "tie_word_embeddings")}
+    return str(write(settings.work_file(f"random-{zlib.crc32(str(config).encode()):08x}"), config))
+
+
+def adapters(settings, count):
+    """Writes LoRA adapters for the last three MLPs, small enough to leave the text sensible."""
+    config, folders = (
+        _config(settings.model),
+        [settings.work_file(f"juror-{n}") for n in range(count)],
+    )
+    lora = {
+        "peft_type": "LORA",
+        "r": 8,
+        "lora_alpha": 16,
+        "base_model_name_or_path": settings.model,
+    }
+    for seed, folder in enumerate(folders):
+        random, tensors = np.random.default_rng(seed), {}
+        for name, shape in shapes(config):
+            if ".mlp." in name and int(name.split(".")[2]) >= config["num_hidden_layers"] - 3:
+                for part, size in (("A", (8, shape[1])), ("B", (shape[0], 8))):
+                    values = random.normal(0, 0.04, size).astype(np.float32)
+                    tensors[f"base_model.model.{name}.lora_{part}.weight"] = values
+        folder.mkdir(exist_ok=True)
+        safetensors.numpy.save_file(tensors, folder / "adapter_model.safetensors")
+        (folder / "adapter_config.json").write_text(json.dumps(lora))
+    return folders

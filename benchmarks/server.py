@@ -1,130 +1,113 @@
-"""The server against the library, with eight clients, and under 2,000 mixed requests."""
+"""The HTTP server, driven by real clients."""
 
 import json
 import random
-import sys
+import runpy
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import partial
 
 import numpy as np
 import psutil
-import workload
-from workload import DRAFT, ROOT, TARGET
 
-import forerun
-from forerun.api.llm import service_of
-from forerun.api.loading import load_target
-
-sys.path.append(str(ROOT / "tests"))
-from serving import serving, serving_command
-
-TOKENS = 64
+from benchmarks.internals import leaked_pages
+from benchmarks.settings import ROOT, SMALL, Settings, defaults
+from benchmarks.table import Figure, Table, megabytes
 
 
-def streamed(served, prompt, max_tokens=TOKENS):
-    """The tokens after the first, and the seconds that a client waited for them."""
+def _test_helper(name: str):
+    """Loaded on use, since it needs the extra `server` and the OpenAI client."""
+    return runpy.run_path(str(ROOT / "tests/serving.py"))[name]
+
+
+@defaults(per_task=1, max_tokens=64)
+def server(settings: Settings) -> Table:
+    """Compares one HTTP client with the library, and eight clients with one."""
+    # Each way has its own engine, since lookup remembers replies.
+    library, totals = settings.load().with_draft(settings.draft), defaultdict(lambda: np.zeros(2))
+
+    def in_library(prompt):
+        stats = library.generate(prompt, **settings.greedy).stats
+        return stats.tokens - 1, stats.decode_s
+
+    with ExitStack() as stack:
+        one, eight, plain = (
+            stack.enter_context(_test_helper("serving_command")(*settings.flags(draft=draft)))[1]
+            for draft in (settings.draft, settings.draft, "none")
+        )
+        singly = [("library", in_library), ("one", partial(_streamed, one, settings.max_tokens))]
+        at_once = [("eight", eight), ("plain", plain)]
+        for prompts in settings.batches():
+            for prompt in prompts:
+                singly.reverse()
+                for way, measure in singly:
+                    totals[way] += measure(prompt)
+            at_once.reverse()
+            for way, served in at_once:
+                totals[way] += _together(served, settings.max_tokens, prompts)
+    speed = {way: Figure(tokens / seconds) for way, (tokens, seconds) in totals.items()}
+    rows = {
+        "The library, tokens/s": speed["library"],
+        "One client, tokens/s": speed["one"],
+        "Eight clients, tokens/s": speed["eight"],
+        "One client, relative to the library": speed["one"] / speed["library"],
+        "Eight clients, relative to one": speed["eight"] / speed["one"],
+        "Eight clients, relative to eight with no draft": speed["eight"] / speed["plain"],
+    }
+    return Table(rows)
+
+
+def _streamed(served, max_tokens, prompt):
+    """Returns the tokens after the first, and the seconds that the client waited for them."""
     chunks = served.chat(prompt, temperature=0, max_tokens=max_tokens, stream=True)
     arrivals = [(time.perf_counter(), chunk.choices[0]) for chunk in chunks][1:]
     return arrivals[-1][1].forerun["stats"]["tokens"] - 1, arrivals[-1][0] - arrivals[0][0]
 
 
-def together(served, prompts):
-    for prompt in prompts:  # so that only decoding is left to time
-        streamed(served, prompt, max_tokens=2)
+def _together(served, max_tokens, prompts):
+    for prompt in prompts:  # caches it, so that only decoding is left to time
+        _streamed(served, 2, prompt)
     started = time.perf_counter()
     with ThreadPoolExecutor(len(prompts)) as threads:
-        tokens = sum(count + 1 for count, _ in threads.map(partial(streamed, served), prompts))
-    return tokens, time.perf_counter() - started
+        runs = list(threads.map(partial(_streamed, served, max_tokens), prompts))
+    return sum(tokens + 1 for tokens, _ in runs), time.perf_counter() - started
 
 
-def speed(arguments):
-    """Each way has an engine of its own, since lookup remembers replies."""
-    library, totals = forerun.load(), {}
-    with ExitStack() as stack:
-        one, eight, plain = (
-            stack.enter_context(serving_command("--draft", draft))[1]
-            for draft in ("auto", "auto", "none")
-        )
-
-        def in_library(prompt):
-            stats = library.generate(prompt, temperature=0, max_tokens=TOKENS).stats
-            return stats.tokens - 1, stats.decode_s
-
-        def add(way, measured):
-            totals[way] = [a + b for a, b in zip(totals.get(way, (0, 0)), measured, strict=True)]
-
-        singly = [("The library", in_library), ("One client", partial(streamed, one))]
-        at_once = [("Eight clients", eight), ("Eight clients, draft none", plain)]
-        for prompts in workload.eights(arguments):
-            for prompt in prompts:
-                singly.reverse()
-                for way, measure in singly:
-                    add(way, measure(prompt))
-            at_once.reverse()
-            for way, served in at_once:
-                add(way, together(served, prompts))
-    for way, (tokens, seconds) in totals.items():
-        print(f"| {way} | {tokens / seconds:.1f} |")
+@defaults(model=SMALL)
+def soak(settings: Settings) -> Table:
+    """Sends the server 2,000 mixed requests, and looks for errors and leaks."""
+    llm, outcomes, rows = settings.load().with_draft(settings.draft), Counter(), {}
+    with _test_helper("serving")(llm) as served, ThreadPoolExecutor(12) as threads:
+        for count in (750, 2000):
+            numbers = range(outcomes.total(), settings.scaled(count))
+            outcomes.update(threads.map(partial(_mixed_request, served), numbers))
+            resident = psutil.Process().memory_info().rss
+            rows[f"Memory after {count:,} requests, MB"] = megabytes(resident)
+    errors = sum(count for (_, status), count in outcomes.items() if status >= 500)
+    rows["Server errors"] = Figure(errors, ".0f")
+    rows["KV cache pages leaked"] = Figure(leaked_pages(llm), ".0f")
+    return Table(rows, notes=[f"{n} {kind}: status {code}" for (kind, code), n in outcomes.items()])
 
 
-def turns(arguments):
-    """Eight at once, with drafts and without, and with no HTTP."""
-    loaded, seconds = load_target(TARGET), np.zeros(2)
-    engines = [loaded.with_draft(draft) for draft in ("none", "auto")]
-    services = [service_of(llm) for llm in engines]
-    for prompts in workload.eights(arguments):
-        for llm, service in zip(engines, services, strict=True):
-            llm.generate_many(prompts, max_tokens=2)
-            service.worker.wait()
-        seconds += workload.take_turns(services, prompts, {"temperature": 0, "max_tokens": TOKENS})
-    print(f"| Eight at once, against draft none | {seconds[0] / seconds[1]:.2f} |")
-
-
-def mixed_request(served, number):
-    chance = random.Random(number)
+def _mixed_request(served, number):
+    """Returns the kind of request, and its status. A tenth are dropped, and a tenth malformed."""
+    chance, path = random.Random(number), "/v1/chat/completions"
     words = chance.choices(["rivers", "cats", "maths", "Paris", "bread", "rain", "music"], k=2)
     body = {"messages": [{"role": "user", "content": f"{number}: {' and '.join(words)}?"}]}
     body |= {"max_tokens": chance.randint(1, 8), "stream": chance.random() < 0.5}
-    body |= chance.choice(
-        [
-            {},
-            {"n": 2},
-            {"logprobs": True},
-            {"response_format": {"type": "json_object"}},
-            {"prediction": "Cats and"},
-        ]
-    )
-    path = "/v1/chat/completions"
+    as_json = {"response_format": {"type": "json_object"}}
+    body |= chance.choice([{}, {"n": 2}, {"logprobs": True}, as_json, {"prediction": "Cats and"}])
     if number % 10 == 0:
         with served.http.stream("POST", path, json=body | {"stream": True, "max_tokens": 500}) as r:
             lines = r.iter_lines()
             for _ in range(chance.randint(1, 4)):
                 next(lines, None)
-        return f"dropped {r.status_code}"
+        return "dropped", r.status_code
     if number % 10 == 1:
-        spoilt = [
-            json.dumps(body | fault) for fault in ({"n": -1}, {"messages": 3}, {"top_k": "x"})
-        ]
+        spoilt = [json.dumps(body | bad) for bad in ({"n": -1}, {"messages": 3}, {"top_k": "x"})]
         content = chance.choice([*spoilt, json.dumps(body)[:-9]])
-        return f"malformed {served.http.post(path, content=content).status_code}"
-    response = served.http.post(path, json=body)
-    return "failed" if '{"error"' in response.text else f"whole {response.status_code}"
-
-
-def soak(arguments):
-    llm, outcomes = forerun.load(DRAFT), Counter()
-    service = service_of(llm)
-    with serving(llm) as served, ThreadPoolExecutor(12) as threads:
-        for start in range(0, 2000, 250):
-            outcomes.update(threads.map(partial(mixed_request, served), range(start, start + 250)))
-            print(f"| {start + 250} requests | {psutil.Process().memory_info().rss / 1e6:.0f} MB |")
-    service.worker.wait()
-    service.engine.target.sequences.clear()
-    print(dict(outcomes), "pages leaked:", len(service.engine.target.model.pages.holders))
-
-
-if __name__ == "__main__":
-    workload.run_part(__doc__, speed, turns, soak)
+        return "malformed", served.http.post(path, content=content).status_code
+    response = served.http.post(path, json=body)  # a stream reports its failure in the body
+    return "valid", 500 if '{"error"' in response.text else response.status_code

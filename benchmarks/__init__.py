@@ -1,0 +1,1 @@
+"""Forerun's benchmarks. `python -m benchmarks --help` lists them."""

@@ -1,0 +1,64 @@
+"""Every place where a benchmark reaches into a running engine."""
+
+import math
+import time
+
+from forerun import LLM
+from forerun.api.llm import service_of
+from forerun.engine.loop import Engine
+from forerun.engine.request import RequestState
+
+
+def idle_engine(llm: LLM) -> Engine:
+    service_of(llm).worker.wait()
+    return service_of(llm).engine
+
+
+def submit(llm: LLM, prompt, options: dict) -> RequestState:
+    """Queues a request without waking the engine's thread. The caller steps the engine."""
+    request = service_of(llm).request(prompt, options)
+    idle_engine(llm).submit(state := RequestState(request, lambda event: None, llm.context_length))
+    return state
+
+
+def take_turns(llms: list[LLM], prompts: list, options: dict) -> list[float]:
+    """Returns each engine's seconds for these prompts as one batch. The engines take turns pass by
+    pass, since the machine's drift would otherwise hide a difference of a few percent."""
+    engines, seconds = [idle_engine(llm) for llm in llms], [0.0] * len(llms)
+    states = [[submit(llm, prompt, options) for prompt in prompts] for llm in llms]
+
+    def progress(index):
+        own = states[index]
+        return sum(s.stats.tokens for s in own), -sum(s.num_uncomputed_tokens for s in own)
+
+    while running := [index for index, engine in enumerate(engines) if engine.requests]:
+        behind = min(running, key=progress)
+        started = time.perf_counter()
+        engines[behind].step()
+        seconds[behind] += time.perf_counter() - started
+    assert all(
+        [s.context.tokens for s in own] == [s.context.tokens for s in states[0]] for own in states
+    )
+    return seconds
+
+
+def python_stages(engine: Engine) -> dict[str, tuple[object, str]]:
+    """The methods that `breakdown` times, by their row's label."""
+    return {
+        "Planning, lookup and choosing draft tokens": (engine.planner, "plan"),
+        "Sampling, stop rules and detokenizing": (engine, "_verify"),
+        "Committing tokens and other Python": (engine, "step"),
+    }
+
+
+def cache_prompts(llm: LLM, prompts: list) -> None:
+    """Prefills the prompts and keeps them all cached, so that only decoding is left to time."""
+    idle_engine(llm).target.sequences.idle_bytes = math.inf
+    llm.generate_many(prompts, max_tokens=2)
+
+
+def leaked_pages(llm: LLM) -> int:
+    """Empties the prefix cache, and counts the KV cache pages that are still held."""
+    target = idle_engine(llm).target
+    target.sequences.clear()
+    return len(target.model.pages.holders)
