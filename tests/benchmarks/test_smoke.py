@@ -1,0 +1,103 @@
+"""Every benchmark runs on tiny random models. Their figures mean nothing, so only shapes count."""
+
+import json
+import math
+import shutil
+from pathlib import Path
+
+import pytest
+from support import save_tiny, slow, with_tokenizer
+
+import forerun
+from benchmarks import floors, page
+from benchmarks.runner import BENCHMARKS, PAGE, settings_for
+
+SLOW = ("peers", "kernels", "server", "large-model", "scaling")
+TASKS = ("writing", "translation", "summarization", "qa", "math_reasoning", "rag")
+
+
+def write_lines(path, records):
+    path.write_text("".join(json.dumps(record) + "\n" for record in records))
+
+
+def copy_of_this_build(folder):
+    shutil.copytree(Path(forerun.__file__).parent, folder / "forerun")
+    shutil.copy(forerun._native.__file__, folder / "forerun")  # an editable install has it apart
+    return folder
+
+
+@pytest.fixture(scope="module")
+def options(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("benchmarks")
+    for seed, name in enumerate(("target", "draft", "head")):
+        with_tokenizer(folder / name, pad_token="<unk>")
+        # llama.cpp's rounding needs whole blocks of 32, and the built-in prompts need the context.
+        sizes = {"hidden_size": 96, "intermediate_size": 64, "max_position_embeddings": 2048}
+        save_tiny(folder / name, seed=seed, vocab_size=283, **sizes)
+    prompts = [{"category": task, "turns": [f"{n} {task}"]} for n in range(4) for task in TASKS]
+    write_lines(folder / "spec_bench.jsonl", prompts)
+    write_lines(
+        folder / "gsm8k.jsonl", [{"question": f"{n}?", "answer": "#### 7"} for n in range(3)]
+    )
+    return {
+        "model": str(folder / "target"),
+        "draft": str(folder / "draft"),
+        "heads": [folder / "head"],
+        "against": copy_of_this_build(folder / "build"),
+        "data": folder,
+        "work": folder / "work",
+        "threads": 1,
+        "per_task": 1,
+        "max_tokens": 4,
+        "scale": 0.01,
+    }
+
+
+def measure(name, options, **changes):
+    return BENCHMARKS[name](settings_for(name, **options | changes))
+
+
+@pytest.mark.parametrize("name", [slow(name) if name in SLOW else name for name in BENCHMARKS])
+def test_a_benchmark_returns_the_table_that_the_floors_and_the_docs_expect(name, options):
+    table = measure(name, options)
+    assert len(table.rows) >= 2
+    for label in table.rows:
+        assert len(table.cells(label)) == len(table.columns) - 1
+        assert all(isinstance(cell, str) or math.isfinite(cell) for cell in table.cells(label))
+    for label, floor in floors.FLOORS.get(name, {}).items():
+        assert not isinstance(table.cells(label)[-1], str)
+        assert not isinstance(floor.at_most, str) or floor.at_most in table.rows
+    if f"<!-- {name} -->" in PAGE.read_text():
+        header, *rows = page.split(PAGE, name)[1]
+        if len(table.columns) > 2:
+            assert header == ["Processor"] * table.by_processor + list(table.columns)
+        else:  # the draft's rows are absent if the planner, which goes by time, never called it
+            labels = {row[0] for row in rows if not row[0].startswith("Draft:")}
+            assert (header[0], labels - table.rows.keys()) == (table.columns[0], set())
+    if name == "compare":
+        assert table.rows["Token ids"][-1] == table.rows["Log-probabilities"][-1] == "identical"
+    if name == "soak":
+        assert floors.check(name, table)[1] == []
+
+
+def test_compare_runs_the_other_folder_and_notices_a_change(options, tmp_path):
+    with (copy_of_this_build(tmp_path) / "forerun/__init__.py").open("a") as file:
+        file.write("def load(**options):\n")
+        file.write("    return __getattr__('load')(**options | {'weights': 'int8'})\n")
+    assert (
+        measure("compare", options, against=tmp_path).rows["Log-probabilities"][-1] == "DIFFERENT"
+    )
+
+
+def test_gsm8k_resumes_after_its_last_whole_line(options, tmp_path):
+    measure("gsm8k", options, work=tmp_path, scale=0.03)
+    (path,) = tmp_path.iterdir()
+    first, second, third = path.read_text().splitlines(keepends=True)
+    marked = json.loads(first)
+    marked["methods"]["Greedy"][0] = marked["truth"]
+    path.write_text(json.dumps(marked) + "\n" + second[:20])
+    table = measure("gsm8k", options, work=tmp_path, scale=0.03)
+    assert path.read_text() == json.dumps(marked) + "\n" + second + third
+    assert table.rows["Greedy"][0] == pytest.approx(1 / 3)
+    measure("gsm8k", options, work=tmp_path, max_tokens=3)
+    assert len(list(tmp_path.iterdir())) == 2
