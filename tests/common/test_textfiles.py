@@ -2,8 +2,11 @@
 
 import csv
 import gzip
+import io
 import json
 import lzma
+import os
+from concurrent.futures import ThreadPoolExecutor
 from unittest.mock import ANY
 
 import pytest
@@ -14,6 +17,7 @@ from forerun import ForerunError
 from forerun.api.prompt_files import prompt_of, read_records
 from forerun.common import textfiles
 
+MARKED = ["utf-8-sig", "utf-16", "utf-32"]  # these write a byte order mark
 PROMPTS = ["[INST] Café?", "日本語 \u2028 🦊", "{braces} too"]
 RECORDS = [{"prompt": PROMPTS[0]}, {"turns": [PROMPTS[1], "And?"]}, {"prompt": PROMPTS[2]}]
 FORMS = {
@@ -26,7 +30,7 @@ FORMS = {
 
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("encoding", [*MARKED, "utf-8", "utf-16-le", "utf-16-be", "utf-32-le"])
 def test_any_ordinary_file_of_prompts(tmp_path, form, newline, encoding):
     path = tmp_path / "prompts"
     path.write_text(FORMS[form], encoding, newline=newline)
@@ -34,10 +38,44 @@ def test_any_ordinary_file_of_prompts(tmp_path, form, newline, encoding):
     assert textfiles.read_text(path) == FORMS[form]
 
 
-def test_characters_and_line_ends_survive_the_edges_of_chunks(tmp_path, monkeypatch):
-    monkeypatch.setattr(textfiles, "_CHUNK", 5)
-    (tmp_path / "text").write_text("🦊a\nbc日\n" * 9, newline="\r\n")
-    assert list(textfiles.read_lines(tmp_path / "text")) == ["🦊a", "bc日"] * 9
+class Trickle(io.RawIOBase):
+    """A stream that gives one byte per read, as a slow pipe can."""
+
+    def __init__(self, data):
+        self.data = io.BytesIO(data)
+
+    def readable(self):
+        return True
+
+    def readinto(self, buffer):
+        return self.data.readinto(memoryview(buffer)[:1])
+
+
+@pytest.mark.parametrize("encoding", [*MARKED, "utf-8"])
+def test_marks_characters_and_line_ends_survive_the_edges_of_reads(encoding):
+    stream = io.BufferedReader(Trickle(("🦊a\r\nbc日\r\n" * 9).encode(encoding)))
+    assert list(textfiles.stream_lines(stream, "a pipe")) == ["🦊a", "bc日"] * 9
+    assert not stream.closed
+
+
+@pytest.mark.parametrize("encoding", [*MARKED, "utf-8", "utf-16-le"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+def test_a_line_from_a_pipe_comes_as_soon_as_it_has_arrived(encoding, newline):
+    reading, writing = os.pipe()
+    with (
+        open(reading, "rb") as pipe,
+        ThreadPoolExecutor(1) as pool,
+        open(writing, "w", 1, encoding, newline=newline) as writer,
+    ):
+        lines = textfiles.stream_lines(pipe, "a pipe")
+        for line in ("a", "", "and a longer one"):
+            print(line, file=writer)
+            assert pool.submit(next, lines).result(timeout=30) == line
+
+
+def test_files_that_were_joined_lose_each_mark(tmp_path):
+    (tmp_path / "a").write_bytes("one\n".encode("utf-8-sig") + "two".encode("utf-8-sig"))
+    assert list(textfiles.read_lines(tmp_path / "a")) == ["one", "two"]
 
 
 def test_a_bad_line_does_not_hide_the_others(tmp_path):
@@ -102,11 +140,28 @@ def test_any_file_of_prompts_is_read_or_refused(tmp_path, text, encoding, tail):
     assert all(isinstance(outcome, str | list) for outcome in outcomes)
 
 
+OTHER_SCRIPTS = ["Привет мир\nкак дела\n", "猫が好きです\n犬も\n", "あい\nうえ", "一开始\n好"]  # noqa: RUF001
+
+
 @pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
-@pytest.mark.parametrize("text", ["Привет мир\nкак дела\n", "猫が好きです\n犬も\n"])  # noqa: RUF001
-def test_other_scripts_in_utf_16_without_a_mark(tmp_path, text, encoding):
-    (tmp_path / "a").write_text(text, encoding)
-    assert textfiles.read_text(tmp_path / "a") == text
+@pytest.mark.parametrize("text", OTHER_SCRIPTS)
+def test_other_scripts_in_utf_16_need_a_mark_or_a_latin_start(tmp_path, text, encoding):
+    path = tmp_path / "a"
+    for start, expected in (("\ufeff", text), ("1. ", f"1. {text}")):
+        path.write_text(start + text, encoding)
+        assert textfiles.read_text(path) == expected
+        assert list(textfiles.read_lines(path)) == expected.splitlines()
+    path.write_text(text, encoding)
+    for read in (textfiles.read_text, lambda path: next(textfiles.read_lines(path))):
+        with pytest.raises(ForerunError, match="byte order mark"):
+            read(path)
+
+
+@pytest.mark.parametrize("data", [b"A\0 fruit!", b"\0A fruit\nA river\n", b"Name a\0 fruit"])
+def test_a_nul_does_not_make_utf_16(tmp_path, data):
+    (tmp_path / "a").write_bytes(data)
+    with pytest.raises(ForerunError, match="NUL"):
+        textfiles.read_text(tmp_path / "a")
 
 
 TABLE = [["id", "prompt"], ["a", "Say, please; hi"], ["", ""], ["b", 'Two\n\n"lines"']]

@@ -1,17 +1,17 @@
 """The one reader of text and JSON, however an editor or a shell saved it."""
 
-import codecs
 import io
 import json
 import re
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from forerun.common.errors import ForerunError, first_line
 
 MAX_BYTES = 64 << 20
-_CHUNK = 1 << 16
+_START_BYTES = 4096  # how much of a file's start is examined
 
 # How other kinds of file begin, and what to do about each.
 _OTHER_KINDS = {
@@ -25,65 +25,60 @@ _OTHER_KINDS = {
     b"%PDF-": "is a PDF file: save it as text",
     b"{\\rtf": "is rich text: save it as plain text",
 }
+# A NUL in the first line or beside a line end is the sign of UTF-16 that was taken for UTF-8.
+_STRAY_NUL = re.compile(r"\A[^\r\n]*\0|[\r\n]\0|\0[\r\n]")
 
 
-def encoding_of(start: bytes, name: str) -> str:
+def _encoding_of(start: bytes, name: str) -> str:
+    """Returns the encoding that `json.detect_encoding` gives, and refuses what it would misread."""
     for magic, problem in _OTHER_KINDS.items():
         if start.startswith(magic):
             raise ForerunError(f"{name} {problem}")
     encoding = json.detect_encoding(start)
-    if start.count(0, 0, 4096) < 2 or not encoding.endswith(("-8", "-le", "-be")):
-        return "utf-8" if encoding.endswith(("-le", "-be")) else encoding
-    # A NUL does not make UTF-16. Its ASCII characters have one each, the line ends among them.
-    start = start[:4096]
-    for wide in (encoding,) if "32" in encoding else ("utf-16-le", "utf-16-be"):
-        text = start.decode(wide, "ignore")
-        ends, latin = text.count("\n"), sum(character.isascii() for character in text)
-        if 2 * latin > len(text) or (2 * ends > start.count(b"\n") and latin == start.count(0)):
-            return wide
-    return "utf-8"
+    text = start.decode(encoding, "replace")
+    # With no byte order mark, one NUL in the first two bytes is enough for it to say UTF-16.
+    doubtful = encoding.endswith(("-le", "-be")) and not ("\n" in text or text[:4].isascii())
+    if doubtful or (encoding == "utf-8" and _STRAY_NUL.search(text)):
+        raise not_text(name, "it has a NUL, and no byte order mark")
+    return encoding
 
 
-def stream_lines(stream: BinaryIO, name: str) -> Iterator[str]:
-    """Without their line ends, and each as soon as it has arrived. See `is_broken`."""
-    read = getattr(stream, "read1", stream.read)
-    data = read(_CHUNK)
-    while 0 < len(data) < 8 and b"\n" not in data and (more := read(_CHUNK)):
-        data += more  # enough to tell the encoding
-    decoder = codecs.getincrementaldecoder(encoding_of(data, name))("surrogateescape")
-    newlines = io.IncrementalNewlineDecoder(decoder, translate=True)
-    pieces: list[str] = []
-    number = size = 0
-    while True:
-        try:
-            *ended, rest = newlines.decode(data, final=not data).split("\n")
-        except UnicodeError:
-            raise not_text(name, f"after line {number}") from None
-        for piece in ended:
-            yield "".join([*pieces, piece]).removeprefix("\ufeff")  # files get joined with cat
-            pieces, number, size = [], number + 1, 0
-        pieces.append(rest)
-        size += len(rest)
-        if size > MAX_BYTES:
-            raise ForerunError(f"{name} has a line longer than the limit of {MAX_BYTES >> 20} MiB")
-        if not data:
-            break
-        data = read(_CHUNK)
-    if size:
-        yield "".join(pieces)
+class _Rewound(io.RawIOBase):
+    """A stream with the bytes that were already read put back in front, as a pipe cannot seek."""
+
+    def __init__(self, start: bytes, rest: Any) -> None:
+        self._start, self._rest = io.BytesIO(start), rest
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        data = self._start.read(len(buffer)) or self._rest.read1(len(buffer))
+        buffer[: len(data)] = data
+        return len(data)
+
+
+def stream_lines(stream: Any, name: str) -> Iterator[str]:
+    """Yields each line of a buffered binary stream as soon as it has arrived, without its end."""
+    start = b""  # `peek` would not do: on a pipe it can return half of a byte order mark
+    while len(start) < 8 and b"\n" not in start and (more := stream.read1(_START_BYTES)):
+        start += more
+    rewound = io.BufferedReader(_Rewound(start, stream))
+    text = io.TextIOWrapper(rewound, _encoding_of(start, name), "surrogateescape")
+    number = 0
+    try:
+        while line := text.readline(MAX_BYTES + 1):
+            if len(line := line.removesuffix("\n")) > MAX_BYTES:
+                raise ForerunError(f"{name} has a line above the limit of {MAX_BYTES >> 20} MiB")
+            number += 1
+            yield line.removeprefix("\ufeff")  # files that were joined with cat have a mark each
+    except UnicodeError:
+        raise not_text(name, f"after line {number}") from None
 
 
 def is_broken(line: str) -> bool:
-    """Whether it had bytes that are not text. They spoil that line alone."""
+    """Returns whether a line from `stream_lines` had bytes that could not be decoded."""
     return bool(re.search("[\udc80-\udcff]", line))
-
-
-def read_lines(path: Path) -> Iterator[str]:
-    try:
-        with path.open("rb") as stream:
-            yield from stream_lines(stream, str(path))
-    except OSError as error:
-        raise ForerunError(f"cannot read {path}: {error.strerror}") from None
 
 
 def read_stream(stream: BinaryIO, name: str) -> str:
@@ -91,22 +86,32 @@ def read_stream(stream: BinaryIO, name: str) -> str:
     if len(data) > MAX_BYTES:
         raise ForerunError(f"{name} is larger than the limit of {MAX_BYTES >> 20} MiB")
     try:
-        text = data.decode(encoding_of(data, name))
+        return io.TextIOWrapper(io.BytesIO(data), _encoding_of(data[:_START_BYTES], name)).read()
     except UnicodeDecodeError as error:
         raise not_text(name, f"at byte {error.start}") from None
-    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def not_text(name: str, where: str) -> ForerunError:
     return ForerunError(f"{name} is not UTF-8 or UTF-16 text ({where}): save it as UTF-8")
 
 
-def read_text(path: Path) -> str:
+@contextmanager
+def _opened(path: Path) -> Iterator[BinaryIO]:
     try:
         with path.open("rb") as stream:
-            return read_stream(stream, str(path))
+            yield stream
     except OSError as error:
         raise ForerunError(f"cannot read {path}: {error.strerror}") from None
+
+
+def read_lines(path: Path) -> Iterator[str]:
+    with _opened(path) as stream:
+        yield from stream_lines(stream, str(path))
+
+
+def read_text(path: Path) -> str:
+    with _opened(path) as stream:
+        return read_stream(stream, str(path))
 
 
 def parse_json(text: str, name: str) -> Any:
