@@ -25,6 +25,6 @@ class Bigrams(forerun.Drafter):
                     draft.add(node, token, confidence=count / (counts.total() + 1))
 
     def observe(self, context, outcome):
-        kept = context.tokens[-len(outcome.path) - 1 :]
-        for token, following in pairwise(kept):
+        committed = context.tokens[-len(outcome.path) - 1 :]
+        for token, following in pairwise(committed):
             self.after[context.scope, token][following] += 1

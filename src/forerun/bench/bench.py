@@ -81,7 +81,7 @@ def decode_speed(replies: Sequence[Reply]) -> float:
 def acceptance_by_depth(passes: Iterable[Pass]) -> list[float]:
     """Of the walks that got to a depth and found guesses there, the share that took one."""
     tried: Counter[int] = Counter()
-    taken: Counter[int] = Counter()
+    accepted: Counter[int] = Counter()
     for step in passes:
         nodes = {key: i for i, key in enumerate(zip(step.parents, step.draft, strict=True))}
         node = -1
@@ -89,9 +89,9 @@ def acceptance_by_depth(passes: Iterable[Pass]) -> list[float]:
             if node not in step.parents:
                 break
             tried[depth] += 1
-            taken[depth] += (node, token) in nodes
+            accepted[depth] += (node, token) in nodes
             node = nodes.get((node, token), -2)
-    return [taken[depth] / tried[depth] for depth in range(len(tried))]
+    return [accepted[depth] / tried[depth] for depth in range(len(tried))]
 
 
 def _result(replies: list[Reply], plain: list[Reply]) -> Result:

@@ -19,7 +19,6 @@ from forerun.bench.passes import time_passes
 from forerun.common.errors import ForerunError
 from forerun.common.validation import real_number, whole_number
 from forerun.drafters.model import ModelDrafter
-from forerun.engine.events import Reply
 
 MAX_CHAIN = 16
 
@@ -109,10 +108,11 @@ def _decode_time(inputs: _Inputs, size: int, tokens: int) -> float:
     """Exact, by recursion on the tokens left: near the end, a chain is cut short."""
     times, rate = [0.0], inputs.acceptance
     for left in range(1, min(tokens, 512) + 1):
-        draft_tokens = min(size, left - 1)
-        time = inputs.pass_costs[draft_tokens] + draft_tokens * inputs.draft_cost
-        for kept in range(draft_tokens + 1):
-            time += rate**kept * (1 - rate if kept < draft_tokens else 1) * times[left - 1 - kept]
+        chain = min(size, left - 1)
+        time = inputs.pass_costs[chain] + chain * inputs.draft_cost
+        for accepted in range(chain + 1):
+            probability = rate**accepted * (1 - rate if accepted < chain else 1)
+            time += probability * times[left - 1 - accepted]
         times.append(time)
     return times[-1] * max(1.0, tokens / 512)
 
@@ -150,17 +150,16 @@ def _measure(
 
     sample = cases[:: -(-len(cases) // _SAMPLE_PROMPTS)]
     options["max_tokens"] = min(max(reply_tokens, 16), max(_SAMPLE_TOKENS // len(sample), 16))
-    replies: list[Reply] = run_cases({"": llm}, sample, options, progress)[""]
+    replies = run_cases({"": llm}, sample, options, progress)[""]
     passes = [step for reply in replies for step in (reply.trace or [])[1:]]
-    drafted = [step for step in passes if step.draft]
-    draft_tokens = sum(len(step.draft) for step in drafted)
+    draft_tokens = sum(len(step.draft) for step in passes)
     acceptance, draft_cost = 0.0, 0.0
-    if drafted:
+    if draft_tokens:
         # Passes without guesses count too: the planner is also choosing when to draft.
         mean_yield = sum(len(step.kept) for step in passes) / len(passes)
         rates = np.linspace(0, 1, 1001).tolist()
-        efficiency = [_chain_yield(rate, max(1.0, draft_tokens / len(passes))) for rate in rates]
-        acceptance = float(np.interp(mean_yield, efficiency, rates))
+        yields = [_chain_yield(rate, max(1.0, draft_tokens / len(passes))) for rate in rates]
+        acceptance = float(np.interp(mean_yield, yields, rates))
         spent = sum(reply.stats.decode_s for reply in replies) / plain_s
         spent -= sum(pass_cost(len(step.draft)) for step in passes)
         draft_cost = max(0.0, spent) / max(draft_tokens, len(passes))

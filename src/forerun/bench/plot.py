@@ -1,18 +1,16 @@
 """A bar chart of decoding speeds."""
 
 from collections.abc import Mapping
-from importlib.util import find_spec
 from pathlib import Path
 
-from forerun.common.errors import ForerunError, missing_extra
+from forerun.common.errors import ForerunError, require_extra
 
 _FORMATS = (".png", ".svg", ".pdf")
 
 
 def check_plot(path: Path) -> None:
     """For before a long run."""
-    if find_spec("matplotlib") is None:
-        raise missing_extra("a plot", "plot")
+    require_extra("a plot", "plot", "matplotlib")
     if path.suffix.lower() not in _FORMATS:
         raise ForerunError(f"a plot's name must end in {' or '.join(_FORMATS)}, unlike {path}")
     if not path.parent.is_dir():

@@ -33,10 +33,13 @@ def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, MemoryError) or in_torch or type(error).__name__ == "OutOfMemoryError"
 
 
-def missing_extra(purpose: str, extra: str) -> ForerunError:
+def install_command(*packages: str) -> str:
     # This Python's own pip keeps the installed Forerun, wherever it came from, and adds the rest.
-    command = shlex.join([sys.executable, "-m", "pip", "install", f"forerun[{extra}]"])
-    return MachineError(f"{purpose} needs an extra: run {command}")
+    return shlex.join([sys.executable, "-m", "pip", "install", *packages])
+
+
+def missing_extra(purpose: str, extra: str) -> ForerunError:
+    return MachineError(f"{purpose} needs an extra: run {install_command(f'forerun[{extra}]')}")
 
 
 def require_extra(purpose: str, extra: str, *modules: str) -> None:

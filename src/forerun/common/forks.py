@@ -9,6 +9,9 @@ from contextlib import AbstractContextManager, contextmanager
 
 class _Gate:
     def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
         self._changed = threading.Condition()
         self._inside: set[int] = set()  # threads
         self._forking: set[int] = set()
@@ -42,15 +45,10 @@ class _Gate:
             self._forking.discard(threading.get_ident())
             self._changed.notify_all()
 
-    def after_in_child(self) -> None:
-        self._changed, self._inside, self._forking = threading.Condition(), set(), set()
-
 
 _gate = _Gate()
 os.register_at_fork(
-    before=_gate.before_fork,
-    after_in_parent=_gate.after_in_parent,
-    after_in_child=_gate.after_in_child,
+    before=_gate.before_fork, after_in_parent=_gate.after_in_parent, after_in_child=_gate.reset
 )
 
 

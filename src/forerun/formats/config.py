@@ -1,6 +1,5 @@
 """A model's config.json, read with checks: it comes from strangers."""
 
-import math
 from collections.abc import Mapping
 from typing import Any, NoReturn
 
@@ -38,7 +37,7 @@ class Config:
 
     def positive(self, key: str, default: float | None = None) -> float:
         value = self.get(key, default)
-        if type(value) not in (int, float) or not 1e-30 < value < 1e30 or math.isnan(value):
+        if type(value) not in (int, float) or not 1e-30 < value < 1e30:
             self.invalid(key, "a positive number")
         return float(value)
 

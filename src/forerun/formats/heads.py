@@ -4,10 +4,9 @@ import os
 import re
 import zipfile
 from dataclasses import dataclass
-from importlib.util import find_spec
 from pathlib import Path
 
-from forerun.common.errors import ForerunError, first_line, missing_extra
+from forerun.common.errors import ForerunError, first_line, require_extra
 from forerun.formats.config import Config
 from forerun.formats.hub import Checkpoint, locate
 from forerun.formats.tensors import Tensor, Tensors, tensor_from_torch
@@ -79,8 +78,7 @@ def head_kind(config: Config) -> str | None:
 
 
 def _unpickled(path: Path) -> dict[str, Tensor]:
-    if not find_spec("torch"):
-        raise missing_extra(f"{path.name}, being a pickle,", "torch")
+    require_extra(f"{path.name}, being a pickle,", "torch", "torch")
     import torch
 
     try:

@@ -4,8 +4,8 @@ Files are fetched by name, as transformers does, since a mirror may serve no lis
 """
 
 import contextlib
-from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from forerun.common.errors import ForerunError, first_line, log
@@ -77,11 +77,9 @@ class Checkpoint:
         )
 
     def _fetch_weights(self, stem: str) -> bool:
-        commit = self.folder.name
-        if not _fetch(self.name, stem, commit, progress=True) and _fetch(
-            self.name, stem + _INDEX, commit
-        ):
-            all(_fetch(self.name, name, commit, progress=True) for name in self._missing(stem))
+        fetch = partial(_fetch, self.name, revision=self.folder.name)
+        if not fetch(stem, progress=True) and fetch(stem + _INDEX):
+            all(fetch(name, progress=True) for name in self._missing(stem))
         return self._whole(stem)
 
     def _known_absent(self, name: str) -> bool:
@@ -187,46 +185,22 @@ def _cached(name: str, revision: str) -> Checkpoint | None:
 def _fetch(name: str, file: str, revision: str, progress: bool = False) -> Path | None:
     """None if the repository has no such file."""
     from huggingface_hub import errors, get_hf_file_metadata, hf_hub_download, hf_hub_url
+    from huggingface_hub.utils.tqdm import disable_progress_bars
 
     try:
         # This fails at once with no network, where a download would try again for half a minute.
         with contextlib.suppress(errors.HfHubHTTPError):
             get_hf_file_metadata(hf_hub_url(name, file, revision=revision))
-        with contextlib.nullcontext() if progress else _without_progress():
+        with contextlib.nullcontext() if progress else disable_progress_bars():
             return Path(hf_hub_download(name, file, revision=revision))
     except Exception as raised:  # the client raises its transport's errors as well as its own
         wrapped = isinstance(raised, errors.LocalEntryNotFoundError) and raised.__cause__
         error = wrapped or raised
-        if _means_no_such_file(error):
+        not_found = isinstance(error, errors.HfHubHTTPError) and error.response.status_code == 404
+        no_repo = isinstance(error, errors.RepositoryNotFoundError | errors.RevisionNotFoundError)
+        if not_found and not no_repo:
             return None
         raise _explained(name, revision, error) from error
-
-
-@contextlib.contextmanager
-def _without_progress() -> Iterator[None]:
-    from huggingface_hub.utils.tqdm import (
-        are_progress_bars_disabled,
-        disable_progress_bars,
-        enable_progress_bars,
-    )
-
-    if shown := not are_progress_bars_disabled():
-        disable_progress_bars()
-    try:
-        yield
-    finally:
-        if shown:
-            enable_progress_bars()
-
-
-def _means_no_such_file(error: BaseException) -> bool:
-    from huggingface_hub import errors
-
-    return (
-        isinstance(error, errors.HfHubHTTPError)
-        and error.response.status_code == 404
-        and not isinstance(error, errors.RepositoryNotFoundError | errors.RevisionNotFoundError)
-    )
 
 
 def _explained(name: str, revision: str, error: BaseException) -> ForerunError:

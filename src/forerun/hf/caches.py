@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from torch.nn.functional import pad
 
 from forerun.backends.model import KVSequence, Model
 
@@ -18,10 +19,7 @@ def sequence_from(
         if layer.is_initialized:
             # A sliding layer has dropped what no later row can see.
             dropped = (0, 0, held - layer.keys.shape[2], 0)
-            parts = (
-                torch.nn.functional.pad(x[row : row + 1], dropped)
-                for x in (layer.keys, layer.values)
-            )
+            parts = (pad(x[row : row + 1], dropped) for x in (layer.keys, layer.values))
             layers[index] = [part[:, :, present.to(part.device)] for part in parts]
     sequence: Any = model.new_sequence()
     sequence.fill(ids[row, :held][present].tolist(), layers)

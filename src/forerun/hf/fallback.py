@@ -106,9 +106,7 @@ def _in_padding(
     positions = model_kwargs.get("position_ids")
     if positions is None:
         return None if mask.all() else "padding, and no position_ids"
-    if positions.shape[-1] != mask.shape[1] or positions.ndim != 2:
-        return "position_ids of its own"
-    if (positions != mask.cumsum(1) - 1)[mask].any():
+    if positions.shape[1:] != mask.shape[1:] or (positions != mask.cumsum(1) - 1)[mask].any():
         return "position_ids of its own"
     # A window counts padding too, where the plug-in leaves it out.
     text = model.config.get_text_config(decoder=True)

@@ -87,21 +87,15 @@ class Branching:
     def reason(self) -> Reasoning:
         opening, probe = self._opening()
         if not probe.logprobs:  # a jury abstained
-            return Reasoning(
-                probe, None, 0.0, 0, [Branch("", "", [], finish_reason=probe.finish_reason)]
-            )
+            empty = Branch("", "", [], finish_reason=probe.finish_reason)
+            return Reasoning(probe, None, 0.0, 0, [empty])
         top = self._allowed(opening, probe.logprobs[0].top)
         before = [0.0, *itertools.accumulate(math.exp(logprob) for _, logprob in top)]
         mass = self._method.mass
-        kept = [
-            token for n, (token, _) in enumerate(top) if n == 0 or mass == 1 or before[n] < mass
-        ]
-        starts = [[*opening, token] for token in kept]
-        return (
-            self._by_entropy(starts)
-            if self._method.select == "entropy"
-            else self._by_confidence(starts)
-        )
+        count = len(top) if mass == 1 else max(1, sum(total < mass for total in before))
+        starts = [[*opening, token] for token, _ in top[:count]]
+        select = self._by_entropy if self._method.select == "entropy" else self._by_confidence
+        return select(starts)
 
     def _allowed(self, opening: list[int], top: list[tuple[int, float]]) -> list[tuple[int, float]]:
         """Without the tokens that the model's generation config forbids."""
@@ -121,9 +115,8 @@ class Branching:
         follows."""
         opening: list[int] = []
         first = probe = self._probe([[]])[0]
-        while probe.token_ids and len(opening) < min(
-            MAX_OPENING, self._request.options.max_tokens - 1
-        ):
+        longest = min(MAX_OPENING, self._request.options.max_tokens - 1)
+        while probe.token_ids and len(opening) < longest:
             text = self._spell(opening + probe.token_ids).strip()
             if not (text and OPENING.startswith(text)):
                 break
@@ -136,10 +129,9 @@ class Branching:
         options = replace(base.options, max_tokens=1, logprobs=self._method.count)
         requests = [replace(base, prompt=base.prompt + start, options=options) for start in starts]
         if watchers:
-            pairs = zip(requests, watchers, strict=True)
             requests = [
                 replace(request, hidden_state_layers=(ATTENTION,), watch=watch)
-                for request, watch in pairs
+                for request, watch in zip(requests, watchers, strict=True)
             ]
         return [event.reply for _, event in self._run(requests) if event.reply]
 

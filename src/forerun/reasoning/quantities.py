@@ -74,9 +74,8 @@ def _number(found: re.Match[str]) -> Fraction:
     else:
         short = found["short"] or "  "
         above = found["above"] or found["number"] or short[0]
-        number = _decimal(above) / _decimal(
-            found["below"] or found["divisor"] or short[1].strip() or "1"
-        )
+        below = found["below"] or found["divisor"] or short[1].strip() or "1"
+        number = _decimal(above) / _decimal(below)
     number **= _whole(found["power"] or "1")
     number *= Fraction(10) ** _whole(found["exponent"] or found["tens"] or "0")
     number += int(found["whole"] or 0)

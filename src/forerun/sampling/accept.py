@@ -41,8 +41,8 @@ def rejection(visit: Visit, draft_token: DraftToken | None) -> int:
         return exact(visit, draft_token)
     p = visit.sampler.distribution(visit.logits)
     q = draft_token.drawn_from or Distribution(np.array([draft_token.token], np.int32), np.ones(1))
-    chance = min(1.0, p[draft_token.token] / q[draft_token.token])
-    coin = Distribution(np.array([1, 0], np.int32), np.array([chance, 1 - chance]))
+    accept_prob = min(1.0, p[draft_token.token] / q[draft_token.token])
+    coin = Distribution(np.array([1, 0], np.int32), np.array([accept_prob, 1 - accept_prob]))
     if visit.sampler.draw(coin, visit.position, _TEST_STREAM):
         return draft_token.token
     dense_q = np.zeros(len(visit.logits))
@@ -56,9 +56,8 @@ def typical(visit: Visit, draft_token: DraftToken | None) -> int:
     p = visit.sampler.distribution(visit.logits)
     possible = p.probabilities[p.probabilities > 0]
     entropy = -float(np.sum(possible * np.log(possible)))
-    if draft_token and p[draft_token.token] > min(
-        _TYPICAL_CEILING, _TYPICAL_FACTOR * np.exp(-entropy)
-    ):
+    needed = min(_TYPICAL_CEILING, _TYPICAL_FACTOR * np.exp(-entropy))
+    if draft_token and p[draft_token.token] > needed:
         return draft_token.token
     return exact(visit, draft_token)
 

@@ -91,14 +91,8 @@ class GenerationConfig:
                 for key in ("max_new_tokens", "max_length")
             )
             _refuse_the_unimplemented(config)
-            return cls(
-                config.owner,
-                _defaults(config),
-                frozenset(token for token in ends if type(token) is int and token >= 0),
-                new,
-                length,
-                _bans(config),
-            )
+            end_tokens = frozenset(token for token in ends if type(token) is int and token >= 0)
+            return cls(config.owner, _defaults(config), end_tokens, new, length, _bans(config))
         except ForerunError as error:
             raise ForerunError(f"in {config.owner}, {error}") from None
 
@@ -115,10 +109,8 @@ class GenerationConfig:
 
 
 def _refuse_the_unimplemented(config: Config) -> None:
-    sampling = config.get("do_sample") is True
-    for key, idle in (
-        _REFUSED | (_REFUSED_IF_SAMPLING if sampling else _REFUSED_IF_GREEDY)
-    ).items():
+    by_mode = _REFUSED_IF_SAMPLING if config.get("do_sample") is True else _REFUSED_IF_GREEDY
+    for key, idle in (_REFUSED | by_mode).items():
         if config.get(key, idle) not in (idle, [], {}):
             raise ForerunError(
                 f"{key} is {config.get(key)!r:.40}, which Forerun does not implement: remove it "
@@ -150,15 +142,12 @@ def _bans(config: Config) -> Bans:
     words = config.get("bad_words_ids", [])
     if not (isinstance(words, list) and all(word and isinstance(word, list) for word in words)):
         raise ForerunError("bad_words_ids must be a list of lists of token ids")
-    lists = (
-        "suppress_tokens",
-        "begin_suppress_tokens",
-        "forced_bos_token_id",
-        "forced_eos_token_id",
-    )
-    values: dict[str, Any] = {key: ids(key, config.get(key, [])) for key in lists}
-    for key in ("no_repeat_ngram_size", "min_length", "min_new_tokens"):
-        values[key] = whole_number(key, config.get(key, 0), 0, _MOST)
+    values: dict[str, Any] = {}
+    for key, default in vars(Bans()).items():
+        if isinstance(default, int):
+            values[key] = whole_number(key, config.get(key, 0), 0, _MOST)
+        elif key != "bad_words_ids":
+            values[key] = ids(key, config.get(key, []))
     if config.get("min_new_tokens") is not None:
         values["min_length"] = 0  # it takes that one's place
     return Bans(bad_words_ids=[ids("bad_words_ids", word) for word in words], **values)

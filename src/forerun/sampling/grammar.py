@@ -91,7 +91,7 @@ class Grammar:
     def __init__(self, matcher: "LLMatcher", vocab_size: int, option: str) -> None:
         self._matcher, self._vocab_size, self._option = matcher, vocab_size, option
         self._check()
-        self._scout: LLMatcher | None = None
+        self._draft_matcher: LLMatcher | None = None
 
     def copy(self) -> "Grammar":
         return Grammar(self._matcher.deep_copy(), self._vocab_size, self._option)
@@ -108,17 +108,17 @@ class Grammar:
     def advance(self, token: int) -> None:
         self._matcher.consume_token(token)
         self._check()
-        if self._scout:
-            self._scout.consume_token(token)
+        if self._draft_matcher:
+            self._draft_matcher.consume_token(token)
 
     def allowed_after(self, draft_tokens: list[int]) -> Mask | None:
         """None if that is unknown. Guesses use a parser of their own: one that ran into a limit of
         llguidance's must not cost the reply anything."""
-        scout = self._scout = self._scout or self._matcher.deep_copy()
-        read = scout.try_consume_tokens(draft_tokens)
-        mask = self._mask(scout) if read == len(draft_tokens) and not scout.is_stopped() else None
-        scout.rollback(read)
-        return None if scout.is_error() else mask
+        matcher = self._draft_matcher = self._draft_matcher or self._matcher.deep_copy()
+        n = matcher.try_consume_tokens(draft_tokens)
+        mask = self._mask(matcher) if n == len(draft_tokens) and not matcher.is_stopped() else None
+        matcher.rollback(n)
+        return None if matcher.is_error() else mask
 
     def _mask(self, matcher: "LLMatcher") -> Mask:
         bits = np.frombuffer(matcher.compute_bitmask(), np.uint8)

@@ -135,10 +135,8 @@ def _enforceable(root: Schema) -> Schema:
         dropped = {key for key in schema if not is_enforceable(key, schema)}
         if "patternProperties" in dropped:  # the keys that it allowed must stay allowed
             dropped.add("additionalProperties")
-        kept = {key: value for key, value in schema.items() if key not in dropped}
-        if '"$ref"' not in json.dumps(kept) and _fault_in(kept):
-            return structure(kept)
-        return kept
+        rest = {key: value for key, value in schema.items() if key not in dropped}
+        return structure(rest) if '"$ref"' not in json.dumps(rest) and _fault_in(rest) else rest
 
     def structure(schema: Schema) -> Schema:
         return {key: value for key, value in schema.items() if key in _STRUCTURE}
@@ -207,11 +205,9 @@ class _Writer:
         if not schema.keys() <= _WRITTEN_OUT or not self._all_satisfiable(schema):
             return self._delegated(schema)
         if isinstance(kinds, list):
-            own = (
-                {k: v for k, v in schema.items() if k in _OF_TYPE[kind]} for kind in sorted(kinds)
-            )
             return " | ".join(
-                self.rule({"type": k, **s}) for k, s in zip(sorted(kinds), own, strict=True)
+                self.rule({"type": kind} | {k: v for k, v in schema.items() if k in _OF_TYPE[kind]})
+                for kind in sorted(kinds)
             )
         if kinds == "object":
             return self._object(schema)

@@ -18,7 +18,7 @@ Doubles = NDArray[np.float64]
 
 _GREEDY_BELOW = 1e-6
 
-# A drafter's logits are off by about this much, which turns their gaps into chances of being right.
+# A drafter's logits are off by about this much, which turns their gaps into probs of being right.
 _DRAFT_ERROR = 0.85
 _DRAFT_CANDIDATES = 64
 _OUTSIDE_NUCLEUS = 2.0  # the target's nucleus is not quite the drafter's, so this is no hard cut
@@ -78,9 +78,9 @@ class Sampler:
             scores += options.temperature * _native.gumbel(self._seed, position, ids)
             order = np.argsort(-scores)
             ids, scores = ids[order], scores[order]
-        chances = _softmax(scores / _DRAFT_ERROR)
-        best = zip(ids[:count].tolist(), chances[:count].tolist(), strict=True)
-        return [(token, chance) for token, chance in best if chance > 0]
+        probs = _softmax(scores / _DRAFT_ERROR)
+        best = zip(ids[:count].tolist(), probs[:count].tolist(), strict=True)
+        return [(token, prob) for token, prob in best if prob > 0]
 
     def _candidates(self, logits: Floats) -> tuple[Ids, Doubles]:
         """The tokens that survive top-k, top-p and min-p, and their logits over the temperature."""
@@ -102,8 +102,8 @@ class Sampler:
         if not self._truncates:
             return ids, scores
         weights = np.exp(scores)
-        kept = self._nucleus(weights / (total or weights.sum()))
-        return ids[:kept], scores[:kept]
+        count = self._nucleus(weights / (total or weights.sum()))
+        return ids[:count], scores[:count]
 
     def _nucleus(self, falling: Doubles) -> int:
         """How many of these probabilities pass top-p (the one that crosses it does) and min-p."""

@@ -77,9 +77,8 @@ def tools_in_words(messages: Messages, calls: bool = True, results: bool = True)
                 + CALL_CLOSING
                 for c in message["tool_calls"]
             ]
-            plain.append(
-                {**message, "content": "\n".join(filter(None, [message["content"], *written]))}
-            )
+            text = "\n".join(filter(None, [message["content"], *written]))
+            plain.append({**message, "content": text})
             del plain[-1]["tool_calls"]
         else:
             plain.append(message)

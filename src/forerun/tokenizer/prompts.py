@@ -65,8 +65,7 @@ class PromptEncoder:
             raise ForerunError("the prompt has no tokens: give some text")
         if len(encoded.ids) >= self.context_length:
             raise self._too_long("the prompt", f"{len(encoded.ids)} tokens")
-        ids = [whole_number("each token id", i, 0, self.vocab_size - 1) for i in encoded.ids]
-        return Encoded(ids, encoded.continues, encoded.stops)
+        return Encoded(self._checked_ids(encoded.ids), encoded.continues, encoded.stops)
 
     def encode_text(self, text: str, what: str, add_special_tokens: bool = False) -> list[int]:
         return self._tokenizer_for(text, what).encode(text, add_special_tokens)
@@ -74,12 +73,14 @@ class PromptEncoder:
     def decode(self, token_ids: Sequence[int]) -> str:
         if self.tokenizer is None:
             raise ForerunError("this model has no tokenizer, so ids cannot be turned into text")
-        ids = [whole_number("each token id", i, 0, self.vocab_size - 1) for i in token_ids]
-        return self.tokenizer.decode(ids, skip_special_tokens=False)
+        return self.tokenizer.decode(self._checked_ids(token_ids), skip_special_tokens=False)
 
     def thoughts_after(self, prompt: list[int]) -> Thoughts:
         thinks = self.tokenizer is not None and self.tokenizer.marker_id(CLOSING) is not None
         return Thoughts.after(self.decode(prompt[-8:]) if thinks else "", thinks)
+
+    def _checked_ids(self, ids: Sequence[int]) -> list[int]:
+        return [whole_number("each token id", i, 0, self.vocab_size - 1) for i in ids]
 
     def _encode_chat(
         self, chat: Messages, variables: Mapping[str, Any], instructions: Sequence[str]
@@ -87,17 +88,14 @@ class PromptEncoder:
         tokenizer = self._tokenizer_for("", "the prompt")
         if deeper_than(variables, MAX_DEPTH):
             raise ForerunError(
-                f"chat_template_kwargs is nested deeper than {MAX_DEPTH}",
-                "chat_template_kwargs",
+                f"chat_template_kwargs is nested deeper than {MAX_DEPTH}", "chat_template_kwargs"
             )
         render = partial(tokenizer.render_chat, variables=variables, now=self.now)
         text = render(fitted(instructed(chat, instructions), render, bool(instructions)))
         ids = self._tokenizer_for(text, "the prompt").encode_chat(text)
-        return (
-            Encoded(ids, continues=False)
-            if tokenizer.template
-            else Encoded(ids, stops=NEXT_SPEAKER)
-        )
+        if tokenizer.template:
+            return Encoded(ids, continues=False)
+        return Encoded(ids, stops=NEXT_SPEAKER)
 
     def _tokenizer_for(self, text: str, what: str) -> Tokenizer:
         if self.tokenizer is None:

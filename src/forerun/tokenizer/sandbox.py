@@ -96,7 +96,7 @@ def _estimate(name: str, subject: Any, arguments: list[Any]) -> int:
 
 
 def _listed(values: Iterable[Any]) -> list[Any]:
-    """A generator cannot be weighed without being used up."""
+    """A generator cannot be size_checked without being used up."""
     return [list(value) if isinstance(value, Iterator | range) else value for value in values]
 
 
@@ -132,7 +132,7 @@ class _Guards(NodeTransformer):
     visit_List = visit_Dict = visit_Tuple
 
 
-def _guard(*arguments: nodes.Expr, method: str = "weighed") -> nodes.Call:
+def _guard(*arguments: nodes.Expr, method: str = "size_checked") -> nodes.Call:
     return nodes.Call(nodes.EnvironmentAttribute(method), list(arguments), [], None, None)
 
 
@@ -143,7 +143,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
         self, extensions: list[type[Extension]], filters: Mapping[str, Callable[..., Any]]
     ) -> None:
         super().__init__(
-            trim_blocks=True, lstrip_blocks=True, extensions=extensions, finalize=self.weighed
+            trim_blocks=True, lstrip_blocks=True, extensions=extensions, finalize=self.size_checked
         )
         del self.globals["lipsum"]
         self.filters = {n: _limited_filter(n, f) for n, f in {**self.filters, **filters}.items()}
@@ -176,15 +176,15 @@ class Sandbox(ImmutableSandboxedEnvironment):
 
     def concat(self, pieces: Iterable[str]) -> str:
         """Jinja joins a template's, a macro's and a block's output with this."""
-        kept, size = [], 0
+        parts, size = [], 0
         for piece in pieces:
-            kept.append(piece)
+            parts.append(piece)
             _require(size := size + len(piece))
-        return "".join(kept)
+        return "".join(parts)
 
-    def weighed(self, value: Any) -> Any:
+    def size_checked(self, value: Any) -> Any:
         _require(_size(value))
         return value
 
     def joined(self, *parts: Any) -> str:
-        return "".join(map(str, self.weighed(parts)))
+        return "".join(map(str, self.size_checked(parts)))

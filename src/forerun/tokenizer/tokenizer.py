@@ -126,15 +126,12 @@ class Tokenizer:
         if before is None or "\ufffd" in (lead := self.decode(before)):
             before, lead = self._letter, self.decode(self._letter)
         text = self.decode([*before, token], skip_special_tokens=False)
-        if "\ufffd" not in text:
-            return text.removeprefix(lead).encode()
-        if found := re.fullmatch("<0x([0-9A-F]{2})>", piece):
-            return bytes.fromhex(found[1])
-        return (
-            bytes(map(_BYTE_OF.__getitem__, piece))
-            if {*piece} <= _BYTE_OF.keys()
-            else text.removeprefix(lead).encode()
-        )
+        if "\ufffd" in text:
+            if found := re.fullmatch("<0x([0-9A-F]{2})>", piece):
+                return bytes.fromhex(found[1])
+            if {*piece} <= _BYTE_OF.keys():
+                return bytes(map(_BYTE_OF.__getitem__, piece))
+        return text.removeprefix(lead).encode()
 
     @cached_property
     def hidden(self) -> dict[int, str]:
@@ -151,10 +148,10 @@ class Tokenizer:
         """The special tokens, and other added ones with which the template marks turns."""
         added = {token.content for token in self._backend.get_added_tokens_decoder().values()}
         marks = " ".join(self._special.values())
-        for roles in (["user", "assistant", "user"], ["system", "user"]) if self.template else ():
-            assert self.template
-            with contextlib.suppress(ForerunError):
-                marks += self.template.render([{"role": r, "content": "-"} for r in roles], {})
+        if template := self.template:
+            for roles in (["user", "assistant", "user"], ["system", "user"]):
+                with contextlib.suppress(ForerunError):
+                    marks += template.render([{"role": r, "content": "-"} for r in roles], {})
         # An added word or run of spaces is ordinary text, and past thoughts keep their markers.
         turns = {text for text in added if text in marks and re.search(r"[<\[].+[>\]]", text)}
         return ControlTokens(self._backend, {*self.hidden.values(), *turns - {OPENING, CLOSING}})

@@ -5,24 +5,18 @@ hundreds of megabytes where torch is installed, so that is left for the tokenize
 """
 
 import logging
-import shlex
-import sys
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import tokenizers
 
-from forerun.common.errors import ForerunError, MachineError, first_line
+from forerun.common.errors import ForerunError, MachineError, first_line, install_command
 from forerun.common.textfiles import read_json_object, read_text
 from forerun.formats.hub import Checkpoint
 
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
-_CONFIG, _SPECIAL_TOKENS, _TEMPLATE = (
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "chat_template.jinja",
-)
+_SPECIAL_TOKENS = "special_tokens_map.json"
 _OLDER = ("merges.txt", "added_tokens.json", _SPECIAL_TOKENS)
 
 
@@ -35,11 +29,11 @@ def vocabulary_files(checkpoint: Checkpoint) -> list[Path]:
 
 def read_settings(checkpoint: Checkpoint) -> dict[str, Any]:
     """The keys of tokenizer_config.json, with what the files beside it add."""
-    path = checkpoint.file(_CONFIG)
+    path = checkpoint.file("tokenizer_config.json")
     settings = read_json_object(path) if path else {}
     if not settings.get("eos_token") and (path := checkpoint.file(_SPECIAL_TOKENS)):
         settings = read_json_object(path) | {k: v for k, v in settings.items() if v is not None}
-    if path := checkpoint.file(_TEMPLATE, needed=not settings.get("chat_template")):
+    if path := checkpoint.file("chat_template.jinja", needed=not settings.get("chat_template")):
         settings["chat_template"] = read_text(path)
     return {key: value for key, value in settings.items() if value is not None}
 
@@ -95,7 +89,7 @@ def _from_transformers(checkpoint: Checkpoint) -> tokenizers.Tokenizer:
 
 def _require_sentencepiece(owner: str) -> None:
     if not (find_spec("sentencepiece") and find_spec("google") and find_spec("google.protobuf")):
-        command = shlex.join([sys.executable, "-m", "pip", "install", "sentencepiece", "protobuf"])
+        command = install_command("sentencepiece", "protobuf")
         raise MachineError(f"{owner} has only tokenizer.model: to read that, run {command}")
 
 

@@ -128,22 +128,22 @@ class Trainer:
         teacher_rows = replying.flatten().cumsum(0).view_as(replying) - 1
         positions = torch.arange(length, device=self._device)[None]
         state = batch.states[..., : len(design.hidden_state_layers) * self.head.hidden_size].float()
-        memory = _Memory(length, self._device)
+        kv_cache = _UnrolledKVCache(length, self._device)
         if design.encoder:
             (state,) = evaluate(
-                design.encoder, weights, Feed(tokens, state, positions, replying, memory)
+                design.encoder, weights, Feed(tokens, state, positions, replying, kv_cache)
             )
         for depth in range(DEPTH):
             ahead = slice(depth + 1, depth + 1 + length)
-            wanted = batch.replying & replying[:, ahead]
-            if not wanted.any():
+            has_logits = batch.replying & replying[:, ahead]
+            if not has_logits.any():
                 return
-            feed = Feed(tokens[:, ahead], state, positions + depth, wanted, memory)
+            feed = Feed(tokens[:, ahead], state, positions + depth, has_logits, kv_cache)
             logits, state = evaluate(design.stages[depth % len(design.stages)], weights, feed)
-            yield logits, teacher_rows[:, ahead][wanted]
+            yield logits, teacher_rows[:, ahead][has_logits]
 
 
-class _Memory:
+class _UnrolledKVCache:
     """A row sees the first depth's rows up to its own, and of later depths only its own."""
 
     def __init__(self, length: int, device: str) -> None:
