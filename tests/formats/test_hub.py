@@ -1,4 +1,4 @@
-"""Downloads, against a hub of our own on the loopback interface."""
+"""Tests downloads against a hub of our own on the loopback interface."""
 
 import hashlib
 import json
@@ -23,7 +23,7 @@ def files_in(folder):
 
 @pytest.fixture
 def hub(tiny_folder):
-    """As some mirrors do, it serves no listing, and a bare 404 for a file that is not there."""
+    """Serves models as some mirrors do: with no listing, and a bare 404 for a missing file."""
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
@@ -59,7 +59,7 @@ def hub(tiny_folder):
 @pytest.fixture
 def generate(hub, tmp_path):
     environment = {
-        "PATH": os.environ["PATH"],
+        **{name: os.environ[name] for name in ("PATH", "PYTHONPATH") if name in os.environ},
         "HF_HOME": str(tmp_path / "home"),
         "HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}",
     }
