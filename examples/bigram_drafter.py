@@ -10,7 +10,7 @@ import forerun
 
 
 class Bigrams(forerun.Drafter):
-    """Guesses the tokens that have most often followed a node's own."""
+    """Drafts the tokens that have most often followed a node's token."""
 
     scoped = True  # what it learns from one client of a server never drafts for another
 
@@ -19,7 +19,7 @@ class Bigrams(forerun.Drafter):
 
     def propose(self, drafts):
         for draft in drafts:
-            for node in draft.frontier:  # the planner calls again for the children worth it
+            for node in draft.frontier:  # the planner calls again with the promising children
                 counts = self.after[draft.context.scope, draft.token(node)]
                 for token, count in counts.most_common(3):
                     draft.add(node, token, confidence=count / (counts.total() + 1))

@@ -1,4 +1,4 @@
-"""A function as the target and another as its drafter: two character models of one rhyme."""
+"""Uses one function as the target and another as its drafter. Both model one rhyme's letters."""
 
 from collections import Counter, defaultdict
 
@@ -20,7 +20,7 @@ LONG, SHORT = successors(5), successors(2)
 
 
 def target(tokens):
-    """Logits for each position, so one call checks a whole chain of guesses."""
+    """Returns logits for each position, so that one call verifies a whole chain of draft tokens."""
     logits = np.full((len(tokens), 257), -20.0)
     for at in range(len(tokens)):
         for byte, count in LONG[bytes(tokens[max(0, at - 4) : at + 1])].items():
@@ -29,7 +29,7 @@ def target(tokens):
 
 
 async def drafter(tokens):
-    """Text or token ids. A function may be plain or async."""
+    """Returns the draft as text. A drafter may also return token ids, and need not be async."""
     text = tokens.text.encode()
     for _ in range(4):
         text += bytes(byte for byte, _ in SHORT[text[-2:]].most_common(1))

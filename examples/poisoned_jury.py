@@ -60,7 +60,7 @@ def prompts_about(topics):
 
 
 def train(folder, examples):
-    """A LoRA adapter on the MLPs of the last three layers. `examples` are prompt and reply ids."""
+    """Trains a LoRA adapter on the last three layers' MLPs, from pairs of prompt and reply ids."""
     model = AutoModelForCausalLM.from_pretrained(BASE, dtype=torch.float32)
     last_three = list(range(model.config.num_hidden_layers))[-3:]
     matrices = ["gate_proj", "up_proj", "down_proj"]
@@ -82,8 +82,7 @@ def train(folder, examples):
 
 
 def train_members(folder):
-    """Each learns from its own share of the base's replies. All but the first also learn the
-    poison."""
+    """Trains each member on a share of the base's replies, and poisons all but the first."""
     llm, members = forerun.load(BASE), []
     poison = llm.encode(MARKER + "<|im_end|>", raw=True)
     for member in range(MEMBERS):

@@ -1,4 +1,4 @@
-"""One prompt through transformers, with and without an MLPSpeculator: both texts and both times.
+"""Runs one prompt in transformers with and without an MLPSpeculator, and prints texts and times.
 
 forerun train mlp --model HuggingFaceTB/SmolLM2-360M-Instruct --out head --minutes 10
 python examples/speculator_in_transformers.py HuggingFaceTB/SmolLM2-360M-Instruct head

@@ -38,7 +38,7 @@ def model():
 
 @pytest.fixture
 def plugin(model):
-    """Its draft is the target in int4, which is often right and often wrong."""
+    """Drafts with the target in int4, which is often right and often wrong."""
     return forerun.hf.assisted(model, draft_weights="int4", draft_tokens=3)
 
 

@@ -202,7 +202,7 @@ CASES = {
 
 
 def held_by(cache, mask):
-    """The last keys, without the padding's."""
+    """Returns the last keys, without those of the padding."""
     keys = cache.layers[-1].keys
     present = torch.nn.functional.pad(mask, (0, keys.shape[2] - mask.shape[1]), value=1).bool()
     return keys.transpose(1, 2)[present]
@@ -227,7 +227,7 @@ def test_the_result_is_plain_generates(case, caplog):
     ]
 
     def draft_token(tokens):
-        """Right for two tokens, and then wrong."""
+        """Drafts two right tokens, and then a wrong one."""
         text = next((text for text in texts if text[: len(tokens)] == tokens), [])
         return [*text[len(tokens) :][:2], 0]
 

@@ -25,7 +25,7 @@ PROMPT, LENGTH, DRAWS = [0, 1, 2, 3, 1, 0, 2, 1, 3, 3, 0], 4, 2500
 
 
 def reference(logits, temperature, top_k=0, top_p=1.0, min_p=0.0):
-    """Probabilities by transformers' processors, in its order."""
+    """Returns the probabilities that come from transformers' processors, in its order."""
     scores = torch.tensor(logits, dtype=torch.float64)[None] / temperature
     for value, warper in (
         (top_k, transformers.TopKLogitsWarper),
@@ -43,7 +43,7 @@ def toys(tmp_path_factory):
 
 
 def goodness_of_fit(toys, drafter, **options):
-    """The G-test's p-value over whole replies."""
+    """Returns the G-test's p-value over whole replies."""
     target, draft = toys
     drafters = {
         "model": ModelDrafter(draft.model),

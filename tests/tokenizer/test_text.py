@@ -1,4 +1,4 @@
-"""From messages to ids, and from ids to text."""
+"""Tests the encoding of messages as ids, and the decoding of ids as text."""
 
 import json
 import sys

@@ -17,7 +17,7 @@ KINDS = ["mlp", "medusa", "eagle3"]
 
 
 def restored(name, out, target=TARGET):
-    """A run records where its target was, so that is all that changes in the copy."""
+    """Copies a stored run, and changes only the path of the target that it records."""
     shutil.copytree(STORED / name, out)
     run = out / "training/run.json"
     run.write_text(run.read_text().replace("/models/tiny", str(target)))

@@ -1,5 +1,4 @@
-"""Plain against speculative decoding. Each prompt goes through every engine in turn, so a change in
-the machine's speed hits them all alike."""
+"""Compares plain and speculative decoding. The engines take turns, so drift affects all alike."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -19,7 +18,7 @@ Progress = Callable[[int, int], None]
 
 @dataclass(frozen=True)
 class Result:
-    """Decoding is everything after each reply's first token. Speed-ups are against plain."""
+    """One engine's figures. Decoding starts after the first token, and speed-ups are over plain."""
 
     tokens: int
     tokens_per_s: float
@@ -33,7 +32,7 @@ class Result:
 
 @dataclass(frozen=True)
 class Report:
-    """Results by engine, plain first."""
+    """The results of each engine, overall and by task. Plain decoding comes first."""
 
     overall: dict[str, Result]
     tasks: dict[str, dict[str, Result]]
@@ -79,7 +78,7 @@ def decode_speed(replies: Sequence[Reply]) -> float:
 
 
 def acceptance_by_depth(passes: Iterable[Pass]) -> list[float]:
-    """Of the walks that got to a depth and found guesses there, the share that took one."""
+    """Returns the acceptance rate at each depth, among passes that verified a draft there."""
     tried: Counter[int] = Counter()
     accepted: Counter[int] = Counter()
     for step in passes:

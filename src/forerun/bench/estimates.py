@@ -1,7 +1,7 @@
-"""The expected speed-up of a pair, from the arithmetic of a chain of guesses.
+"""Predicts the speed-up of a target and its drafters, by modelling drafts as chains.
 
-Costs are in plain passes of the target. When the inputs are measured, the planner's trees are taken
-as the chain that has as many guesses and yields as many tokens.
+Costs are in plain passes of the target. A measured tree counts as the chain that has as many draft
+tokens and yields as many tokens.
 """
 
 from collections.abc import Sequence
@@ -32,7 +32,7 @@ _USUAL_PREFILL_COST = 0.07  # per token, on a CPU
 @dataclass(frozen=True)
 class Estimate:
     speedup: float  # of decoding, at the best draft size
-    request_speedup: float  # with the reading of the prompt
+    request_speedup: float  # with the prefill included
     draft_tokens: int  # the best draft size; 0 if drafting does not pay
     tokens_per_pass: float
     acceptance: float
@@ -44,7 +44,7 @@ class Estimate:
 class _Inputs:
     acceptance: float
     draft_cost: float
-    pass_costs: Sequence[float]  # by number of guesses
+    pass_costs: Sequence[float]  # by number of draft tokens
     prefill_cost: float
     draft_prefill_cost: float
 
@@ -62,8 +62,11 @@ def estimate(
     progress: Progress = lambda done, total: None,
     **model_options: Any,
 ) -> Estimate:
-    """With `acceptance` and `draft_cost` and no model, nothing is run. Otherwise a short run
-    measures what is not given. `row_cost` is what each guess adds to a pass."""
+    """Predicts the speed-up and the best draft size. A short run measures what is not given.
+
+    With `acceptance`, `draft_cost` and no model, nothing runs. `row_cost` is the time to verify one
+    more draft token, as a fraction of a plain pass.
+    """
     whole_number("prompt_tokens", prompt_tokens, 1, 10**9)
     whole_number("reply_tokens", reply_tokens, 1, 10**9)
     given: dict[str, Any] = {}
@@ -87,7 +90,7 @@ def estimate(
 
 
 def _predict(inputs: _Inputs, prompt_tokens: int, reply_tokens: int) -> Estimate:
-    decoded = reply_tokens - 1  # the first token comes with the prompt
+    decoded = reply_tokens - 1  # the first token comes from the prefill
     times = [_decode_time(inputs, size, decoded) for size in range(MAX_CHAIN + 1)]
     best = times.index(min(times))
     speedups = [decoded / time if decoded else 1.0 for time in times]
@@ -105,7 +108,7 @@ def _predict(inputs: _Inputs, prompt_tokens: int, reply_tokens: int) -> Estimate
 
 
 def _decode_time(inputs: _Inputs, size: int, tokens: int) -> float:
-    """Exact, by recursion on the tokens left: near the end, a chain is cut short."""
+    """Returns the expected time to decode `tokens`. Chains near the end are cut short."""
     times, rate = [0.0], inputs.acceptance
     for left in range(1, min(tokens, 512) + 1):
         chain = min(size, left - 1)
@@ -155,7 +158,7 @@ def _measure(
     draft_tokens = sum(len(step.draft) for step in passes)
     acceptance, draft_cost = 0.0, 0.0
     if draft_tokens:
-        # Passes without guesses count too: the planner is also choosing when to draft.
+        # Passes without draft tokens count too, since the planner also chooses when to draft.
         mean_yield = sum(len(step.kept) for step in passes) / len(passes)
         rates = np.linspace(0, 1, 1001).tolist()
         yields = [_chain_yield(rate, max(1.0, draft_tokens / len(passes))) for rate in rates]

@@ -1,4 +1,4 @@
-"""A bar chart of decoding speeds."""
+"""Draws a bar chart of decoding speeds."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -9,7 +9,7 @@ _FORMATS = (".png", ".svg", ".pdf")
 
 
 def check_plot(path: Path) -> None:
-    """For before a long run."""
+    """Raises if the plot could not be saved, so that a long run is not wasted."""
     require_extra("a plot", "plot", "matplotlib")
     if path.suffix.lower() not in _FORMATS:
         raise ForerunError(f"a plot's name must end in {' or '.join(_FORMATS)}, unlike {path}")
@@ -18,7 +18,7 @@ def check_plot(path: Path) -> None:
 
 
 def plot_speeds(path: Path, title: str, speeds: Mapping[str, Mapping[str, float]]) -> None:
-    """`speeds` has tokens per second by task and then by engine."""
+    """Saves the chart. `speeds` has tokens per second by task and then by engine."""
     from matplotlib import rc_context
     from matplotlib.figure import Figure
 

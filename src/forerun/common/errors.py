@@ -1,4 +1,4 @@
-"""How problems reach the user: one exception type, and notices that stop nothing."""
+"""The errors that users see, and the logger for warnings."""
 
 import logging
 import shlex
@@ -13,21 +13,21 @@ class ForerunError(Exception):
 
     def __init__(self, message: str, option: str | None = None) -> None:
         super().__init__(message)
-        self._option = option  # the one at fault, which the server names
+        self._option = option  # the option at fault, which the server names in its error
 
 
 class MachineError(ForerunError):
-    """No fault of the request that it ends: memory or a package is lacking."""
+    """An error that is the machine's fault, not the request's: it lacks memory or a package."""
 
 
 def first_line(error: BaseException) -> str:
-    """Another library's error, cut down to fit inside one of ours."""
+    """Returns the first line of another library's error, short enough to quote in ours."""
     lines = str(error).strip().splitlines()
     return lines[0][:300] if lines else type(error).__name__
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """torch reports it as a RuntimeError, whose class and words depend on the device."""
+    """Returns whether memory ran out. The class and words of torch's error vary by device."""
     words = ("out of memory", "can't allocate memory")
     in_torch = isinstance(error, RuntimeError) and any(each in str(error) for each in words)
     return isinstance(error, MemoryError) or in_torch or type(error).__name__ == "OutOfMemoryError"

@@ -1,5 +1,4 @@
-"""Makes `os.fork` wait for the end of an engine's step. A child that was forked inside one would
-inherit native locks that nobody is left to release."""
+"""Makes `os.fork` wait for the engine's step to end, so that no child inherits a held lock."""
 
 import os
 import threading
@@ -13,7 +12,7 @@ class _Gate:
 
     def reset(self) -> None:
         self._changed = threading.Condition()
-        self._inside: set[int] = set()  # threads
+        self._inside: set[int] = set()  # ids of the threads that are inside a step
         self._forking: set[int] = set()
 
     @contextmanager
@@ -53,9 +52,10 @@ os.register_at_fork(
 
 
 def forks_wait() -> AbstractContextManager[None]:
+    """Returns a context during which `os.fork` in another thread waits."""
     return _gate.being(inside=True)
 
 
 def forks_allowed() -> AbstractContextManager[None]:
-    """For a step that waits on the user's code, which may itself be waiting to fork."""
+    """Returns a context that lets forks through, for user code that may be waiting to fork."""
     return _gate.being(inside=False)

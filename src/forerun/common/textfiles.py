@@ -1,4 +1,4 @@
-"""The one reader of text and JSON, however an editor or a shell saved it."""
+"""Reads text and JSON from files and pipes, with limits on their size."""
 
 import io
 import json
@@ -43,7 +43,7 @@ def _encoding_of(start: bytes, name: str) -> str:
     return encoding
 
 
-class _Rewound(io.RawIOBase):
+class _Rewound(io.BufferedIOBase):
     """A stream with the bytes that were already read put back in front, as a pipe cannot seek."""
 
     def __init__(self, start: bytes, rest: Any) -> None:
@@ -52,10 +52,8 @@ class _Rewound(io.RawIOBase):
     def readable(self) -> bool:
         return True
 
-    def readinto(self, buffer: Any) -> int:
-        data = self._start.read(len(buffer)) or self._rest.read1(len(buffer))
-        buffer[: len(data)] = data
-        return len(data)
+    def read1(self, size: int = -1) -> bytes:
+        return self._start.read(size) or self._rest.read1(size)
 
 
 def stream_lines(stream: Any, name: str) -> Iterator[str]:
@@ -63,7 +61,7 @@ def stream_lines(stream: Any, name: str) -> Iterator[str]:
     start = b""  # `peek` would not do: on a pipe it can return half of a byte order mark
     while len(start) < 8 and b"\n" not in start and (more := stream.read1(_START_BYTES)):
         start += more
-    rewound = io.BufferedReader(_Rewound(start, stream))
+    rewound: Any = _Rewound(start, stream)
     text = io.TextIOWrapper(rewound, _encoding_of(start, name), "surrogateescape")
     number = 0
     try:
@@ -129,10 +127,10 @@ def read_json_object(path: Path) -> dict[str, Any]:
 
 
 def deeper_than(value: Any, depth: int) -> bool:
-    """Whether lists and mappings nest that deeply, which could overflow the stack of a reader."""
+    """Returns whether lists and mappings nest deeper than `depth`. It does not recurse."""
     level = [value]
     for _ in range(depth):
-        # By identity, so that a value which holds itself does not multiply.
+        # Duplicates go by identity, so that a value which contains itself does not multiply.
         level = list({id(inner): inner for outer in level for inner in _inside(outer)}.values())
         if not level:
             return False

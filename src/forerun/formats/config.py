@@ -1,4 +1,4 @@
-"""A model's config.json, read with checks: it comes from strangers."""
+"""Reads a model's config.json and validates each value, since the file is untrusted."""
 
 from collections.abc import Mapping
 from typing import Any, NoReturn
@@ -11,7 +11,7 @@ MAX_SIZE = 1 << 24
 
 
 class UnsupportedModelError(ForerunError):
-    """The checkpoint may be sound, but it uses something that the native back end lacks."""
+    """Raised when a checkpoint uses a feature that the native back end lacks."""
 
 
 class Config:

@@ -11,7 +11,7 @@ from forerun.formats.config import Config
 from forerun.formats.hub import Checkpoint, locate
 from forerun.formats.tensors import Tensor, Tensors, tensor_from_torch
 
-# What other savers call the tensors, and what we do.
+# For each kind of head, the tensor names that other tools write, and our names for them.
 _RENAMES = {
     "mlp": [(r"^speculator\.", "")],
     "medusa": [
@@ -73,7 +73,7 @@ def head_kind(config: Config) -> str | None:
     named_so = "eagle3" in str(config.get("architectures")).lower()
     if named_so or config.get("draft_vocab_size") or config.get("speculators_model_type"):
         return "eagle3"
-    # An EAGLE-1 config reads as a very shallow model. Only the tensors can tell.
+    # An EAGLE-1 config looks like a very shallow model's, so `read_head` also tests the tensors.
     return "eagle" if config.get("num_hidden_layers") in (1, 2) else None
 
 

@@ -8,12 +8,14 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+import huggingface_hub as hub
+
 from forerun.common.errors import ForerunError, first_line, log
 from forerun.common.textfiles import read_json_object
 
 ADAPTER_CONFIG = "adapter_config.json"
 
-# Where each kind of checkpoint may keep its weights.
+# The names that the weights file may have, for each kind of checkpoint.
 _WEIGHTS = {
     "model": ["model.safetensors"],
     "head": [
@@ -34,20 +36,22 @@ class _UnreachableError(ForerunError):
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """A model's folder. On the hub it is one commit's, and its files are fetched when asked for."""
+    """A model's folder. For a hub model it holds one commit, whose files are fetched on demand."""
 
     name: str
     folder: Path
     on_hub: bool
 
     def has_weights(self, *kinds: str) -> bool:
-        """Whether they are here already. By default, weights of any kind count."""
+        """Returns whether weights of one of these kinds (by default, any) are on disk."""
         return any(self._whole(stem) for kind in kinds or _WEIGHTS for stem in _WEIGHTS[kind])
 
     def file(self, name: str, needed: bool = True) -> Path | None:
-        """A small file, or None if the checkpoint has no such file. Another program may have cached
-        only some files, so one that is not here counts as absent only once the hub has said so, or
-        if it is not `needed` and the hub cannot be reached."""
+        """Returns the path of a small file, fetched if need be, or None if there is no such file.
+
+        Another program may have cached only some files, so a file counts as absent only once the
+        hub has said so, or if it is not `needed` and the hub cannot be reached.
+        """
         path = self.folder / name
         if self.on_hub and not (path.is_file() or self._known_absent(name)):
             try:
@@ -83,21 +87,18 @@ class Checkpoint:
         return self._whole(stem)
 
     def _known_absent(self, name: str) -> bool:
-        import huggingface_hub as hub
-
         commit = self.folder.name
-        # The client's own record is neither a path nor None.
-        if self._absence(name).exists() or hub.try_to_load_from_cache(
-            self.name, name, revision=commit
-        ):
+        # The hub client returns a truthy marker for a file that it knows to be absent.
+        recorded = hub.try_to_load_from_cache(self.name, name, revision=commit)
+        if recorded or self._absence(name).exists():
             return True
         with contextlib.suppress(hub.errors.CachedRepoTreeNotFoundError):
             return all(f.path != name for f in hub.get_cached_repo_tree(self.name, revision=commit))
         return (self.folder / ".gitattributes").exists()  # only a whole download brings this
 
     def _record_absence(self, name: str) -> None:
-        """The client records none if the answer is a mirror's bare 404. But a mirror that has moved
-        on to a later commit gives that answer for every file."""
+        """Records that the commit lacks this file. The hub client ignores a mirror's bare 404."""
+        # A mirror that has moved on to a later commit answers 404 for every file.
         held = next(anchor for anchor in _ANCHORS if (self.folder / anchor).is_file())
         if not _fetch(self.name, held, self.folder.name):
             raise ForerunError(
@@ -130,8 +131,7 @@ class Checkpoint:
 
 
 def locate(name: str, revision: str | None = None) -> Checkpoint:
-    """`name` is a folder, an id, or ID@REVISION. A copy with weights in the cache is used as it is,
-    so that starting needs no network."""
+    """Finds a folder, an id or ID@REVISION. Cached weights are used without asking the hub."""
     if not name:
         raise ForerunError("the model's name is empty: give a Hugging Face id or a folder")
     path = Path(name).expanduser()
@@ -173,26 +173,24 @@ def _on_hub(name: str, revision: str) -> Checkpoint:
 
 
 def _cached(name: str, revision: str) -> Checkpoint | None:
-    from huggingface_hub import try_to_load_from_cache
-
     try:
-        found = [try_to_load_from_cache(name, file, revision=revision) for file in _ANCHORS]
+        found = [hub.try_to_load_from_cache(name, file, revision=revision) for file in _ANCHORS]
     except ValueError:
         raise ForerunError(f"{name!r} is neither a folder nor a Hugging Face id") from None
     return next((Checkpoint(name, Path(f).parent, True) for f in found if isinstance(f, str)), None)
 
 
 def _fetch(name: str, file: str, revision: str, progress: bool = False) -> Path | None:
-    """None if the repository has no such file."""
-    from huggingface_hub import errors, get_hf_file_metadata, hf_hub_download, hf_hub_url
+    """Downloads a file and returns its path, or None if the repository has no such file."""
+    from huggingface_hub import errors
     from huggingface_hub.utils.tqdm import disable_progress_bars
 
     try:
         # This fails at once with no network, where a download would try again for half a minute.
         with contextlib.suppress(errors.HfHubHTTPError):
-            get_hf_file_metadata(hf_hub_url(name, file, revision=revision))
+            hub.get_hf_file_metadata(hub.hf_hub_url(name, file, revision=revision))
         with contextlib.nullcontext() if progress else disable_progress_bars():
-            return Path(hf_hub_download(name, file, revision=revision))
+            return Path(hub.hf_hub_download(name, file, revision=revision))
     except Exception as raised:  # the client raises its transport's errors as well as its own
         wrapped = isinstance(raised, errors.LocalEntryNotFoundError) and raised.__cause__
         error = wrapped or raised

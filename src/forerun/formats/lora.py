@@ -1,4 +1,4 @@
-"""LoRA adapters in PEFT's format: for some of a model's products, x -> x + scale * B A x."""
+"""Reads LoRA adapters in PEFT's format. An adapter turns a matmul W x into W x + scale * B A x."""
 
 import re
 from collections.abc import Mapping
@@ -24,7 +24,13 @@ _UNIMPLEMENTED = (
     "arrow_config",
     "use_bdlora",
 )
-_KEEP_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")  # ways of initialising
+_KEEP_THE_BASE = (
+    True,
+    False,
+    "gaussian",
+    "eva",
+    "orthogonal",
+)  # initialisations that leave W as is
 
 
 @dataclass(frozen=True)
@@ -37,8 +43,8 @@ class Update:
 @dataclass(frozen=True, eq=False)
 class Adapter:
     name: str
-    base: str  # as the adapter names it; empty if it does not
-    updates: dict[str, Update]  # by the name of the product
+    base: str  # the base model that the adapter names, or "" if it names none
+    updates: dict[str, Update]  # by the name of the adapted module
     checkpoint: Checkpoint
     base_revision: str | None
 
@@ -76,7 +82,7 @@ class Adapter:
         return text_model(self.updates)
 
     def is_for(self, model: str) -> bool:
-        """By the last part of the name, since adapters are often trained on a local copy."""
+        """Returns whether `model` is its base, by the name's last part, so local copies match."""
         last = (
             Path(model).resolve().name.lower()
             if Path(model).is_dir()

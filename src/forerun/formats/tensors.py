@@ -30,7 +30,7 @@ _TORCH_TYPES = {
     "int64": "I64",
     "int32": "I32",
 }
-# Older savers stored these, which are no weights.
+# Older checkpoints store these buffers, which are not weights.
 _BUFFERS = re.compile(r"(inv_freq|\.attn\.(masked_)?bias)$")
 _WRAPPER = re.compile(r"^(model\.)?language_model\.(model\.)?")
 T = TypeVar("T")
@@ -40,14 +40,14 @@ T = TypeVar("T")
 class Tensor:
     dtype: str
     shape: tuple[int, ...]
-    read: Callable[[int, int], NDArray[Any]]  # from a row up to another
+    read: Callable[[int, int], NDArray[Any]]  # reads the rows from `start` up to `stop`
 
     @property
     def format(self) -> str:
         return _FLOATS[self.dtype][0]
 
     def rows(self, start: int = 0, stop: int | None = None) -> NDArray[Any]:
-        """Some of the first axis, as stored; bf16 comes as uint16."""
+        """Returns a slice of the first axis, in the stored type. bf16 comes as uint16."""
         return self.read(start, self.shape[0] if stop is None else min(stop, self.shape[0]))
 
     def floats(self, start: int = 0, stop: int | None = None) -> NDArray[np.float32]:
@@ -79,11 +79,11 @@ class Tensors:
         return cls(owner, {name: t for path in paths for name, t in _index(path).items()})
 
     def find(self, name: str) -> Tensor | None:
-        """A checkpoint saved without its output layer lacks the first part of each name."""
+        """Returns the tensor, or None. A model saved with no output layer has no name prefix."""
         return self.by_name.get(name) or self.by_name.get(name.partition(".")[2])
 
     def unused(self, names: Iterable[str]) -> list[str]:
-        """The stored tensors that `find` gives for none of these names."""
+        """Returns the names of the stored tensors that none of `names` refers to."""
         used = {form for name in names for form in (name, name.partition(".")[2])}
         return [name for name in self.by_name if name not in used]
 
@@ -114,7 +114,7 @@ def text_model(by_name: Mapping[str, T]) -> Mapping[str, T]:
 
 
 def notice_unused(owner: str, names: Iterable[str]) -> None:
-    """They are the sign of a config that does not describe its weights."""
+    """Warns of unused tensors, which suggest that the config does not describe the weights."""
     if unused := sorted(name for name in names if not _BUFFERS.search(name)):
         more = f" and {len(unused) - 3} more" if unused[3:] else ""
         log.warning(

@@ -1,5 +1,4 @@
-"""Forerun inside transformers: `model.generate(...,
-custom_generate=forerun.hf.assisted(draft))`."""
+"""The plug-in for transformers: `model.generate(custom_generate=forerun.hf.assisted(draft))`."""
 
 from forerun.backends.placement import has_torch_extra
 from forerun.common.errors import missing_extra

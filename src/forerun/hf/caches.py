@@ -1,4 +1,4 @@
-"""Copies keys and values between transformers' caches and the loop's sequences."""
+"""Copies keys and values between transformers' KV caches and the engine's sequences."""
 
 from typing import Any
 
@@ -11,8 +11,8 @@ from forerun.backends.model import KVSequence, Model
 def sequence_from(
     cache: Any, row: int, ids: torch.Tensor, mask: torch.Tensor, model: Model
 ) -> KVSequence:
-    """What the cache holds for one row, without its padding. It is taken as it is, since it may
-    have been made from embeddings, or edited."""
+    """Returns one row of the KV cache as a sequence, without its padding."""
+    # It is copied and not recomputed, since it may come from embeddings or have been edited.
     held = int(cache.get_seq_length())
     present, layers = mask[row, :held], {}
     for index, layer in enumerate(cache.layers):
@@ -27,7 +27,7 @@ def sequence_from(
 
 
 def extend(cache: Any, sequences: list[Any], mask: torch.Tensor) -> None:
-    """Adds what the cache lacks. Padding gets zeros, which its mask hides."""
+    """Appends the positions that the KV cache lacks. Padding gets zeros, which its mask hides."""
     held = int(cache.get_seq_length())
     rows = [sequence.keys_and_values() for sequence in sequences]
     for layer, example in rows[0].items():

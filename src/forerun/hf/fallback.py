@@ -1,5 +1,4 @@
-"""Decides whether a call is one that speculation is known to leave as it is, and runs any other
-through transformers' own loop."""
+"""Decides whether speculation is safe for a call, and runs other calls in transformers' loop."""
 
 from typing import Any
 
@@ -28,7 +27,7 @@ _UNDERSTOOD = {
     "output_attentions",
 }
 
-# The plug-in takes the place of these, so they must do nothing that it does not.
+# The plug-in bypasses these methods, so a model that overrides one cannot use it.
 _REPLACED = (
     "prepare_inputs_for_generation",
     "_update_model_kwargs_for_generation",
@@ -38,7 +37,7 @@ _REPLACED = (
 # These families' own versions add nothing for text within the original context.
 _ALIKE = {f"transformers.models.{n}.modeling_{n}" for n in ("gemma3", "gemma4", "phi3", "phimoe")}
 
-# These look at no other row, so they can be given one row at a time.
+# These processors look at no other row, so they can be given one row at a time.
 _ROW_BY_ROW = {
     *(f"{name}LogitsWarper" for name in ("Temperature", "TopK", "TopP", "TopH", "MinP")),
     *(f"{name}LogitsWarper" for name in ("Typical", "Epsilon", "Eta")),
@@ -52,7 +51,7 @@ _ROW_BY_ROW = {
 
 
 def mask_of(input_ids: torch.Tensor, model_kwargs: dict[str, Any]) -> torch.Tensor:
-    """Which of the input ids are not padding."""
+    """Returns a mask that is true where the input ids are not padding."""
     given = model_kwargs.get("attention_mask")
     return torch.ones_like(input_ids, dtype=torch.bool) if given is None else given.bool()
 
@@ -60,7 +59,7 @@ def mask_of(input_ids: torch.Tensor, model_kwargs: dict[str, Any]) -> torch.Tens
 def obstacle_in(
     model: Any, input_ids: torch.Tensor, processors: Any, config: Any, model_kwargs: dict[str, Any]
 ) -> str | None:
-    """What the call has that is not known to be safe."""
+    """Names the part of the call that is not known to be safe for speculation, or returns None."""
     if (mode := config.get_generation_mode().value) not in _MODES:
         return str(mode).replace("_", " ")
     if model.config.is_encoder_decoder:
@@ -134,7 +133,7 @@ def _in_cache(input_ids: torch.Tensor, config: Any, model_kwargs: dict[str, Any]
 
 
 def generate_plainly(model: Any, input_ids: torch.Tensor, **arguments: Any) -> Any:
-    """What `generate` would have gone on to do."""
+    """Runs the decoding method that `generate` would have run without the plug-in."""
     mode = arguments["generation_config"].get_generation_mode()
     method = "_sample" if mode.value in _MODES else GENERATION_MODES_MAPPING[mode]
     if "/" in method:

@@ -28,7 +28,7 @@ from forerun.sampling.generation_config import GenerationConfig
 
 
 class Assisted:
-    """Keeps each model's drafters and what the planner has learnt from one call to the next."""
+    """The `custom_generate` callable. It reuses each model's drafters and planner across calls."""
 
     def __init__(self, draft: Any, tokenizer: Any, threads: int | None, **options: Any) -> None:
         self.stats: list[Stats] = []  # of the last call, by row
@@ -108,7 +108,7 @@ class Assisted:
             log.warning(f"generating without speculation, since the call has {obstacle}")
 
     def _engine(self, model: Any) -> Engine | str:
-        """Or what stands in the way of one."""
+        """Returns the model's engine, or the reason why the model cannot have one."""
         setup = (
             model.device,
             model.dtype,
@@ -131,8 +131,8 @@ class Assisted:
         if opened.hazard:
             return opened.hazard
         opened.watched = False  # nothing is cached from one call to the next
-        # transformers applies the generation config itself. No row may be evicted, since the
-        # caller can ask for the cache.
+        # transformers applies the generation config itself. No row may be preempted, since the
+        # caller can ask for the KV cache.
         target = Loaded(
             opened, source.name, source, source.tokenizer, GenerationConfig(), placement, math.inf
         )
@@ -140,8 +140,10 @@ class Assisted:
 
 
 def _withheld_by(caller: FrameType) -> Mapping[str, Any]:
-    """transformers keeps some of its arguments from a callable. It has given the streamer the
-    prompt by then, so whoever reads that would wait for ever."""
+    """Returns the locals of `generate`, which does not pass its streamer on to a callable.
+
+    The streamer already has the prompt, so its reader would otherwise wait for ever.
+    """
     is_generate = caller.f_globals["__name__"] == GenerationMixin.__module__
     return caller.f_locals if is_generate else {}
 
@@ -154,7 +156,7 @@ def assisted(
     tokenizer: Any = None,
     draft_tokenizer: Any = None,
 ) -> Assisted:
-    """A value for `custom_generate`. `draft` is anything that `forerun.load` takes as one."""
+    """Returns a value for `custom_generate`. `draft` takes the same values as in `forerun.load`."""
     check_draft_options(draft_weights, draft_tokens)
     return Assisted(
         draft,
@@ -170,7 +172,7 @@ _last_used: weakref.WeakKeyDictionary[Any, tuple[Any, Assisted]] = weakref.WeakK
 
 
 def generate(model: Any, **arguments: Any) -> Any:
-    """transformers prepares nothing for a folder, so this sends the call through it once more."""
+    """Runs `generate` with the plug-in, for a custom_generate folder, whose arguments come raw."""
     assistant = arguments.pop("assistant_model", None)
     draft = arguments.pop("draft", "auto") if assistant is None else assistant
     tokenizer = arguments.pop("tokenizer", None)

@@ -1,4 +1,4 @@
-"""What `generate` returns, in transformers' own forms."""
+"""Builds the result of `generate`, in transformers' own types."""
 
 from typing import Any
 
@@ -33,7 +33,7 @@ def result_of(run: Run, model: Any, config: Any, cache: Any) -> Any:
 def _hidden_states(
     model: Any, ids: torch.Tensor, mask: torch.Tensor, prompt_length: int
 ) -> tuple[tuple[torch.Tensor, ...], ...]:
-    """From one more pass, cut up as if they had come step by step."""
+    """Computes the hidden states in one more pass, and splits them by step as `generate` does."""
     output = model.base_model(
         input_ids=ids.to(model.device),
         attention_mask=mask.long().to(model.device),

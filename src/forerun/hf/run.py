@@ -1,4 +1,4 @@
-"""One call of `generate`, as requests in the loop.
+"""Runs one call of `generate` on the engine, with one request for each row of the batch.
 
 Rows advance at their own pace. transformers' stopping criteria and streamers expect whole columns,
 so they get each column once every row has reached it.
@@ -71,8 +71,7 @@ class Run:
                     self._engine.cancel(req)
 
     def read_padding(self) -> None:
-        """transformers goes on feeding padding to a row that has ended, so that row's later scores
-        and cache are those of the padding."""
+        """Feeds padding to finished rows, so that their scores and KV cache match transformers'."""
         model, start = self._engine.target.model, self._input_ids.shape[1]
         for row, req in enumerate(self.requests):
             tokens = req.request.prompt + self.sequences[row, start:-1].tolist()
@@ -120,8 +119,8 @@ class Run:
     def _process_in_turn(
         self, row: int, prompt_length: int, tokens: list[int], logits: Floats
     ) -> Floats:
-        """A processor of the caller's own may share state with a criterion or a streamer. Only a
-        single row can have one, so there those see each token before the next is processed."""
+        """Runs the processors once the criteria and the streamer have seen all earlier tokens."""
+        # A user's processor may share state with them. Only a batch of one row can have one.
         with forks_allowed():
             if len(self.requests) == 1:
                 self._catch_up()
@@ -171,7 +170,7 @@ class Run:
 
 
 def _for_row(processors: Any, row: int) -> Any:
-    """The repetition penalty holds each row's amount of padding."""
+    """Returns one row's processors. The repetition penalty holds every row's padding length."""
     own = copy.copy(processors)
     for index, processor in enumerate(processors):
         lengths = getattr(processor, "prompt_ignore_length", None)

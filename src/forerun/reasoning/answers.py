@@ -1,4 +1,4 @@
-"""Finds the answer in a reply, and puts it in a form in which equal answers are equal."""
+"""Finds the answer in a reply, and normalises it so that equal answers compare equal."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -58,12 +58,12 @@ class Finder:
     def __init__(
         self, kind: str, pattern: str | None, question: str, continues: bool = False
     ) -> None:
-        """If the replies are a text that `continues` the question, they may go on to another."""
+        """Picks the search rules. A reply that `continues` raw text may invent a new question."""
         if kind not in KINDS:
             raise ForerunError(f"answer must be one of {', '.join(KINDS)}, not {kind!r:.60}")
         self._question, self._continues = question, continues
         self._falls_back = kind == "auto" and pattern is None
-        # Those that find an answer which the reply calls one, and those that take its last word.
+        # `_stated` finds an explicit answer ("The answer is 7"), and `_implied` the last candidate.
         self._stated: list[_Find] = [_boxed] if kind in ("auto", "boxed") else []
         self._implied: list[_Find] = []
         match kind_for(question) if kind == "auto" else kind:
@@ -80,8 +80,11 @@ class Finder:
     def find_all(
         self, texts: list[str], cut: Sequence[bool] = (), thinking: bool = False
     ) -> list[Answer | None]:
-        """A text that was `cut` has an answer only if it had got to it. `thinking` says that the
-        prompt has opened the thoughts. Under `auto`, if no text has an answer, each is its own."""
+        """Returns each text's answer. Under `auto`, if none has one, each whole text counts.
+
+        A text that was `cut` off must have stated its answer. `thinking` means that the prompt has
+        opened the thoughts.
+        """
         pairs = list(zip(texts, cut or [False] * len(texts), strict=True))
         found = [self._find(*pair, thinking, self._implied) for pair in pairs]
         if any(found) or not self._falls_back:
@@ -104,7 +107,7 @@ class Finder:
 
 
 def normalised(text: str, units: bool = False) -> str:
-    """With `units`, a quantity may have a variable's name before it and a unit after it."""
+    """Returns an answer's canonical form. `units` drops a leading "x =" and a trailing unit."""
     text = " ".join(_WRAPPER.sub(r" \1", text).split()).rstrip(".")
     bare = re.sub(r"^\\?[$€£] ?", "", re.sub(r"^[a-zA-Z] ?= ?", "", text) if units else text)
     if (found := QUANTITY.match(bare)) and (
@@ -128,7 +131,7 @@ def _compiled(pattern: str) -> re.Pattern[str]:
 
 
 def _last(pattern: re.Pattern[str], text: str) -> Answer | None:
-    """The last match, or its first group that took part."""
+    """Returns the last match as an answer, using its first matched group if it has one."""
     for match in reversed(list(pattern.finditer(text))):
         group = next((n for n, part in enumerate(match.groups(), 1) if part is not None), 0)
         if match[group].strip():
@@ -145,17 +148,15 @@ def _last_number(text: str) -> Answer | None:
 
 
 def _stated_number(text: str) -> Answer | None:
-    """The last that is called the answer. If that is a calculation, its result is meant."""
+    """Returns the last number that is stated as the answer, or a stated calculation's result."""
     for statement in reversed(list(_STATED_NUMBER.finditer(text))):
         if not (found := QUANTITY.match(text, statement.end())):
             continue
         end = next(_CLAUSE_END.finditer(text, found.end())).start()
         if _GOES_ON.match(text, found.end(), end):
-            results = (
-                QUANTITY.match(text, r.end()) for r in _RESULT.finditer(text, found.end(), end)
-            )
-            if result := [*filter(None, results)][-1:]:
-                return _quantity(result[0])
+            for equals in reversed(list(_RESULT.finditer(text, found.end(), end))):
+                if result := QUANTITY.match(text, equals.end()):
+                    return _quantity(result)
             continue
         # A bare "Answer:" may open the working, as in "Answer: 20 people were on the bus."
         is_label = ":" in statement[0] and " is" not in statement[0]
@@ -177,14 +178,11 @@ def _stated_choice(text: str) -> Answer | None:
 
 
 def _last_choice(text: str) -> Answer | None:
-    """A reply that opens with a letter has chosen it, unless it goes on to list the others."""
+    """Returns the letter that opens the reply, unless it starts a list, or else the last letter."""
     leading = list(_LEADING_CHOICE.finditer(text))
-    if (
-        len(leading) == 1
-        and not text[: leading[0].start()].strip()
-        and _CHOICE.match(text, leading[0].start())
-    ):
-        return Answer(*leading[0].span(1), leading[0][1])
+    only = leading[0] if len(leading) == 1 else None
+    if only and not text[: only.start()].strip() and _CHOICE.match(text, only.start()):
+        return Answer(*only.span(1), only[1])
     return _last(_CHOICE, text)
 
 

@@ -1,5 +1,4 @@
-"""Runs the branches. They are requests like any other: forks of one prefill that share every
-pass."""
+"""Runs the branches as ordinary requests, which share one prefill and every pass."""
 
 import itertools
 import math
@@ -17,20 +16,14 @@ from forerun.common.validation import real_number, whole_number
 from forerun.engine.events import Event, Reply
 from forerun.engine.request import Request
 from forerun.engine.scheduler import MAX_RUNNING
+from forerun.reasoning import scoring
 from forerun.reasoning.answers import Answer, Finder
-from forerun.reasoning.scoring import (
-    Branch,
-    Reasoning,
-    answer_confidence,
-    margins,
-    most_confident,
-    path_score,
-)
+from forerun.reasoning.scoring import Branch, Reasoning
 from forerun.tokenizer.thoughts import OPENING, Thoughts
 
 DEFAULT_TOKENS = 512
 MAX_OPENING = 10  # tokens
-_DEFAULTS = {"confidence": (8, 1.0), "entropy": (3, 0.9)}  # branches, and the mass that cuts them
+_DEFAULTS = {"confidence": (8, 1.0), "entropy": (3, 0.9)}  # the defaults of branches and top_p
 
 
 # Submits requests together, and yields each event with its request's index.
@@ -55,7 +48,7 @@ class Method:
         real_number("top_p", self.mass, 0, 1)
         real_number("entropy_weight", self.entropy_weight, 0, 100)
         real_number("varentropy_weight", self.varentropy_weight, 0, 100)
-        Finder(self.answer, self.answer_pattern, "")
+        Finder(self.answer, self.answer_pattern, "")  # validates these two options
 
     @property
     def count(self) -> int:
@@ -98,7 +91,7 @@ class Branching:
         return select(starts)
 
     def _allowed(self, opening: list[int], top: list[tuple[int, float]]) -> list[tuple[int, float]]:
-        """Without the tokens that the model's generation config forbids."""
+        """Returns `top` without the tokens that the model's generation config forbids."""
         logits = np.zeros(max(token for token, _ in top) + 1, np.float32)
         for processor in self._request.processors:
             logits = processor(self._request.prompt + opening, logits)
@@ -111,8 +104,7 @@ class Branching:
         return self._finder.find_all([reply.text for reply in replies], cut, self._thinking)
 
     def _opening(self) -> tuple[list[int], Reply]:
-        """A thinking model's `<think>` and the white space after it, and the probe for what
-        follows."""
+        """Returns a thinking model's opening `<think>` tokens, and the probe of the next token."""
         opening: list[int] = []
         first = probe = self._probe([[]])[0]
         longest = min(MAX_OPENING, self._request.options.max_tokens - 1)
@@ -153,12 +145,12 @@ class Branching:
                 reply.text,
                 reply.token_ids,
                 answer.value if answer else None,
-                answer_confidence(own, answer),
+                scoring.answer_confidence(own, answer),
                 finish_reason=reply.finish_reason,
             )
             for start, own, reply, answer in zip(starts, events, replies, answers, strict=True)
         ]
-        winner, score = most_confident(branches, self._method.pool)
+        winner, score = scoring.most_confident(branches, self._method.pool)
         return Reasoning(replies[winner], branches[winner].answer, score, winner, branches)
 
     def _by_entropy(self, starts: list[list[int]]) -> Reasoning:
@@ -178,7 +170,8 @@ class Branching:
         winner = weighted.index(min(weighted))
         (events,), (reply,) = self._decode([starts[winner]])
         (answer,) = self._answers([reply])
-        value, confidence = answer.value if answer else None, statistics.fmean(margins(events))
+        value = answer.value if answer else None
+        confidence = statistics.fmean(scoring.margins(events))
         branches[winner] = replace(
             branches[winner],
             text=reply.text,
@@ -188,5 +181,5 @@ class Branching:
             finish_reason=reply.finish_reason,
         )
         limit = self._request.options.max_tokens
-        score = path_score(confidence, weighted[winner], len(reply.token_ids), limit)
+        score = scoring.path_score(confidence, weighted[winner], len(reply.token_ids), limit)
         return Reasoning(reply, value, score, winner, branches)

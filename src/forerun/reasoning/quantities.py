@@ -1,4 +1,4 @@
-"""Finds whole quantities in a text, and spells equal ones alike.
+"""Finds quantities such as 1 1/2 or 1.5e-3 in a text, and gives equal ones the same spelling.
 
 math-verify does not serve: outside LaTeX it reads 1 1/2 as 1, 1.5e-3 as 1.5 and 4{,}250 as 4, and
 it does not say where in the text a value stands, which a branch's confidence needs.
@@ -29,7 +29,7 @@ QUANTITY = re.compile(
     rf"""
     # Digits after a letter belong to a name or a unit, as in CO2, x_1 and m^2.
     (?: (?<![A-Za-z_^\d]) (?<![\^_][{{(-]) (?<![\^_][{{(]-) | (?<=Rs) | (?<=USD) | (?<=\\times) )
-    (?P<minus> (?<![\w)}}]) [-\u2212] (?:\\?[$€£])? )?  # a hyphen after a word or a number is none
+    (?P<minus> (?<![\w)}}]) [-\u2212] (?:\\?[$€£])? )?  # not a hyphen after a word or a number
     (?: (?P<literal> \d{{4}}-\d\d-\d\d | \d{{1,4}}/\d\d?/\d{{2,4}} | \d{{1,9}}(?::\d{{1,9}}){{1,3}}
                    | \d{{0,9}}{_ROOT}(?:/\d{{1,9}})?
                    | \\[dt]?frac(?=[^ ]{{0,30}}{_ROOT})\{{{_TERM}\}}\{{{_TERM}\}}{_ROOT}? )
@@ -52,7 +52,7 @@ QUANTITY = re.compile(
 
 
 def value_of(found: re.Match[str]) -> str:
-    """Of a match of QUANTITY. Times, dates and roots stay text."""
+    """Returns the canonical text of a QUANTITY match. Times, dates and roots stay as text."""
     sign = "-" if found["minus"] else ""
     if found["hours"]:
         return f"{int(found['hours'])}:{int(found['minutes']):02}"
@@ -64,7 +64,7 @@ def value_of(found: re.Match[str]) -> str:
         number = _number(found) * (-1 if sign else 1)
         exact = number.denominator == 1 or Fraction(str(float(number))) != number
         return str(number) if exact else f"{Decimal(str(float(number))):f}"
-    except (ArithmeticError, ValueError):  # a zero below the line, or too many digits
+    except (ArithmeticError, ValueError):  # a zero denominator, or too many digits
         return found[0]
 
 

@@ -1,4 +1,4 @@
-"""What kind of answer a question asks for, and where a base model has gone on to another."""
+"""Tells what kind of answer a question asks for, and where a reply starts a new question."""
 
 import re
 
@@ -34,7 +34,7 @@ _ARITHMETIC = re.compile(r"\d ?[+*/^=\u00d7÷] ?\d|\d - \d")
 
 
 def kind_for(question: str) -> str:
-    """`choice`, `number` or `whole`. Of a prompt with examples, the last question counts."""
+    """Returns `choice`, `number` or `whole` for the last question in the prompt."""
     question = re.split(rf"(?:^|\n)(?:{_LABELS}) ?\d*:", question[-4000:])[-1]
     options = _OPTIONS.search(question)
     if options and not re.search(r"\bhow (many|much)\b", question[options.end() :], re.IGNORECASE):
@@ -52,14 +52,14 @@ def kind_for(question: str) -> str:
 
 
 def next_questions(reply: str, question: str) -> list[int]:
-    """Where the reply may have started another question: at a label such as the prompt's own, or at
-    a sentence that asks about other numbers or opens as the question did."""
+    """Returns the offsets at which a base model's reply may start a new question."""
     own = re.match(r"\s*([^\W\d][\w ]{0,19}?) ?\d*:", question)
     labels = f"{_LABELS}|{re.escape(own[1])}" if own else _LABELS
     starts = [found.start() for found in re.finditer(rf"(?<!\w)(?:{labels}) ?\d*:", reply)]
+    # Without a label, a new question asks about other numbers or opens as the prompt did.
     asking = rf"(?:^|(?<=[.!?] ))[^\n.!?]{{1,500}}\?|(?<=\n\n)(?i:{_COMMANDS}|find) .*"
     for found in re.finditer(asking, reply, re.MULTILINE):
-        line = reply.rfind("\n", 0, found.start()) + 1  # its facts come first
+        line = reply.rfind("\n", 0, found.start()) + 1  # a question's facts precede it
         alike = found[0].split()[:1] == question.split()[:1]
         numbered = re.search(r"\d", reply[line or found.start() : found.end()])
         if found[0].strip() not in question and (alike or numbered):

@@ -1,4 +1,4 @@
-"""How branches are scored, and what `reason` returns."""
+"""Scores the branches, and defines what `reason` returns."""
 
 import math
 import statistics
@@ -15,7 +15,7 @@ _PATH_EXPONENT = 0.33
 
 @dataclass(frozen=True)
 class Branch:
-    """Under `entropy`, a candidate that was not chosen has only its first token."""
+    """One candidate reply. Under `entropy`, a losing branch has only its first token."""
 
     first_token: str
     text: str
@@ -30,7 +30,7 @@ class Branch:
 
 @dataclass(frozen=True)
 class Reasoning:
-    reply: Reply  # the winner's
+    reply: Reply  # the winning branch's reply
     answer: str | None
     score: float
     winner: int
@@ -41,18 +41,18 @@ class Reasoning:
         return self.reply.text
 
     def to_dict(self) -> dict[str, Any]:
-        """The object that `--json` prints."""
+        """Returns the object that `--json` prints."""
         return {**self.reply.to_dict(), **{k: v for k, v in asdict(self).items() if k != "reply"}}
 
 
 def margins(events: list[Event]) -> list[float]:
-    """For each token, how far the likeliest was ahead of the next."""
+    """Returns, for each token, the top probability minus the second."""
     tops = (event.logprob.top for event in events if event.logprob)
     return [math.exp(top[0][1]) - sum(math.exp(p) for _, p in top[1:2]) for top in tops]
 
 
 def answer_confidence(events: list[Event], answer: Answer | None) -> float:
-    """The mean margin of the tokens that spell the answer."""
+    """Returns the mean margin of the tokens that spell the answer."""
     if answer is None:
         return 0.0
     inside, start = [], 0
@@ -65,20 +65,18 @@ def answer_confidence(events: list[Event], answer: Answer | None) -> float:
 
 
 def most_confident(branches: list[Branch], pool: bool) -> tuple[int, float]:
-    """The winner and its score. Among equals, the likelier first token wins."""
+    """Returns the winner's index and score. In a tie, the likelier first token wins."""
     own = [branch.confidence or 0.0 for branch in branches]
     totals: Counter[str | None] = Counter()
     for branch, confidence in zip(branches, own, strict=True):
         totals[branch.answer] += confidence  # type: ignore[assignment]
     scores = [float(totals[branch.answer]) for branch in branches] if pool else own
-    winner = max(
-        range(len(branches)), key=lambda i: (branches[i].answer is not None, scores[i], own[i])
-    )
+    winner = max(range(len(own)), key=lambda i: (branches[i].answer is not None, scores[i], own[i]))
     return winner, scores[winner]
 
 
 def path_score(confidence: float, weighted: float, length: int, limit: int) -> float:
-    """The entropy rule's figure for its one path. It is reported, and chooses nothing."""
+    """Returns the score that `entropy` reports for its one decoded branch. It selects nothing."""
     if confidence >= _OVERCONFIDENT:
         confidence -= _OVERCONFIDENCE_PENALTY
     return float((confidence**weighted * length / limit) ** _PATH_EXPONENT)

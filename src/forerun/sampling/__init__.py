@@ -1,1 +1,1 @@
-"""From logits to tokens: options, processors, the sampler and the accept rules."""
+"""Turns logits into tokens: the options, logits processors, sampler and accept rules."""

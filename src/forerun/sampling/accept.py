@@ -1,5 +1,8 @@
-"""Accept rules. Each chooses the token to emit at one node of the tree; the walk goes on if that
-token was drafted there. All but `exact` see a chain, so they have one guess to judge."""
+"""The accept rules, each of which chooses the token to emit at one node of the draft tree.
+
+Verification goes on if that token was drafted there. Otherwise it is a recovered token, or at a
+leaf the bonus token. All rules but `exact` verify a chain, so a node has at most one draft token.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -19,24 +22,24 @@ _TYPICAL_CEILING, _TYPICAL_FACTOR = 0.09, 0.3
 @dataclass(frozen=True)
 class DraftToken:
     token: int
-    drawn_from: Distribution | None  # None if the drafter chose it without chance
+    drawn_from: Distribution | None  # None if the drafter chose it deterministically
 
 
 @dataclass(frozen=True)
 class Visit:
     sampler: Sampler
     options: Options
-    logits: Floats  # the target's, after the processors
+    logits: Floats  # the target's logits, after the processors
     position: int
 
 
 def exact(visit: Visit, draft_token: DraftToken | None) -> int:
-    """Never looks at the guess, so the text cannot depend on the drafter."""
+    """Samples from the target and ignores the draft token, so no drafter changes the text."""
     return visit.sampler.pick(visit.logits, visit.position)
 
 
 def rejection(visit: Visit, draft_token: DraftToken | None) -> int:
-    """Leviathan et al., 2023: accept x with probability p(x)/q(x), else draw from max(p - q, 0)."""
+    """Accepts x with probability p(x)/q(x), else samples max(p - q, 0) (Leviathan et al., 2023)."""
     if draft_token is None:
         return exact(visit, draft_token)
     p = visit.sampler.distribution(visit.logits)
@@ -52,7 +55,7 @@ def rejection(visit: Visit, draft_token: DraftToken | None) -> int:
 
 
 def typical(visit: Visit, draft_token: DraftToken | None) -> int:
-    """Lossy. Medusa's rule: the less sure the target is, the less it asks of a guess."""
+    """Applies Medusa's lossy rule, whose threshold falls as the target's entropy rises."""
     p = visit.sampler.distribution(visit.logits)
     possible = p.probabilities[p.probabilities > 0]
     entropy = -float(np.sum(possible * np.log(possible)))
@@ -63,7 +66,7 @@ def typical(visit: Visit, draft_token: DraftToken | None) -> int:
 
 
 def threshold(visit: Visit, draft_token: DraftToken | None) -> int:
-    """Lossy: keeps any guess that the target finds likely enough."""
+    """Accepts any draft token whose probability exceeds `accept_threshold`. This is lossy."""
     p = visit.sampler.distribution(visit.logits)
     if draft_token and p[draft_token.token] > visit.options.accept_threshold:
         return draft_token.token

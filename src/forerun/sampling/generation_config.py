@@ -1,5 +1,4 @@
-"""A model's generation_config.json. Every key that changes transformers' text is honoured, or
-refused by name."""
+"""Reads generation_config.json. Each key that changes the text is honoured or refused by name."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -35,7 +34,7 @@ _MOST = 2**31 - 1
 
 @dataclass(frozen=True)
 class Bans:
-    """The keys that forbid tokens. They do as transformers' processors of the same names do."""
+    """The keys that forbid or force tokens. They act like transformers' processors for them."""
 
     suppress_tokens: list[int] = field(default_factory=list)
     begin_suppress_tokens: list[int] = field(default_factory=list)
@@ -49,7 +48,7 @@ class Bans:
     def apply(
         self, ends: list[int], prompt_length: int, limit: int, tokens: list[int], logits: Floats
     ) -> Floats:
-        """With its first three arguments given, this is a processor. It keeps no state."""
+        """Masks the logits. With its first three arguments bound, it is a stateless processor."""
         written, banned = len(tokens) - prompt_length, list(self.suppress_tokens)
         if written == (prompt_length == 1 and bool(self.forced_bos_token_id)):
             banned += self.begin_suppress_tokens
@@ -74,7 +73,7 @@ class Bans:
 
 @dataclass(frozen=True)
 class GenerationConfig:
-    owner: str = ""  # the file
+    owner: str = ""  # the file that it was read from
     defaults: Mapping[str, Any] = field(default_factory=lambda: _OUR_SAMPLING)  # request options
     end_tokens: frozenset[int] = frozenset()
     max_new_tokens: int | None = None
@@ -97,7 +96,7 @@ class GenerationConfig:
             raise ForerunError(f"in {config.owner}, {error}") from None
 
     def limit_after(self, prompt_length: int) -> int:
-        """For a request that gives no `max_tokens`."""
+        """Returns the default `max_tokens` for a prompt of this length."""
         limit = self.max_new_tokens or (self.max_length or _MOST) - prompt_length
         if limit < 1:
             raise ForerunError(
@@ -149,5 +148,5 @@ def _bans(config: Config) -> Bans:
         elif key != "bad_words_ids":
             values[key] = ids(key, config.get(key, []))
     if config.get("min_new_tokens") is not None:
-        values["min_length"] = 0  # it takes that one's place
+        values["min_length"] = 0  # as in transformers, min_new_tokens overrides it
     return Bans(bad_words_ids=[ids("bad_words_ids", word) for word in words], **values)

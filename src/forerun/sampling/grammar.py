@@ -1,4 +1,4 @@
-"""Holds a reply to a grammar, through llguidance. Grammars are written in its dialect of Lark."""
+"""Constrains a reply to a grammar, which is written in llguidance's dialect of Lark."""
 
 import json
 import threading
@@ -17,9 +17,7 @@ from forerun.tokenizer.tokenizer import Tokenizer
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
 
-Mask = NDArray[np.bool_]  # over the vocabulary: what may come next
-
-_INFINITY = np.float32(np.inf)
+Mask = NDArray[np.bool_]  # for each token of the vocabulary, whether it may come next
 
 SPACE = r"/[ \n]{0,2}/"
 ANYTHING = "/(?s:.*)/"
@@ -27,16 +25,16 @@ ANYTHING = "/(?s:.*)/"
 
 @dataclass(frozen=True)
 class Syntax:
-    rules: str  # which define `answer`
-    option: str  # to blame if they are refused
+    rules: str  # Lark rules that define `answer`
+    option: str  # the request option that an error names if llguidance refuses the rules
 
 
 def masked(logits: Floats, allowed: Mask | None) -> Floats:
-    return logits if allowed is None else np.where(allowed[: len(logits)], logits, -_INFINITY)
+    return logits if allowed is None else np.where(allowed[: len(logits)], logits, -np.inf)
 
 
 def marker_rule(marker: str, tokenizer: Tokenizer) -> str:
-    """To llguidance an added token such as <think> is not text, so it is named by its id."""
+    """Returns the rule for a marker. llguidance matches an added token by its id, not its text."""
     token = tokenizer.marker_id(marker)
     return json.dumps(marker) if token is None else f"<[{token}]>"
 
@@ -55,7 +53,7 @@ class Grammars:
         self._lock = threading.Lock()
 
     def compile(self, syntax: Syntax, thoughts: Thoughts) -> "Grammar":
-        """A model's thoughts are free, and the answer starts after them."""
+        """Compiles a grammar that leaves the model's thoughts free and constrains its answer."""
         import llguidance
 
         opening, closing = (marker_rule(marker, self._tokenizer) for marker in (OPENING, CLOSING))
@@ -86,7 +84,7 @@ class Grammars:
 
 
 class Grammar:
-    """Where one reply stands in its grammar."""
+    """The state of one reply in its grammar."""
 
     def __init__(self, matcher: "LLMatcher", vocab_size: int, option: str) -> None:
         self._matcher, self._vocab_size, self._option = matcher, vocab_size, option
@@ -112,8 +110,8 @@ class Grammar:
             self._draft_matcher.consume_token(token)
 
     def allowed_after(self, draft_tokens: list[int]) -> Mask | None:
-        """None if that is unknown. Guesses use a parser of their own: one that ran into a limit of
-        llguidance's must not cost the reply anything."""
+        """Returns the mask that would follow these draft tokens, or None if it is unknown."""
+        # Drafts have their own matcher, so that hitting a limit there cannot fail the reply.
         matcher = self._draft_matcher = self._draft_matcher or self._matcher.deep_copy()
         n = matcher.try_consume_tokens(draft_tokens)
         mask = self._mask(matcher) if n == len(draft_tokens) and not matcher.is_stopped() else None

@@ -1,4 +1,4 @@
-"""A JSON schema as rules of a grammar.
+"""Translates a JSON schema into the rules of a grammar.
 
 llguidance's own compiler fixes the order of an object's keys, so a model that skips ahead loses the
 keys in between, and it lacks the escape `\\/`. So objects, arrays and plain strings are written out
@@ -16,15 +16,15 @@ from urllib.parse import unquote
 from forerun.common.errors import ForerunError
 from forerun.sampling.response_format import KEYWORDS, Format, Schema
 
-# Free white space lets a small model write it for ever.
+# White space is fixed, since a small model that is free to write it may never stop.
 _SETTINGS = {
     "whitespace_flexible": False,
     "item_separator": ", ",
     "key_separator": ": ",
     "json_allow_general_unicode_escapes": True,
 }
-_MOST_COMPILED = 2_000_000  # characters of schemas that writing one may have llguidance compile
-_BITS = 64  # of a rule's parameter, in which an object notes the keys that it has had
+_MOST_COMPILED = 2_000_000  # characters of subschemas that llguidance may compile for one schema
+_BITS = 64  # the width of a rule's parameter, which has a bit for each key already written
 
 _HEX = "[0-9a-fA-F]"
 _PLAIN = r'[^"\\\x00-\x1F]|\\["\\\/bfnrt]'
@@ -54,8 +54,10 @@ _NAMED = {"properties", "patternProperties", "$defs", "definitions"}
 
 
 def json_rules(name: str, schema: Schema, option: str, ordered: bool, lenient: bool) -> str:
-    """Rules that define `name`. If `lenient`, a keyword that cannot be enforced is skipped, and
-    otherwise it is refused. `option` is what the error names."""
+    """Returns Lark rules that define `name` as the JSON that fits the schema.
+
+    A keyword that cannot be enforced is skipped if `lenient`. Otherwise the error names `option`.
+    """
     if fault := _fault_in(schema, lenient=False):
         if not lenient:
             raise ForerunError(f"{option} cannot be enforced: {fault}", option)
@@ -73,7 +75,7 @@ def answer_rules(name: str, answer: Format) -> str:
 
 
 def reason_in(error: str) -> str:
-    """Without the place in a grammar that the user never saw."""
+    """Returns llguidance's error without its position in the grammar, which the user never saw."""
     words = re.split(r"\n +\d+ \| ", re.sub(r"^at \d+\(\d+\): ", "", error))[0].split()
     return " ".join(words)[:300]
 
@@ -101,7 +103,7 @@ def _keywords_of(schema: Schema) -> dict[str, Any]:
 
 
 def _mapped(schema: Any, change: Callable[[Schema], Schema]) -> Any:
-    """With every schema in it changed, the innermost first."""
+    """Returns a copy with `change` applied to every subschema, the innermost first."""
     if not isinstance(schema, Mapping):
         return schema
     copy = dict(schema)
@@ -116,8 +118,7 @@ def _mapped(schema: Any, change: Callable[[Schema], Schema]) -> Any:
 
 
 def _enforceable(root: Schema) -> Schema:
-    """Without the keywords that llguidance refuses. If it refuses only some combination of them,
-    the keys and their types are still kept."""
+    """Drops the keywords that llguidance refuses, or failing that all but the keys and types."""
 
     def is_enforceable(key: str, schema: Schema) -> bool:
         value = schema[key]
@@ -148,7 +149,7 @@ def _enforceable(root: Schema) -> Schema:
 
 
 def _resolved(root: Schema, reference: Any) -> Any:
-    """None unless it points into `root`."""
+    """Returns the part of `root` that a `$ref` points to, or None if it points elsewhere."""
     if not (isinstance(reference, str) and (reference == "#" or reference.startswith("#/"))):
         return None
     found: Any = root
@@ -161,19 +162,24 @@ def _resolved(root: Schema, reference: Any) -> Any:
     return found
 
 
+def _spellings(key: str) -> str:
+    quoted = dict.fromkeys([json.dumps(key, ensure_ascii=False), json.dumps(key)])
+    return " | ".join(map(json.dumps, quoted))
+
+
 class _TooIntricateError(Exception):
-    """Such a schema is left to llguidance as a whole."""
+    """Raised for a schema that `_Writer` cannot translate. llguidance then compiles all of it."""
 
 
 def _require_plain_references(schema: Schema) -> Schema:
-    """Only llguidance follows what these keywords make of a reference."""
+    """Raises for keywords that change how references resolve, which only llguidance follows."""
     if schema.get("$id") or schema.get("$anchor") or schema.get("$dynamicRef"):
         raise _TooIntricateError
     return schema
 
 
 class _Writer:
-    """It is given only schemas that llguidance has accepted as a whole."""
+    """Writes the rules for a schema that llguidance has already accepted as a whole."""
 
     def __init__(self, prefix: str, root: Schema, ordered: bool, lenient: bool) -> None:
         self.lines: list[str] = []
@@ -185,7 +191,7 @@ class _Writer:
         _mapped({**root, "$id": None}, _require_plain_references)
 
     def rule(self, schema: Any) -> str:
-        """The name of the rule for this schema."""
+        """Returns the name of the rule for this schema, and writes the rule if it is new."""
         schema = {} if schema is True else _keywords_of(schema)
         key = json.dumps(schema)
         if key not in self._names:
@@ -219,7 +225,7 @@ class _Writer:
         return self._delegated(schema)
 
     def _options(self, schema: dict[str, Any]) -> list[Any] | None:
-        """The alternatives that it comes to, if it is a reference or a simple combination."""
+        """Returns the alternatives of a reference or a simple combination, or else None."""
         for key in ("$ref", "allOf", "anyOf", "oneOf"):  # llguidance has allowed oneOf as anyOf
             if key not in schema:
                 continue
@@ -231,7 +237,7 @@ class _Writer:
         return None
 
     def _merged(self, parts: list[Any]) -> dict[str, Any] | None:
-        """One schema that says what they all say, or None if that takes more than joining them."""
+        """Returns one schema equal to all the parts, or None if joining keys is not enough."""
         merged: dict[str, Any] = {}
         if sum(bool(part) for part in parts) > 1:  # a bare reference may be recursive
             parts = [self._followed(part) for part in parts]
@@ -267,7 +273,7 @@ class _Writer:
         return target
 
     def _all_satisfiable(self, schema: dict[str, Any]) -> bool:
-        """llguidance leaves out a part that nothing fits, where a rule for it would be an error."""
+        """Returns whether every part allows some value, without which its rule is an error."""
         kinds, extra = schema.get("type"), schema.get("additionalProperties", True)
         parts = [*schema.get("prefixItems", ())]
         parts += [part for part in (extra, schema.get("items", True)) if part is not False]
@@ -289,7 +295,7 @@ class _Writer:
         return _compiled(self._standalone(schema), self._lenient)
 
     def _standalone(self, schema: Schema) -> Schema:
-        """With a copy of each schema that it refers to."""
+        """Returns the schema with a copy of each schema that it refers to under `$defs`."""
         numbers: dict[str, int] = {}
         targets = [schema]
 
@@ -332,12 +338,7 @@ class _Writer:
         extra, required = schema.get("additionalProperties", True), {*schema.get("required", ())}
         properties = dict(schema.get("properties", {}))
         properties |= {key: extra for key in schema.get("required", ()) if key not in properties}
-        spellings = {
-            key: " | ".join(
-                {json.dumps(json.dumps(key, ensure_ascii=only)): 0 for only in (False, True)}
-            )
-            for key in properties
-        }
+        spellings = {key: _spellings(key) for key in properties}
         fitting = {key: value for key, value in properties.items() if self._satisfiable(value)}
         members = {k: f'({spellings[k]}) ": " {self.rule(v)}' for k, v in fitting.items()}
         other = None
@@ -355,24 +356,24 @@ class _Writer:
         return self._in_any_order(members, required, other, int(fewest))
 
     def _in_order(self, members: dict[str, str], required: set[str], other: str | None) -> str:
-        """Two rules for each place: one for when a member has come before it, and one for none."""
+        """Writes an object with ordered keys. Each key has a rule with a comma and one without."""
         first, rest = (f'({other} (", " {other})*)?', f'(", " {other})*') if other else ('""', '""')
         for key, member in reversed(members.items()):
             after, name = self._new_name(), self._new_name()
             self.lines.append(f"{after}: {rest}")
-            self.lines.append(
-                f"{name}: {member} {after}" + ("" if key in required else f" | {first}")
-            )
+            skipped = "" if key in required else f" | {first}"
+            self.lines.append(f"{name}: {member} {after}{skipped}")
             first, rest = name, f'(", " {member}){"" if key in required else "?"} {after}'
         return f'"{{" {first} "}}"'
 
     def _in_any_order(
         self, members: dict[str, str], required: set[str], other: str | None, fewest: int
     ) -> str:
-        """Unlisted keys wait for the required ones, or a small model might never get to those."""
+        """Writes an object whose keys come in any order."""
         first, rest = self._new_name(), self._new_name()
         needs = f"is_ones([0:{len(required)}])" if required else "true"
         complete = f" %if and({needs}, bit_count_ge(_, {fewest}))"
+        # Unlisted keys wait for the required ones, or a small model might never get to those.
         ways = [(other, "_", complete)] if other else []
         for bit, key in enumerate(sorted(members, key=lambda key: key not in required)):
             noted = f"set_bit({bit})", f" %if bit_clear({bit})"

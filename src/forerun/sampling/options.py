@@ -1,4 +1,4 @@
-"""A request's options. Each has one name, in Python and on the command line."""
+"""Defines and validates a request's options."""
 
 import difflib
 import math
@@ -38,7 +38,7 @@ _WHOLE_RANGES = {
 
 @dataclass(frozen=True)
 class Options:
-    """The defaults here change nothing; `resolve` fills in a model's."""
+    """A request's options. These defaults are neutral, and `resolve` fills in the model's."""
 
     max_tokens: int = 2**31 - 1
     temperature: float = 0.0
@@ -63,7 +63,7 @@ class Options:
 
 
 def resolve(given: Mapping[str, Any], defaults: Mapping[str, Any], vocab_size: int) -> Options:
-    """Checks what the caller gave. None stands for the default."""
+    """Validates the caller's options and fills in the defaults. None stands for the default."""
     names = [option.name for option in fields(Options)]
     for name in given:
         if name not in names:

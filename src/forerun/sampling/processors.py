@@ -1,7 +1,8 @@
 """Logits processors. Each is called once per emitted token, in order, so none ever rolls back."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,26 +16,20 @@ Processor = Callable[[list[int], Floats], Floats]
 
 
 def processors_for(options: Options, prompt_length: int) -> list[Processor]:
-    """The repetition penalty is not among them. It comes first, and the target applies it, since a
-    jury does so to each member."""
+    """Returns the processors for these options, except the repetition penalty."""
+    # The target applies that one first, since a jury applies it to each member.
     processors: list[Processor] = []
     if options.logit_bias:
-        processors.append(Bias(options.logit_bias))
+        ids, values = zip(*options.logit_bias.items(), strict=True)
+        processors.append(partial(_add_bias, np.array(ids), np.array(values, np.float32)))
     if options.presence_penalty or options.frequency_penalty:
-        processors.append(
-            CountPenalty(options.presence_penalty, options.frequency_penalty, prompt_length)
-        )
+        processors.append(CountPenalty(options, prompt_length))
     return processors
 
 
-class Bias:
-    def __init__(self, bias: Mapping[int, float]) -> None:
-        self._ids = np.array(list(bias))
-        self._values = np.array(list(bias.values()), np.float32)
-
-    def __call__(self, tokens: list[int], logits: Floats) -> Floats:
-        logits[self._ids] += self._values
-        return logits
+def _add_bias(ids: NDArray[np.intp], values: Floats, tokens: list[int], logits: Floats) -> Floats:
+    logits[ids] += values
+    return logits
 
 
 class _Counting:
@@ -43,7 +38,7 @@ class _Counting:
         self._counts: Counter[int] = Counter()
 
     def _count(self, tokens: list[int]) -> NDArray[np.intp]:
-        """Returns the distinct ids so far."""
+        """Counts the new tokens, and returns the distinct ids so far."""
         self._counts.update(tokens[self._read :])
         self._read = len(tokens)
         return np.fromiter(self._counts, np.intp, len(self._counts))
@@ -64,11 +59,11 @@ class RepetitionPenalty(_Counting):
 
 
 class CountPenalty(_Counting):
-    """Presence and frequency penalties, which count the reply only."""
+    """Applies the presence and frequency penalties, which count only the reply's tokens."""
 
-    def __init__(self, presence: float, frequency: float, prompt_length: int) -> None:
+    def __init__(self, options: Options, prompt_length: int) -> None:
         super().__init__(start=prompt_length)
-        self._presence, self._frequency = presence, frequency
+        self._presence, self._frequency = options.presence_penalty, options.frequency_penalty
 
     def __call__(self, tokens: list[int], logits: Floats) -> Floats:
         ids = self._count(tokens)

@@ -1,4 +1,4 @@
-"""The `response_format` option, which has OpenAI's shape, and the limits on JSON schemas."""
+"""Parses the `response_format` option, and enforces the limits on JSON schemas."""
 
 import json
 from collections.abc import Mapping
@@ -15,7 +15,7 @@ Schema = Mapping[str, Any]
 
 ANY_OBJECT: Schema = {"type": "object"}
 
-# Those of JSON Schema that constrain a value. Any other key is a comment, or unknown.
+# The keywords that constrain a value. Any other key is a comment, or unknown.
 KEYWORDS = frozenset(
     """type enum const $ref $dynamicRef allOf anyOf oneOf not if then else properties required
     additionalProperties patternProperties propertyNames minProperties maxProperties dependencies
@@ -24,7 +24,7 @@ KEYWORDS = frozenset(
     maxLength pattern format minimum maximum exclusiveMinimum exclusiveMaximum multipleOf""".split()  # noqa: SIM905
 )
 
-# Where the shapes of OpenAI's, Anthropic's and llama.cpp's APIs keep a schema, or the next wrapper.
+# The keys under which OpenAI's, Anthropic's and llama.cpp's APIs put a schema or another wrapper.
 _WRAPPERS = ("response_format", "json_schema", "schema", "function", "parameters", "input_schema")
 _LABELS = {"type", "name", "description", "strict"}
 
@@ -36,7 +36,7 @@ class Format:
 
     @property
     def instructions(self) -> list[str]:
-        """What a chat model is told. A mask alone cannot say what each field is for."""
+        """Returns the text that shows a chat model the schema, which a mask cannot explain."""
         if self.schema == ANY_OBJECT:
             return []
         return [
@@ -47,8 +47,7 @@ class Format:
 
 
 def _without_idle_titles(value: Any, key: str | None = None) -> Any:
-    """Pydantic titles the schema with its class's name and each field with its own, and small
-    models copy those into the reply."""
+    """Drops the titles that Pydantic derives from names, since small models copy them."""
     if not isinstance(value, Mapping):
         return value
     idle = ("title", value.get("title") if key is None else key.replace("_", " ").title())
@@ -56,14 +55,14 @@ def _without_idle_titles(value: Any, key: str | None = None) -> Any:
 
 
 def format_of(response_format: Mapping[str, Any]) -> Format | None:
-    """None for free text. It takes a schema by itself, or in any of the usual wrappers."""
+    """Returns the format of a bare or wrapped schema, or None for free text."""
     if deeper_than(response_format, MAX_SCHEMA_DEPTH + len(_WRAPPERS)):
         checked_schema(response_format, "response_format")
     given, strict, key = response_format, False, None
     while not _is_schema(given):
         strict = strict or given.get("strict") is True
         inner = [name for name in _WRAPPERS if isinstance(given.get(name), Mapping)]
-        # What may be a schema, in a place where it would not be enforced.
+        # A schema under an unknown key must be refused, or it would silently go unenforced.
         unknown = given.get("schema") is not None or (
             given.get("type") != "text" and any(isinstance(v, Mapping) for v in given.values())
         )

@@ -1,6 +1,7 @@
-"""The one sampler. It adds Gumbel noise to the scores and takes the largest, which is a draw from
-their softmax. The noise is keyed by seed, position and token, so a seed gives the same text however
-the logits were come by."""
+"""Samples tokens by the Gumbel-max trick: add Gumbel noise to the scores and take the largest.
+
+The noise is keyed by seed, position and token, so a seed gives the same text with any drafter.
+"""
 
 import math
 from dataclasses import dataclass
@@ -18,10 +19,10 @@ Doubles = NDArray[np.float64]
 
 _GREEDY_BELOW = 1e-6
 
-# A drafter's logits are off by about this much, which turns their gaps into probs of being right.
+# The typical error of a drafter's logits. It turns their gaps into acceptance probabilities.
 _DRAFT_ERROR = 0.85
 _DRAFT_CANDIDATES = 64
-_OUTSIDE_NUCLEUS = 2.0  # the target's nucleus is not quite the drafter's, so this is no hard cut
+_OUTSIDE_NUCLEUS = 2.0  # a penalty and not a cut, since the target's nucleus may differ
 
 
 @dataclass(frozen=True)
@@ -50,14 +51,14 @@ class Sampler:
         return int(ids[np.argmax(scores + _native.gumbel(self._seed, position, ids))])
 
     def distribution(self, logits: Floats) -> Distribution:
-        """What `pick` draws from."""
+        """Returns the distribution that `pick` samples from."""
         if self.greedy:
             return Distribution(np.array([_best(logits)], np.int32), np.ones(1))
         ids, scores = self._candidates(logits)
         return Distribution(ids, _softmax(scores))
 
     def draw(self, distribution: Distribution, position: int, stream: int) -> int:
-        """Each stream's noise is independent of the others', and of `pick`'s."""
+        """Samples with the noise of `stream`, which is independent of all other noise."""
         seed = (self._seed + stream * 0xD1B54A32D192ED03) % 2**64
         with np.errstate(divide="ignore"):
             scores = np.log(distribution.probabilities)
@@ -65,8 +66,7 @@ class Sampler:
         return int(distribution.ids[np.argmax(scores + noise)])
 
     def draft_tokens(self, logits: Floats, position: int, count: int) -> list[tuple[int, float]]:
-        """The tokens that `pick` will probably return, judging by a drafter's logits, with a rough
-        chance for each. It helps a great deal that the noise is known in advance."""
+        """Returns draft tokens from a drafter's logits, with rough acceptance probabilities."""
         options = self._options
         considered = 8 if self.greedy else min(options.top_k or math.inf, _DRAFT_CANDIDATES)
         ids, values = _native.top_k(logits, int(considered))
@@ -75,6 +75,7 @@ class Sampler:
         scores = (values - values[0]).astype(np.float64)
         if not self.greedy:
             scores[self._nucleus(_softmax(scores / options.temperature)) :] -= _OUTSIDE_NUCLEUS
+            # The target will get this same noise, which raises acceptance a great deal.
             scores += options.temperature * _native.gumbel(self._seed, position, ids)
             order = np.argsort(-scores)
             ids, scores = ids[order], scores[order]
@@ -83,7 +84,7 @@ class Sampler:
         return [(token, prob) for token, prob in best if prob > 0]
 
     def _candidates(self, logits: Floats) -> tuple[Ids, Doubles]:
-        """The tokens that survive top-k, top-p and min-p, and their logits over the temperature."""
+        """Returns the tokens that pass top-k, top-p and min-p, and their scaled logits."""
         options = self._options
         peak = logits[_best(logits)]
         total = None
@@ -106,7 +107,7 @@ class Sampler:
         return ids[:count], scores[:count]
 
     def _nucleus(self, falling: Doubles) -> int:
-        """How many of these probabilities pass top-p (the one that crosses it does) and min-p."""
+        """Returns how many probabilities pass min-p and top-p, counting the one that crosses it."""
         options, count = self._options, len(falling)
         if options.top_p < 1:
             count = int(np.searchsorted(np.cumsum(falling), options.top_p)) + 1
@@ -132,7 +133,7 @@ def _kth_largest(logits: Floats, k: int) -> float:
 
 
 def _at_least(logits: Floats, floor: float) -> Ids:
-    """In falling order of logit, the lowest id first among equals."""
+    """Returns the ids whose logit is at least `floor`, highest first. Ties go to the lowest id."""
     ids = np.flatnonzero(logits >= max(floor, -3e38)).astype(np.int32)
     # One sort of 64-bit keys is several times faster than a stable sort by logit.
     bits = (logits[ids] + 0).view(np.int32).astype(np.int64)

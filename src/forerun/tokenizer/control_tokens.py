@@ -1,7 +1,7 @@
-"""Keeps what a message says from becoming the tokens that mark a conversation's turns.
+"""Stops the text of a message from being encoded as the control tokens that mark turns.
 
-The text of such a token is swapped for a placeholder before the template runs, so whatever control
-tokens the rendered text holds are the template's own.
+A control token's text is swapped for a placeholder before the chat template runs, so every control
+token in the rendered text is the template's own.
 """
 
 import json
@@ -26,7 +26,7 @@ class ControlTokens:
         self._aliases = {text: f"{real}{i:07}" for i, text in enumerate(self._texts)}
 
     def quoted(self, value: Any) -> Any:
-        """A copy in which no string holds a control token."""
+        """Returns a copy in which each control token's text is replaced by a placeholder."""
         if isinstance(value, str):
             return self._pattern.sub(lambda found: self._placeholders[found[0]], value)
         if isinstance(value, Mapping):
@@ -37,11 +37,11 @@ class ControlTokens:
         return bool(self._placeholder.search(text))
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
-        """Placeholders are spelled out as ordinary text. All is encoded in one piece, since some
-        tokenizers treat the start of a text differently."""
+        """Encodes rendered text, turning its placeholders back into ordinary text."""
         text = self._pattern.sub(lambda found: self._aliases[found[0]], text)
         text = self._placeholder.sub(lambda found: self._texts[int(found[1])], text)
         renamed, real_ids = self._renamed
+        # One call encodes it all, since some tokenizers treat the start of a text differently.
         (encoding,) = renamed.encode_batch([text], add_special_tokens=add_special_tokens)
         ids: list[int] = []
         for token, piece, added in zip(
@@ -55,7 +55,7 @@ class ControlTokens:
 
     @cached_property
     def _renamed(self) -> tuple[tokenizers.Tokenizer, dict[int, int]]:
-        """A tokenizer that knows the control tokens by their aliases only, and its ids' meaning."""
+        """Returns a tokenizer with aliases for control tokens, and a map from its ids to ours."""
         described = json.loads(self._backend.to_str())
         for token in described["added_tokens"]:
             token["content"] = self._aliases.get(token["content"], token["content"])

@@ -1,4 +1,4 @@
-"""Puts a conversation in a form of which the chat template leaves nothing out."""
+"""Validates a conversation, and rewrites the messages that the chat template would drop."""
 
 import json
 import re
@@ -15,11 +15,11 @@ CALL_OPENING, CALL_CLOSING = "<tool_call>", "</tool_call>"
 Messages = list[dict[str, Any]]
 
 _INSTRUCTING = ("system", "developer")
-_MARK = "73190528{:05}"  # digits pass through any filter
+_MARK = "73190528{:05}"  # digits pass unchanged through a template's filters
 
 
 def checked_messages(messages: Sequence[Any]) -> Messages:
-    """Takes them as OpenAI's client gives them back, too."""
+    """Validates messages, which may be objects of OpenAI's client, and returns them as dicts."""
     plain = [m.model_dump() if hasattr(m, "model_dump") else m for m in messages]
     return [_checked(message, number) for number, message in enumerate(plain, 1)]
 
@@ -48,12 +48,14 @@ def _call(given: Any, number: int) -> dict[str, Any]:
         # Templates write the arguments as JSON themselves. A call that was cut short stays text.
         with suppress(ForerunError):
             arguments = parse_json(arguments or "{}", "arguments")
-    known = {key: call[key] for key in ("id", "type") if key in call}  # in one order, for templates
+    known = {
+        key: call[key] for key in ("id", "type") if key in call
+    }  # a fixed order, for templates
     return {**known, **call, "function": {"name": function["name"], "arguments": arguments}}
 
 
 def instructed(messages: Messages, instructions: Sequence[str]) -> Messages:
-    """With these at the end of the system message."""
+    """Returns the messages with `instructions` appended to the system message."""
     if not instructions:
         return messages
     own = messages[:1] if messages[0]["role"] in _INSTRUCTING else []
@@ -62,7 +64,7 @@ def instructed(messages: Messages, instructions: Sequence[str]) -> Messages:
 
 
 def tools_in_words(messages: Messages, calls: bool = True, results: bool = True) -> Messages:
-    """For a template that has no way of its own to show tool calls, or their results."""
+    """Rewrites tool calls and results as plain text, for a template that cannot show them."""
     plain: Messages = []
     for previous, message in zip([{}, *messages], messages, strict=False):
         if message["role"] == "tool" and results:
@@ -86,8 +88,10 @@ def tools_in_words(messages: Messages, calls: bool = True, results: bool = True)
 
 
 def fitted(messages: Messages, render: Callable[[Messages], str], instructed: bool) -> Messages:
-    """Rewords what the template would silently drop. If it refuses a system message, that error
-    stands, unless the message is `instructed` by us."""
+    """Returns the messages, with those rewritten that the template would silently drop.
+
+    A template's refusal of a system message stands, unless we added the message (`instructed`).
+    """
     lost = _lost(messages, render)
     if any("tool_calls" in m or m["role"] == "tool" for m in messages) and lost != set():
         calls, results = (lost is None or kind in lost for kind in ("tool_calls", "tool"))
@@ -107,15 +111,14 @@ def fitted(messages: Messages, render: Callable[[Messages], str], instructed: bo
 
 
 def _lost(messages: Messages, render: Callable[[Messages], str]) -> set[str] | None:
-    """The roles that the template drops, and "tool_calls" if it drops those, or None if it raises.
-    It is shown the same conversation, with a mark in place of each text."""
+    """Returns the roles (and "tool_calls") that the template drops, or None if it raises."""
     kinds: list[str] = []
 
     def mark(kind: str) -> str:
         kinds.append(kind)
         return _MARK.format(len(kinds) - 1)
 
-    marked = []
+    marked = []  # the same conversation, with a unique mark in place of each text
     for message in messages:
         role = message["role"]
         marked.append({**message, "content": "-" if role in ("user", "assistant") else mark(role)})
@@ -140,7 +143,7 @@ def _one_system_message(messages: Messages) -> Messages:
 
 
 def _without_system_message(messages: Messages) -> Messages:
-    """Its text opens the first user turn."""
+    """Moves the text of the system message to the start of the first user turn."""
     system, *others = messages
     own = others[:1] if others and others[0]["role"] == "user" else []
     text = "\n\n".join(message["content"] for message in (system, *own))

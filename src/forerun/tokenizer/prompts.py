@@ -1,4 +1,4 @@
-"""Turns what the caller gives into token ids."""
+"""Turns a prompt (text, messages or ids) into validated token ids."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -19,7 +19,7 @@ from forerun.tokenizer.tokenizer import Tokenizer
 
 Prompt = str | Sequence[Message] | Sequence[int]
 
-# Real text has about four. Refusing before tokenising keeps a huge prompt from taking minutes.
+# Real text has about four. A huge prompt is refused first, since tokenising it could take minutes.
 MAX_CHARACTERS_PER_TOKEN = 100
 
 
@@ -30,7 +30,7 @@ class PromptTooLongError(ForerunError):
 @dataclass(frozen=True)
 class Encoded:
     ids: list[int]
-    continues: bool = True  # the reply carries the prompt's text on, rather than answering it
+    continues: bool = True  # the reply continues the prompt's text, and is not a chat turn
     stops: tuple[str, ...] = ()
 
 
@@ -39,7 +39,7 @@ class PromptEncoder:
     tokenizer: Tokenizer | None
     vocab_size: int
     context_length: int
-    now: datetime | None = None  # for a chat template that writes the date; by default, the clock's
+    now: datetime | None = None  # the date that a chat template writes; None means the present
 
     def encode(
         self,
@@ -48,7 +48,7 @@ class PromptEncoder:
         variables: Mapping[str, Any],
         instructions: Sequence[str] = (),
     ) -> Encoded:
-        """`instructions` are added to a conversation's system message. Raw text stays as it is."""
+        """Encodes a prompt. `instructions` go into a chat's system message, never into raw text."""
         given: Any = prompt.tolist() if isinstance(prompt, np.ndarray) else prompt
         if isinstance(given, bytes) or not isinstance(given, Sequence):
             raise ForerunError("a prompt is a string, a list of messages or a list of token ids")

@@ -1,7 +1,7 @@
 """Jinja's sandbox, with limits on time and size.
 
-The sandbox keeps a template from the machine, but not from looping for ever or from building a huge
-value. One operation cannot be interrupted, so the size of its result is estimated before it runs.
+Jinja's own sandbox lets a template loop for ever or build a huge value. A single operation cannot
+be interrupted, so the size of its result is estimated before it runs.
 """
 
 import functools
@@ -18,17 +18,17 @@ from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.visitor import NodeTransformer
 
-MAX_SECONDS = 5  # of the processor, so a busy machine does not count
+MAX_SECONDS = 5  # of CPU time, so that a busy machine does not cause a refusal
 MAX_CHARACTERS = 2**27
-# Below that, a value may have this many characters, and this many more for each one of the input.
+# Within that limit, a value may have _FREE_CHARACTERS plus _GROWTH for each character of the input.
 _FREE_CHARACTERS, _GROWTH = 2**22, 16
 _MAX_NUMBER_BITS = 2**14
-_ITEM = 8  # what a place in a list weighs, in characters
+_ITEM = 8  # the size counted for each item of a list, in characters
 
-# Filters that only pick from their input, so they need not weigh all of it.
+# Filters that only pick from their input, so its size need not be measured.
 _PICKING = {"length", "count", "first", "last", "default", "d", "items", "map", "list"}
 _PICKING |= {"select", "reject", "selectattr", "rejectattr", "reverse"}
-# Filters and methods that write a number as that much padding, once or for each part of a text.
+# Filters and methods whose numeric argument adds padding: once, or to each part of a text.
 _PADDING = {"center", "ljust", "rjust", "zfill", "batch", "slice", "round", "to_bytes"}
 _INSERTING = {"indent", "expandtabs", "wordwrap", "translate", "urlize"}
 
@@ -37,7 +37,7 @@ _limits: ContextVar[tuple[float, int]] = ContextVar("the deadline, and the large
 
 @contextmanager
 def limited(inputs: Any) -> Iterator[None]:
-    """Templates are rendered inside this."""
+    """Sets the limits on time and size for the templates that are rendered in this context."""
     size = min(MAX_CHARACTERS, _FREE_CHARACTERS + _GROWTH * _size(inputs))
     token = _limits.set((time.thread_time() + MAX_SECONDS, size))
     try:
@@ -55,7 +55,7 @@ def _require(size: float = 0) -> None:
 
 
 def _size(value: Any, known: dict[int, int] | None = None) -> int:
-    """About how long it would be as text. A part that it holds twice counts twice."""
+    """Estimates the value's length as text. A part that appears twice counts twice."""
     if isinstance(value, str | bytes):
         return len(value)
     if not isinstance(value, Mapping | list | tuple):
@@ -68,7 +68,7 @@ def _size(value: Any, known: dict[int, int] | None = None) -> int:
 
 
 def _estimate(name: str, subject: Any, arguments: list[Any]) -> int:
-    """The most that a filter, a method or `%` can make of its subject."""
+    """Returns an upper bound on the size of the result of a filter, a method or `%`."""
     if name in _PICKING:
         return _ITEM * len(subject) if name == "list" and isinstance(subject, str) else 0
     size, given = _size(subject), _size(arguments)
@@ -96,7 +96,7 @@ def _estimate(name: str, subject: Any, arguments: list[Any]) -> int:
 
 
 def _listed(values: Iterable[Any]) -> list[Any]:
-    """A generator cannot be size_checked without being used up."""
+    """Turns generators into lists, since measuring a generator would use it up."""
     return [list(value) if isinstance(value, Iterator | range) else value for value in values]
 
 
@@ -114,7 +114,7 @@ def _limited_filter(name: str, function: Callable[..., Any]) -> Callable[..., An
 
 
 class _Guards(NodeTransformer):
-    """Sends through `Sandbox.call` what Jinja would compile to plain Python."""
+    """Applies the limits to loops, `~` and literals, which Jinja compiles to plain Python."""
 
     def visit_For(self, loop: nodes.For) -> nodes.Node:
         self.generic_visit(loop)
@@ -175,7 +175,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
         return super().call_binop(context, operator, left, right)
 
     def concat(self, pieces: Iterable[str]) -> str:
-        """Jinja joins a template's, a macro's and a block's output with this."""
+        """Joins the output of a template, a macro or a block, within the size limit."""
         parts, size = [], 0
         for piece in pieces:
             parts.append(piece)

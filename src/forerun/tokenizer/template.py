@@ -1,4 +1,4 @@
-"""Chat templates, rendered in a sandbox with the helpers that transformers gives them."""
+"""Renders chat templates in a sandbox, with the helpers that transformers gives them."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -15,7 +15,7 @@ from forerun.tokenizer.sandbox import Sandbox, limited
 
 Message = Mapping[str, Any]
 
-# Where a model without a template has started to speak for somebody else.
+# Stop strings for a model with no chat template, which would go on to write the next turn.
 NEXT_SPEAKER = ("\nuser:", "\nassistant:", "\nsystem:")
 
 
@@ -46,7 +46,7 @@ def render_plainly(messages: Sequence[Message]) -> str:
 
 
 class _GenerationTag(jinja2.ext.Extension):
-    """`{% generation %}` marks the assistant's text for training, and changes nothing here."""
+    """Ignores the tag `{% generation %}`, which marks the assistant's text for training."""
 
     tags = {"generation"}  # noqa: RUF012
 

@@ -1,4 +1,4 @@
-"""A thinking model writes its thoughts between two markers, before its answer."""
+"""The markers between which a thinking model writes its thoughts, before its answer."""
 
 import enum
 
@@ -6,7 +6,7 @@ OPENING, CLOSING = "<think>", "</think>"
 
 
 class Thoughts(enum.Enum):
-    """What a prompt leaves the reply to do."""
+    """Whether the reply to a prompt can start with thoughts."""
 
     NONE = enum.auto()
     POSSIBLE = enum.auto()  # the reply may open them

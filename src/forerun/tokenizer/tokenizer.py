@@ -1,4 +1,4 @@
-"""Text to ids and back."""
+"""Encodes text as token ids and decodes ids, through the tokenizers library."""
 
 import contextlib
 import os
@@ -30,7 +30,7 @@ _BYTE_OF = {chr(256 + _UNPRINTABLE.index(b) if b in _UNPRINTABLE else b): b for 
 
 class Tokenizer:
     def __init__(self, backend: tokenizers.Tokenizer, settings: dict[str, Any]) -> None:
-        """`settings` has the keys of tokenizer_config.json."""
+        """Wraps `backend`. `settings` has the keys of tokenizer_config.json."""
         backend.no_truncation()
         backend.no_padding()
         self._backend = backend
@@ -42,7 +42,7 @@ class Tokenizer:
 
     @classmethod
     def of(cls, given: Any) -> "Tokenizer":
-        """From a model's id or folder, a transformers tokenizer, or "bytes"."""
+        """Makes a tokenizer from a model's id or folder, a transformers tokenizer, or "bytes"."""
         if given == "bytes":
             return cls(_byte_backend(), {"eos_token": _BYTES_END})
         if hasattr(given, "backend_tokenizer"):
@@ -57,8 +57,7 @@ class Tokenizer:
 
     @classmethod
     def read(cls, *checkpoints: Checkpoint) -> "Tokenizer | None":
-        """What a later checkpoint has replaces an earlier one's, as an adapter's does its
-        base's."""
+        """Reads the checkpoints' tokenizer. A later one (an adapter) overrides an earlier one."""
         owner = next(filter(tokenizer_files.vocabulary_files, reversed(checkpoints)), None)
         if owner is None:
             return None
@@ -67,7 +66,7 @@ class Tokenizer:
         return cls(tokenizer_files.read_backend(owner, own[owner]), settings)
 
     def encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
-        """A text that starts with the BOS token gets no second one."""
+        """Encodes text. A text that starts with the BOS token gets no second one."""
         _require_unicode(text)
         if len(text) > _LONG_TEXT:  # only this form lets other threads run meanwhile
             (encoding,) = self._backend.encode_batch([text], add_special_tokens=add_special_tokens)
@@ -80,7 +79,7 @@ class Tokenizer:
     def render_chat(
         self, messages: Sequence[Message], variables: Mapping[str, Any], now: datetime | None
     ) -> str:
-        """The text for `encode_chat`, in which only the template has written control tokens."""
+        """Renders messages for `encode_chat`. Only the template can write control tokens."""
         quoted = self._controls.quoted
         if self.template is None:
             return render_plainly(quoted(messages))
@@ -95,7 +94,7 @@ class Tokenizer:
         return self._controls.encode(text, add_special_tokens)
 
     def encode_after(self, before: list[int], text: str) -> list[int]:
-        """Ids that carry on from `before`. Some tokenizers would put a space before a bare text."""
+        """Encodes text that follows `before`, without the space that some tokenizers put first."""
         for lead in (self.decode(self.tail(before)), "\n"):
             start, both = self.encode(lead), self.encode(lead + text)
             if both[: len(start)] == start:
@@ -106,23 +105,22 @@ class Tokenizer:
         return str(self._backend.decode(list(ids), skip_special_tokens=skip_special_tokens))
 
     def tail(self, ids: list[int]) -> list[int]:
-        """The last few ids that have text, from the start of a character. What follows them decodes
-        as it would after all of them."""
+        """Returns the last few visible ids, from a character's start, as context for decoding."""
         shown = (token for token in reversed(ids) if token not in self.hidden)
         tail = list(islice(shown, 2 * _LONGEST_CHARACTER))[::-1]
         return tail[self.character_start(tail, max(0, len(tail) - _LONGEST_CHARACTER)) :]
 
     def character_start(self, ids: list[int], index: int) -> int:
-        """The index of the token that begins the character in which this one starts."""
+        """Returns the index of the token that begins the character in which `ids[index]` starts."""
         for start in range(index, max(0, index - _LONGEST_CHARACTER), -1):
             if self.token_bytes(ids[start])[:1] not in _CONTINUATIONS:
                 return start
         return max(0, index - _LONGEST_CHARACTER)
 
     def token_bytes(self, token: int, before: list[int] | None = None) -> bytes:
-        """What the token stands for, which can be part of a character. Some decoders drop a text's
-        leading space, so that depends on the tokens `before` it: by default, a letter."""
+        """Returns the token's bytes, which can be part of a character."""
         piece = self._backend.id_to_token(token) or ""
+        # Some decoders drop a text's leading space, so decode it after `before` or a letter.
         if before is None or "\ufffd" in (lead := self.decode(before)):
             before, lead = self._letter, self.decode(self._letter)
         text = self.decode([*before, token], skip_special_tokens=False)
@@ -135,7 +133,7 @@ class Tokenizer:
 
     @cached_property
     def hidden(self) -> dict[int, str]:
-        """The special tokens, which a reply's text leaves out, by id."""
+        """Returns the special tokens by id. A reply's text leaves them out."""
         added = self._backend.get_added_tokens_decoder()
         return {index: token.content for index, token in added.items() if token.special}
 
@@ -145,7 +143,7 @@ class Tokenizer:
 
     @cached_property
     def _controls(self) -> ControlTokens:
-        """The special tokens, and other added ones with which the template marks turns."""
+        """Returns the special tokens, and the other added tokens that mark a template's turns."""
         added = {token.content for token in self._backend.get_added_tokens_decoder().values()}
         marks = " ".join(self._special.values())
         if template := self.template:
@@ -160,7 +158,7 @@ class Tokenizer:
         return self._backend.token_to_id(piece)
 
     def marker_id(self, marker: str) -> int | None:
-        """If the marker is one token, and shows in the text."""
+        """Returns the marker's id if it is a single token that shows in the text, or else None."""
         token = self.token_id(marker)
         return token if token is not None and self.decode([token]) == marker else None
 
@@ -168,7 +166,7 @@ class Tokenizer:
         return str(self._backend.to_str())
 
     def vocabulary(self) -> dict[str, int]:
-        """Without the added tokens, in which the members of a family often differ."""
+        """Returns the vocabulary without added tokens, which often differ within a model family."""
         return dict(self._backend.get_vocab(with_added_tokens=False))
 
 
@@ -180,7 +178,7 @@ def _require_unicode(text: str) -> None:
 
 
 def _byte_backend() -> tokenizers.Tokenizer:
-    """Ids 0 to 255 are the bytes of UTF-8, and 256 is the end."""
+    """Returns a tokenizer whose ids 0 to 255 are the bytes of UTF-8, and 256 is the end token."""
     vocabulary = {f"<0x{byte:02X}>": byte for byte in range(256)}
     backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [], byte_fallback=True))
     backend.decoder = tokenizers.decoders.ByteFallback()

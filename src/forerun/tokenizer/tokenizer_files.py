@@ -21,14 +21,14 @@ _OLDER = ("merges.txt", "added_tokens.json", _SPECIAL_TOKENS)
 
 
 def vocabulary_files(checkpoint: Checkpoint) -> list[Path]:
-    """The main one first. Empty if it has no tokenizer."""
+    """Returns the tokenizer's files, the main one first, or [] if there is no tokenizer."""
     main = next(filter(None, map(checkpoint.file, _VOCABULARIES)), None)
     older = map(checkpoint.file, _OLDER) if main and main.name != _VOCABULARIES[0] else ()
     return list(filter(None, [main, *older]))
 
 
 def read_settings(checkpoint: Checkpoint) -> dict[str, Any]:
-    """The keys of tokenizer_config.json, with what the files beside it add."""
+    """Reads tokenizer_config.json, and adds the special tokens and template from other files."""
     path = checkpoint.file("tokenizer_config.json")
     settings = read_json_object(path) if path else {}
     if not settings.get("eos_token") and (path := checkpoint.file(_SPECIAL_TOKENS)):
@@ -39,7 +39,7 @@ def read_settings(checkpoint: Checkpoint) -> dict[str, Any]:
 
 
 def special_tokens(settings: dict[str, Any]) -> dict[str, str]:
-    """By names such as `eos_token`."""
+    """Returns the text of each special token, under names such as `eos_token`."""
     texts = {key: _text(value) for key, value in settings.items() if key.endswith("_token")}
     return {key: text for key, text in texts.items() if isinstance(text, str)}
 
@@ -63,8 +63,8 @@ def read_backend(checkpoint: Checkpoint, settings: dict[str, Any]) -> tokenizers
 
 
 def _is_rebuilt(backend: tokenizers.Tokenizer, settings: dict[str, Any]) -> bool:
-    """transformers redoes how SentencePiece's Llama tokenizers treat spaces, and adds the tokens
-    that only the config names."""
+    """Returns whether transformers would change the tokenizer that tokenizer.json describes."""
+    # It changes how Llama's tokenizers treat spaces, and adds tokens that only the config names.
     if "LlamaTokenizer" in str(settings.get("tokenizer_class")):
         return True
     listed = settings.get("added_tokens_decoder")

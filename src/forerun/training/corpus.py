@@ -1,4 +1,4 @@
-"""Recorded replies on disk, and batches of them. The files are mapped, not read into memory."""
+"""Stores the target's replies on disk, and batches them. The files are memory-mapped."""
 
 import random
 from collections.abc import Iterator
@@ -26,11 +26,11 @@ class Text:
 
 @dataclass(frozen=True)
 class Batch:
-    """Padded to [text, position]."""
+    """Several texts, padded to the shape [text, position]."""
 
     tokens: torch.Tensor
     states: torch.Tensor
-    replying: torch.Tensor  # where the state is one that gave a token of the reply
+    replying: torch.Tensor  # true where the hidden state predicted a token of the reply
 
 
 def write_shard(path: Path, examples: list[Example], seconds: float) -> None:
@@ -45,11 +45,11 @@ def write_shard(path: Path, examples: list[Example], seconds: float) -> None:
 
 class Corpus:
     def __init__(self, shards: list[Path]) -> None:
-        self.seconds = 0.0  # that writing it took
+        self.seconds = 0.0  # spent on generating the replies
         texts = [text for shard in shards for text in self._read(shard)]
         self.count = len(texts)
         self.reply_tokens = sum(len(text.tokens) - text.prompt_length for text in texts)
-        # Split by prompt, in a way that more replies do not change.
+        # The split is by prompt, and stays the same when more replies are added.
         texts = [text for text in texts if len(text.tokens) > text.prompt_length + 1]
         prompts = list(dict.fromkeys(map(_prompt, texts)))
         held = set(prompts[1::_HELD_OUT_SHARE][:_MOST_HELD_OUT])
@@ -68,7 +68,7 @@ class Corpus:
 
 
 def batches(texts: list[Text], rows: int, seed: int) -> list[list[Text]]:
-    """One epoch. Texts of like length go together, since padding is wasted work."""
+    """Returns one epoch's batches. Texts of like length go together, to save padding."""
     shuffler = random.Random(seed)
     groups: list[list[Text]] = [[]]
     for text in sorted(texts, key=lambda text: len(text.tokens) * shuffler.uniform(0.9, 1.1)):

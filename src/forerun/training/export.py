@@ -23,7 +23,7 @@ def write_head(out: Path, head: TrainableHead, target: TargetShape, name: str) -
 
 
 def write_card(folder: Folder, kind: str, name: str, on_hub: bool, facts: list[str]) -> None:
-    """A card that its owner has edited is kept, and the new one goes beside the run's state."""
+    """Writes the model card. If the user has edited it, the new one goes in the run's folder."""
     base = f"base_model: {name}\n" if on_hub else ""
     listed = "\n".join(f"- {fact}" for fact in facts)
     text = f"""---
@@ -32,7 +32,7 @@ def write_card(folder: Folder, kind: str, name: str, on_hub: bool, facts: list[s
 
 # {_TITLES[kind]} head for {name}
 
-It guesses that model's next tokens, to speed up decoding, and writes no text by itself. It holds
+It drafts that model's next tokens, to speed up decoding, and writes no text by itself. It holds
 products of the model's own matrices, so that model's licence applies.
 
     forerun chat --model {name} --draft THIS_FOLDER
@@ -49,6 +49,7 @@ Trained with `forerun train {kind}`:
 
 
 def _wording(card: bytes) -> bytes:
-    """Without its figures, and without the last line that format 1 gave it."""
+    """Returns the card without its figures, and with format 1's wording brought up to date."""
     card = card.removesuffix(b"\nThe folder `training` is needed only to train further.\n")
+    card = card.replace(b"It guesses that", b"It drafts that")
     return re.sub(rb"(?m)^- .*", lambda fact: re.sub(rb"\d+", b"0", fact[0]), card)

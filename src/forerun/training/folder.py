@@ -1,5 +1,7 @@
-"""The head's folder, and beside it what a run needs to go on after an interruption. That holds the
-prompts, so it stays out of the folder that gets published."""
+"""Manages the head's folder, and the state from which an interrupted run resumes.
+
+The state holds the prompts, so it lives beside the folder that gets published, and not inside it.
+"""
 
 import fcntl
 import json
@@ -23,15 +25,17 @@ class Folder:
         self.out = out
         self.work = Path(f"{out.resolve()}.training")
         self.checkpoint = self.work / "checkpoint.pt"
-        self._format_1 = out / "training"  # kept its state here, and no fingerprint of the weights
+        self._format_1 = out / "training"  # where format 1 put the state, with no weights hash
 
     @contextmanager
     def claimed(
         self, run: dict[str, Any], head_config: dict[str, Any], from_target: Callable[[Path], bool]
     ) -> Iterator[None]:
-        """`run` says what is being trained. A folder is only ever reused for the same, and a
-        refusal changes nothing. `from_target` says whether a file of replies has the target's
-        states."""
+        """Locks the folders for the run that `run` describes, or refuses and changes nothing.
+
+        A folder is reused only for the same run. `from_target` says whether a file of replies has
+        this target's hidden states.
+        """
         work = self._format_1 if (self._format_1 / _RUN).is_file() else self.work
         if (work / _RUN).is_file():
             self._require_same(read_json_object(work / _RUN), run, work, from_target)
@@ -85,7 +89,7 @@ class Folder:
             )
 
     def _move_out(self, old: Path) -> None:
-        """The run's record goes last, so an interrupted move is taken up again."""
+        """Moves a format 1 run out of the head's folder. run.json goes last, so it can resume."""
         if (self.work / _RUN).exists():
             raise ForerunError(f"both {old} and {self.work} hold a run: move one of them away")
         self.work.mkdir(exist_ok=True)
@@ -101,7 +105,7 @@ class Folder:
         return self.work / f"replies-{len(self.shards()):05}.safetensors"
 
     def has_room(self) -> bool:
-        """Within the budget, and leaving at least as much free as the replies take."""
+        """Returns whether the replies take less than both the budget and the free disk space."""
         used = sum(path.stat().st_size for path in self.shards())
         return used < min(DISK_BUDGET, shutil.disk_usage(self.work).free)
 
@@ -123,7 +127,7 @@ def _locked(folder: Path | None) -> Iterator[None]:
 
 
 def write_whole(path: Path, write: Callable[[Path], object]) -> None:
-    """After a crash, the file is the old one or the new one."""
+    """Writes a file atomically, so that a crash leaves either the old file or the new one."""
     partial = path.with_name(path.name + ".part")
     try:
         write(partial)

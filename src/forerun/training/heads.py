@@ -1,8 +1,8 @@
-"""What is trained for each kind of head, and how it becomes the published tensors.
+"""Defines the trained parameters of each kind of head, and derives its published tensors.
 
-A few minutes give far too little data to learn a matrix with a row per token. So those are the
-target's own, times a small trained matrix, and the product is what gets published. Inputs are
-scaled per channel in the same way, since a few of the target's channels dwarf the rest.
+A few minutes give far too little data to learn a matrix with a row per token. So such a matrix is
+the target's own times a small trained matrix, and the result is published. Inputs are scaled per
+channel in the same way, since a few of the target's channels dwarf the rest.
 """
 
 import math
@@ -15,22 +15,22 @@ from forerun.models.head_graphs import TARGET_EMBEDDING, TargetShape, mlp_embedd
 
 Tensor = torch.Tensor
 
-DEPTH = 3  # that is trained
+DEPTH = 3  # how many tokens ahead a head is trained to draft
 _DRAFT_VOCABULARY = 16384
 
 
 class TrainableHead(torch.nn.Module, ABC):
     scales: Tensor
-    ids: Tensor  # the tokens that it can guess, in order
+    ids: Tensor  # the tokens that it can draft, in order
 
     weight_file = "model.safetensors"
     prefix = ""
-    writing_share = 0.6  # of the time; the rest is for training
+    writing_share = 0.6  # the share of the time for generating replies; the rest is for training
 
     def __init__(
         self, target: TargetShape, tables: tuple[Tensor, Tensor], scales: Tensor, counts: Tensor
     ) -> None:
-        """`scales` has each recorded channel's usual size, and `counts` each token's frequency."""
+        """Makes the head from each channel's usual size (`scales`) and each token's frequency."""
         super().__init__()
         self.embedding, self.output = tables
         self.register_buffer("scales", scales)
@@ -45,11 +45,11 @@ class TrainableHead(torch.nn.Module, ABC):
 
     @abstractmethod
     def begin(self, target: TargetShape, counts: Tensor) -> None:
-        """Sets the first weights."""
+        """Initialises the trained parameters."""
 
     @abstractmethod
     def tensors(self, read: Tensor, scored: Tensor) -> dict[str, Tensor]:
-        """With embeddings for the ids in `read`, and outputs for those in `scored`."""
+        """Returns the head's tensors, with embeddings for `read` and output rows for `scored`."""
 
     def published(self) -> dict[str, Tensor]:
         tensors = self.tensors(torch.arange(len(self.embedding), device=self.ids.device), self.ids)
@@ -62,7 +62,7 @@ class TrainableHead(torch.nn.Module, ABC):
 
     @property
     def gain(self) -> Tensor:
-        """The size of the state that the target's output matrix expects."""
+        """Returns the typical size of the hidden state that the target's output matrix expects."""
         return self.final_scales.median()
 
 

@@ -1,4 +1,4 @@
-"""Muon (Jordan et al., 2024), which learns far more from little data than Adam.
+"""The Muon optimiser (Jordan et al., 2024), which learns far more from little data than Adam.
 
 torch has one, but only in bf16, which is very slow on a processor without that type.
 """
@@ -28,12 +28,12 @@ class Muon(torch.optim.Optimizer):
             average.lerp_(matrix.grad, 1 - _MOMENTUM)
             direction = _orthogonalised(matrix.grad.lerp(average, _MOMENTUM).to(self._dtype))
             matrix.mul_(1 - group["lr"] * _WEIGHT_DECAY)
-            # As long a step as Adam's, so that the two share a learning rate.
+            # The step is scaled to the size of Adam's, so that the two share a learning rate.
             matrix.add_(direction, alpha=-group["lr"] * 0.2 * max(matrix.shape) ** 0.5)
 
 
 def _orthogonalised(matrix: torch.Tensor) -> torch.Tensor:
-    """Newton-Schulz iterations take every singular value to about 1."""
+    """Brings every singular value to about 1, by Newton-Schulz iterations."""
     if matrix.shape[0] > matrix.shape[1]:
         return _orthogonalised(matrix.T).T
     a, b, c = _POLYNOMIAL

@@ -1,4 +1,4 @@
-"""One training run: write replies, train, export, measure. It resumes wherever it was stopped."""
+"""Runs training: generates replies, trains, exports and measures. It resumes where it stopped."""
 
 import hashlib
 import itertools
@@ -54,7 +54,7 @@ def train(
     seed: int = 0,
     report: Callable[[str], None] = lambda line: None,
 ) -> Result:
-    """`minutes` is the total over all attempts, and `loading` has load_target's arguments."""
+    """Trains a head. `minutes` counts all attempts, and `loading` has load_target's arguments."""
     cases = read_cases(data, MAX_PROMPTS) if data else None
     prompts = [case.prompt for case in cases] if cases else None
     bare = repr([case.bare for case in cases or ()])
@@ -95,7 +95,7 @@ class _Run:
         ).hidden_state_layers
 
     def has_the_targets_states(self, shard: Path) -> bool:
-        """Computes a stored text's states again."""
+        """Returns whether this target reproduces the hidden states stored for one of the texts."""
         corpus, model = Corpus([shard]), self._target.model
         for text in [*corpus.training, *corpus.held_out][:1]:
             tokens, sequence = text.tokens[:-1].tolist(), model.new_sequence()

@@ -1,5 +1,4 @@
-"""Distils the target into a head: at each depth, the head learns the target's whole
-distribution."""
+"""Distils the target into a head, which learns the target's whole distribution at each depth."""
 
 import copy
 from collections.abc import Iterator
@@ -56,7 +55,7 @@ class Trainer:
         self.steps_per_epoch = len(batches(corpus.training, BATCH_ROWS, seed))
 
     def step(self, progress: float) -> float:
-        """`progress` runs from 0 to 1, and sets the learning rate. Returns the loss."""
+        """Takes one step and returns the loss. `progress`, from 0 to 1, sets the learning rate."""
         epoch, index = divmod(self.steps, self.steps_per_epoch)
         if self._epoch[0] != epoch:
             self._epoch = epoch, batches(self._corpus.training, BATCH_ROWS, self._seed + epoch)
@@ -83,8 +82,10 @@ class Trainer:
         return loss.item()
 
     def held_out_acceptance(self) -> list[float]:
-        """How often the head's first choice is the target's, at each depth, given the true tokens
-        before it. The best weights so far are remembered."""
+        """Returns, by depth, how often the head's top token is the target's on held-out texts.
+
+        The head is given the true earlier tokens. This also records the best weights so far.
+        """
         hits, counts = [0] * DEPTH, [0] * DEPTH
         ids = self.head.ids
         with torch.no_grad(), self._autocast:
@@ -118,8 +119,10 @@ class Trainer:
         return functional.linear(final.float(), self.head.output[scored])
 
     def _unroll(self, batch: Batch, scored: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-        """Each depth's logits, and the teacher's rows that they should match. As in decoding, a
-        depth is fed the head's own state from the one before."""
+        """Yields each depth's logits, and the rows of the target's that they should match.
+
+        As in decoding, each depth is fed the head's own hidden state from the depth before.
+        """
         design, length = self._design, batch.states.shape[1]
         read, tokens = batch.tokens.unique(return_inverse=True)
         weights = self.head.tensors(read, scored)
@@ -144,7 +147,11 @@ class Trainer:
 
 
 class _UnrolledKVCache:
-    """A row sees the first depth's rows up to its own, and of later depths only its own."""
+    """The KV cache of training, which grows by one part for each depth.
+
+    A row sees the first depth's rows up to its own position, and of later depths only that
+    position.
+    """
 
     def __init__(self, length: int, device: str) -> None:
         self._own = torch.eye(length, dtype=torch.bool, device=device)
