@@ -1,7 +1,8 @@
-"""The public surface, a line per name. Whatever a release had in stored/surface.txt stays."""
+"""Pins the documented surface, one name per line of stored/surface.txt."""
 
 import dataclasses
 import inspect
+import typing
 
 import typer.main
 from serving import serving
@@ -9,17 +10,20 @@ from support import ROOT, eager
 
 import forerun
 import forerun.hf
-from forerun.api.llm import service_of
-from forerun.bench.bench import Report, Result
 from forerun.cli import app
-from forerun.engine.events import JuryTrace, Logprob, Pass
+from forerun.engine.request import Request, RequestState
 from forerun.reasoning.branching import Method
 from forerun.reasoning.scoring import Branch, Reasoning
 from forerun.sampling.options import Options
 
+UNDOCUMENTED = {"Reasoning.to_dict()"}
+# The server declares these fields only to refuse them by name.
+REFUSED = {"audio", "best_of", "function_call", "functions", "modalities", "moderation"}
+REFUSED |= {"reasoning_effort", "suffix", "verbosity", "web_search_options"}
+
 
 def signature(name, function):
-    """A line per parameter, so that adding one only adds a line."""
+    """Yields a line per parameter, so that adding a parameter only adds a line."""
     yield f"{name}()"
     parameters = [p for p in inspect.signature(function).parameters.values() if p.name != "self"]
     for place, p in enumerate(parameters):
@@ -31,10 +35,23 @@ def signature(name, function):
         yield f"{name}({where}: {p.name}{default})"
 
 
+def fields(prefix, kind):
+    """Yields the fields by their path, since the names of the inner classes are not public."""
+    for field in dataclasses.fields(kind) if dataclasses.is_dataclass(kind) else ():
+        yield f"{prefix}.{field.name}"
+        yield from inner_fields(f"{prefix}.{field.name}", field.type)
+
+
+def inner_fields(prefix, kind):
+    if getattr(kind, "__name__", None) not in forerun.__all__:
+        yield from fields(prefix, kind)
+        for argument in typing.get_args(kind):
+            yield from inner_fields(prefix, argument)
+
+
 def members(kind):
     yield kind.__name__
-    for field in dataclasses.fields(kind) if dataclasses.is_dataclass(kind) else ():
-        yield f"{kind.__name__}.{field.name}"
+    yield from fields(kind.__name__, kind)
     for name, member in vars(kind).items():
         if not name.startswith("_"):
             full = f"{kind.__name__}.{name}"
@@ -47,16 +64,11 @@ def python(llm):
             value = getattr(module, name)
             full = f"{module.__name__}.{name}"
             yield from members(value) if isinstance(value, type) else signature(full, value)
-    for kind in (Logprob, Pass, JuryTrace, Branch, Report, Result):
-        yield from members(kind)
-    for made in (
-        llm,
-        forerun.Draft(
-            service_of(llm).request_state(service_of(llm).request([1], {}), print), None, 1, 1
-        ),
-        forerun.hf.assisted(),
-    ):
-        yield from (f"{type(made).__name__}.{name}" for name in vars(made) if name[0] != "_")
+    plug_in = forerun.hf.assisted()
+    draft = forerun.Draft(RequestState(Request([1], Options()), print, 2), None, 1, 1)
+    made = {"LLM": llm, "Draft": draft, "forerun.hf.assisted()": plug_in}
+    for prefix, value in made.items():
+        yield from (f"{prefix}.{name}" for name in vars(value) if name[0] != "_")
     yield from (f"request option {field.name}" for field in dataclasses.fields(Options))
     yield from (f"reason option {field.name}" for field in dataclasses.fields(Method))
     reply = llm.generate([1], max_tokens=2, logprobs=1, trace=True)
@@ -74,8 +86,8 @@ def keys(prefix, value):
 
 def commands():
     for name, command in typer.main.get_command(app).commands.items():
-        for parameter in command.params:
-            yield from (f"forerun {name} {o}" for o in parameter.opts + parameter.secondary_opts)
+        flags = (flag for p in command.params for flag in p.opts + p.secondary_opts)
+        yield from (f"forerun {name} {flag}" for flag in flags if flag.startswith("-"))
 
 
 def http(llm):
@@ -89,14 +101,20 @@ def http(llm):
             for name in served.metrics()
             if "forerun" in name and "_created" not in name
         )
-    yield from (f"{m} {path}" for path, methods in described["paths"].items() for m in methods)
-    for body in ("ChatBody", "CompletionBody"):
-        yield from (f"{body} {f}" for f in described["components"]["schemas"][body]["properties"])
+    for path, methods in described["paths"].items():
+        for method, route in methods.items():
+            yield f"{method} {path}"
+            if body := route.get("requestBody"):
+                name = body["content"]["application/json"]["schema"]["$ref"].split("/")[-1]
+                accepted = described["components"]["schemas"][name]["properties"].keys() - REFUSED
+                yield from (f"{method} {path} {field}" for field in accepted)
 
 
 def test_the_public_surface(tiny, tmp_path):
-    surface = {*python(eager(tiny)), *commands(), *http(eager(tiny))}
+    surface = {*python(eager(tiny)), *commands(), *http(eager(tiny))} - UNDOCUMENTED
     (tmp_path / "surface.txt").write_text("".join(f"{line}\n" for line in sorted(surface)))
     stored = set((ROOT / "tests/stored/surface.txt").read_text().splitlines())
     assert not stored - surface, "users' programs rely on these"
-    assert not surface - stored, f"if these are to stay for ever, copy {tmp_path}/surface.txt"
+    assert not surface - stored, (
+        f"if these are documented and are to stay, copy {tmp_path}/surface.txt"
+    )
