@@ -24,13 +24,7 @@ _UNIMPLEMENTED = (
     "arrow_config",
     "use_bdlora",
 )
-_KEEP_THE_BASE = (
-    True,
-    False,
-    "gaussian",
-    "eva",
-    "orthogonal",
-)  # initialisations that leave W as is
+_KEEP_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")  # values of init_lora_weights
 
 
 @dataclass(frozen=True)
