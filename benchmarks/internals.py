@@ -53,12 +53,11 @@ def python_stages(engine: Engine) -> dict[str, tuple[object, str]]:
 
 def cache_prompts(llm: LLM, prompts: list) -> None:
     """Prefills the prompts and keeps them all cached, so that only decoding is left to time."""
-    idle_engine(llm).target.sequences.idle_bytes = math.inf
+    idle_engine(llm).cache.target.idle_bytes = math.inf
     llm.generate_many(prompts, max_tokens=2)
 
 
 def leaked_pages(llm: LLM) -> int:
     """Empties the prefix cache, and counts the KV cache pages that are still held."""
-    target = idle_engine(llm).target
-    target.sequences.clear()
-    return len(target.model.pages.holders)
+    (engine := idle_engine(llm)).cache.clear()
+    return sum(len(pool.holders) for pool in engine.target.model.pools)

@@ -24,6 +24,7 @@ _FUNCTIONS = (
     "decoding.gpt2",
     "decoding.jury",
     "overhead.overhead",
+    "planner.planner",
     "breakdown.breakdown",
     "kernels.kernels",
     "batching.batching",

@@ -57,7 +57,8 @@ def test_the_address_and_undefined_behaviour_sanitizers_find_nothing(tmp_path):
         "LD_PRELOAD": " ".join(libraries),
         "ASAN_OPTIONS": "detect_leaks=0:allocator_may_return_null=1",
     }
-    tests = [ROOT / f"tests/test_{name}.py" for name in ("kernels", "damaged_files", "textfiles")]
+    names = "native/test_kernels", "formats/test_damaged_files", "common/test_textfiles"
+    tests = [ROOT / f"tests/{name}.py" for name in names]
     assert " passed" in output_of(tools / "pytest", "-s", *tests, env=environment, cwd=tmp_path)
 
 

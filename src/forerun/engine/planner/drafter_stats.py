@@ -22,9 +22,9 @@ class DecayingRatio:
 class Timing(DecayingRatio):
     """The mean time of a call. The first call is left out, since it may have compiled kernels."""
 
-    def __init__(self, memory: float, outlier: float) -> None:
-        super().__init__(0.0, 0.0, memory)
-        self._last, self._outlier = 0.0, outlier
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(0.0, 0.0, settings.timing_memory)
+        self._last, self._outlier = 0.0, settings.outlier
 
     def record(self, seconds: float, units: float = 1.0) -> float:
         """Adds a call's time, capped if it is an outlier. Returns the seconds that were counted."""
@@ -39,8 +39,8 @@ class DrafterStats:
 
     def __init__(self, index: int, settings: Settings) -> None:
         self.index = index
-        self.call_s = Timing(settings.call_memory, settings.outlier)
-        self.prefill_s = Timing(settings.prefill_memory, settings.outlier)  # per token of backlog
+        self.call_s = Timing(settings)
+        self.prefill_s = Timing(settings)  # per token of backlog
         self.exploration_budget = 0.0  # seconds for finding out whether it pays again
         self.idle_time = 0.0  # seconds of plain decoding since its last call
 

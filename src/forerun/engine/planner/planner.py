@@ -154,16 +154,14 @@ class Planner:
         full = settings.max_exploration_budget * plain_s
         budget = min(drafter.exploration_budget + settings.exploration_share * plain_s, full)
         drafter.exploration_budget, drafter.idle_time = budget, drafter.idle_time + plain_s
-        allowed = budget if budget == full else settings.cheap_exploration * plain_s
         ready: _ByScope = {}
         for req, draft in drafts.items():
             scope, backlog = self._stats_of(req).scope, self.drafters.backlog(index, req.context)
             if backlog > settings.small_backlog:
                 cost = backlog * drafter.prefill_s.value + drafter.call_s.value
-                rows_are_cheap = scope.usual_min_path_prob.value < settings.max_exploration_prob
                 if self._worth_catching_up(drafter, req, tokens_per_s, len(drafts)):
                     self._catch_up(drafter, req, settings.catch_up_tokens)
-                elif cost <= min(allowed, drafter.exploration_budget) and rows_are_cheap:
+                elif cost <= drafter.exploration_budget:
                     drafter.exploration_budget -= self._catch_up(drafter, req, backlog)
                 backlog = self.drafters.backlog(index, req.context)
             if backlog <= settings.small_backlog and self.drafters.serves(index, req.context):

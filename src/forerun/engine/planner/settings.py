@@ -16,12 +16,8 @@ class Settings:
     exploration_share: float = 0.012
     # Plain passes. The exploration budget grows to this at most, which bounds the longest stall.
     max_exploration_budget: float = 20
-    # Plain passes. A dearer exploration would be felt, so it waits until the budget is full.
-    cheap_exploration: float = 2
     # A multiple of that share. It stops a saved budget from going in one burst.
     exploration_pace: float = 1.5
-    # A probability. While a row needs more than this to pay, no backlog is worth exploring.
-    max_exploration_prob: float = 0.8
 
     # Tokens. A drafter prefills a backlog this small within its first call.
     small_backlog: int = 8
@@ -36,9 +32,8 @@ class Settings:
 
     # A multiple of a drafter's usual time. A slower call counts as this, since it is a hiccup.
     outlier: float = 3
-    # Calls. The time of a call, and of prefilling a token, is averaged over about this many.
-    call_memory: float = 12
-    prefill_memory: float = 6
+    # Calls. A drafter's times are averaged over about this many, since the machine's speed drifts.
+    timing_memory: float = 12
     # The priors are hopeful, so a drafter is tried before it is judged. Memories count updates.
     speedup: Average = (1.3, 3, 16)
     usual_min_path_prob: Average = (0.1, 1, 4)
