@@ -25,8 +25,6 @@ WITHOUT = {
     "min_path_prob": 0,
     "rows_ahead": 1,
     "exploration_share": 0,
-    "max_exploration_budget": 1e9,
-    "exploration_pace": 1e9,
     "small_backlog": 1,
     "catch_up_tokens": 10**9,
     "horizon": 1e9,
@@ -39,7 +37,6 @@ WITHOUT = {
     "efficiency": (1, 1e9, 1e9),
     "profit": (1e9, 1e9, 1e9),
 }
-_PYTHON = 0.002  # the planner's own time for each node that a drafter extends
 _VOCABULARY = 16
 _LOGITS = np.eye(_VOCABULARY, dtype=np.float32)
 
@@ -53,6 +50,7 @@ class Scenario:
     tile: int = 2
     call: float = 0.08
     prefill: float = 0.015  # for each token that the drafter prefills
+    node: float = 0.002  # Python's time for each node that the drafter extends
     prompt: int = 150
     reply: int = 100
     limit: int = 100_000  # the request's max_tokens
@@ -63,7 +61,7 @@ class Scenario:
 SCENARIOS = {
     "cheap rows": Scenario(limit=100),
     "dear rows": Scenario(row=0.15, tile=4),
-    "cheap drafter": Scenario(acceptance=(0.5,), row=0.02, call=0.005, prefill=0.0),
+    "free rows": Scenario(acceptance=(0.5,), row=0.002, call=0.005, prefill=0.0, node=0.01),
     "useless drafter": Scenario(acceptance=(0.02,), prompt=40),
     "slow drafter": Scenario(row=0.3, call=0.7, prefill=0.2),
     "short replies": Scenario(prompt=1500, reply=24, limit=24, requests=20),
@@ -130,7 +128,9 @@ class World(FunctionModel, Drafter):
         rows = sum(
             len(draft.frontier) + max(0, self.backlog(draft.context) - 1) for draft in drafts
         )
-        self._spend(self._scenario.call + (self._scenario.prefill / 2 + _PYTHON) * (rows - 1))
+        self._spend(
+            self._scenario.call + (self._scenario.prefill / 2 + self._scenario.node) * (rows - 1)
+        )
         for draft in drafts:
             tokens = draft.context.tokens
             self._prefilled[draft.context] = len(tokens)

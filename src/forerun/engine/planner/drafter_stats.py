@@ -41,8 +41,7 @@ class DrafterStats:
         self.index = index
         self.call_s = Timing(settings)
         self.prefill_s = Timing(settings)  # per token of backlog
-        self.exploration_budget = 0.0  # seconds for finding out whether it pays again
-        self.idle_time = 0.0  # seconds of plain decoding since its last call
+        self.exploration_budget = 0.0  # seconds, saved since its last call, to see if it pays again
 
 
 class ScopeStats:

@@ -151,21 +151,18 @@ class Planner:
     ) -> _ByScope:
         """Returns the drafts that a drafter can add to now, after catching up where that pays."""
         settings, index = self._settings, drafter.index
-        full = settings.max_exploration_budget * plain_s
-        budget = min(drafter.exploration_budget + settings.exploration_share * plain_s, full)
-        drafter.exploration_budget, drafter.idle_time = budget, drafter.idle_time + plain_s
+        drafter.exploration_budget += settings.exploration_share * plain_s
         ready: _ByScope = {}
         for req, draft in drafts.items():
-            scope, backlog = self._stats_of(req).scope, self.drafters.backlog(index, req.context)
-            if backlog > settings.small_backlog:
+            if (backlog := self.drafters.backlog(index, req.context)) > settings.small_backlog:
                 cost = backlog * drafter.prefill_s.value + drafter.call_s.value
-                if self._worth_catching_up(drafter, req, tokens_per_s, len(drafts)):
-                    self._catch_up(drafter, req, settings.catch_up_tokens)
-                elif cost <= drafter.exploration_budget:
-                    drafter.exploration_budget -= self._catch_up(drafter, req, backlog)
-                backlog = self.drafters.backlog(index, req.context)
+                pays = self._worth_catching_up(drafter, req, tokens_per_s, len(drafts))
+                if pays or cost <= drafter.exploration_budget:
+                    spent = self._catch_up(drafter, req, settings.catch_up_tokens)
+                    drafter.exploration_budget -= 0 if pays else spent
+                    backlog = self.drafters.backlog(index, req.context)
             if backlog <= settings.small_backlog and self.drafters.serves(index, req.context):
-                ready.setdefault(scope, []).append(draft)
+                ready.setdefault(self._stats_of(req).scope, []).append(draft)
         return ready
 
     def _worth_catching_up(
@@ -200,7 +197,7 @@ class Planner:
 
         Returns the tokens that the call gained for each scope, less that scope's share of the cost.
         """
-        index, settings = drafter.index, self._settings
+        index = drafter.index
         # Later draft tokens will raise the bar, so allow for that from the start.
         bars = {scope: max(min_path_prob, scope.usual_min_path_prob.value) for scope in ready}
         stakes: dict[ScopeStats, float] = {}
@@ -213,15 +210,15 @@ class Planner:
                 stakes[scope], asked[scope] = stake, [draft for draft in own if draft.frontier]
         drafts, cost = [draft for own in asked.values() for draft in own], drafter.call_s.value
         expected = sum(scope.efficiency[drafter].value * stakes[scope] for scope in asked)
-        if exploring := expected <= tokens_per_s * cost:
-            paced = settings.exploration_pace * settings.exploration_share * drafter.idle_time
-            at_a_root = any(0 in draft.frontier for draft in drafts)
-            if cost > min(drafter.exploration_budget, paced) or not at_a_root:
-                return {}
+        at_a_root = any(0 in draft.frontier for draft in drafts)
+        if expected <= tokens_per_s * cost and not (
+            at_a_root and cost <= drafter.exploration_budget
+        ):
+            return {}
 
         before = {scope: sum(d.surplus(bars[scope]) for d in own) for scope, own in asked.items()}
-        drafter.exploration_budget -= drafter.call_s.record(self._call(index, drafts)) * exploring
-        drafter.idle_time, gained = 0.0, {}
+        drafter.call_s.record(self._call(index, drafts))
+        drafter.exploration_budget, gained = 0.0, {}
         for scope, own in asked.items():
             added = sum(draft.surplus(bars[scope]) for draft in own) - before[scope]
             scope.efficiency[drafter].add(added, stakes[scope])

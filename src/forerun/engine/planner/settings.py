@@ -7,17 +7,13 @@ Average = tuple[float, float, float]  # a DecayingRatio's prior, the prior's wei
 
 @dataclass(frozen=True)
 class Settings:
-    # A probability. A node below it never gets a row: it costs more Python time than it can gain.
+    # A probability. It bounds the tree, and so Python's time, where rows are nearly free.
     min_path_prob: float = 0.02
     # Rows. The price of one more row is its least mean over this many, since costs rise in steps.
     rows_ahead: int = 8
 
-    # A share of decoding time. It is what exploration calls may cost when no drafter pays.
+    # A share of decoding time. An idle drafter's exploration budget grows at this rate.
     exploration_share: float = 0.012
-    # Plain passes. The exploration budget grows to this at most, which bounds the longest stall.
-    max_exploration_budget: float = 20
-    # A multiple of that share. It stops a saved budget from going in one burst.
-    exploration_pace: float = 1.5
 
     # Tokens. A drafter prefills a backlog this small within its first call.
     small_backlog: int = 8
