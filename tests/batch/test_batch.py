@@ -14,7 +14,7 @@ import pytest
 from support import ROOT, SMOL, eager, engine_of, eventually, random_ids
 
 import forerun
-from forerun.api.ordered import OrderedRunner
+from forerun.api.handle import Handle
 from forerun.api.prompt_files import read_records
 from forerun.batch.lines import spooled
 from forerun.batch.output import opened
@@ -71,11 +71,15 @@ def test_any_concurrency_gives_the_librarys_tokens(run, command, expected, tiny,
 def test_a_finished_prompt_is_replaced_in_the_next_pass(tiny, monkeypatch):
     llm, running, seen = eager(tiny), [], Counter()
     engine = engine_of(llm)
-    step, start = engine.step, OrderedRunner._start
+    step, add, listen = engine.step, Handle.add, Handle._listen
 
-    def counted_start(conveyor, freed):
-        start(conveyor, freed)
-        seen["ended" if freed else "made"] += 1
+    def counted_add(handle, index, request):
+        add(handle, index, request)
+        seen["made"] += 1
+
+    def counted_listen(handle, index, event):
+        listen(handle, index, event)
+        seen["ended"] += event.reply is not None
 
     def slow_step():
         """Outlasts the making of requests, as a real model's does."""
@@ -83,7 +87,8 @@ def test_a_finished_prompt_is_replaced_in_the_next_pass(tiny, monkeypatch):
         eventually(lambda: seen["made"] == min(24, seen["ended"] + 8))
         step()
 
-    monkeypatch.setattr(OrderedRunner, "_start", counted_start)
+    monkeypatch.setattr(Handle, "add", counted_add)
+    monkeypatch.setattr(Handle, "_listen", counted_listen)
     monkeypatch.setattr(engine, "step", slow_step)
     llm.generate_many([{"prompt": [i], "max_tokens": 2 + i % 3} for i in range(24)], concurrency=4)
     assert set(running[2:-4]) == {4}

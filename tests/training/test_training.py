@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import safetensors.torch
 import torch
-from support import SMOL, slow, tiny_model
+from support import SMOL, engine_of, slow, tiny_model
 
 import forerun
 from forerun.api import fingerprints
@@ -165,6 +165,29 @@ def test_replies_that_are_cut_short_are_kept_with_their_states():
     for example in examples:
         rows = ForwardInput.chain(loaded.model.new_sequence(), example.tokens[:-1], 0)
         assert np.array_equal(example.states, loaded.model.forward([rows], (-1,))[0].states[-1])
+
+
+def test_states_are_whole_after_prefix_reuse_and_preemption(tiny, monkeypatch):
+    replies, preempted = Replies(tiny, (1,), 0), []
+    engine = engine_of(replies._llm)
+    step = engine.step
+
+    def preempting_step():
+        step()
+        for req in engine.requests:
+            if req.stats.tokens == 20 and req not in preempted:
+                preempted.append(req)
+                engine._preempt(req)
+
+    monkeypatch.setattr(engine, "step", preempting_step)
+    stream = replies.write([*range(30), token] for token in cycle(range(5)))
+    examples = list(islice(filter(None, stream), 12))
+    stream.close()
+    assert any(req.stats.cached_tokens >= 30 for req in preempted)
+    for example in examples:
+        rows = ForwardInput.chain(tiny.model.new_sequence(), example.tokens[:-1], 0)
+        states = tiny.model.forward([rows], (-1, 1))[0].states
+        assert np.array_equal(example.states, np.hstack([states[1], states[-1]]))
 
 
 @pytest.mark.parametrize("shape", [(24, 40), (40, 24)])

@@ -120,15 +120,16 @@ class LLM:
             "cache_salt": cache_salt,
         }
         greedy = {"temperature": 0, "repetition_penalty": 1, "seed": 0}
-        request = self._service.request(prompt, given | greedy, raw)
+        service = self._service
+        request = service.request(prompt, given | greedy, raw)
         if method.get("select") == "entropy":
-            self._service.engine.target.model.check_hidden_state_layers((FINAL,), "select entropy")
+            service.engine.target.model.check_hidden_state_layers((FINAL,), "select entropy")
         if len(request.prompt) + MAX_OPENING + 1 >= self.context_length:
             raise ForerunError(
                 "the prompt leaves no room to reason in the model's context: shorten it"
             )
         question = self._question(prompt) if self.has_tokenizer else ""
-        return Branching(self._service.run, request, question, Method(**method), progress).reason()
+        return Branching(service.submit, request, question, Method(**method), progress).reason()
 
     def encode(
         self,
@@ -164,14 +165,13 @@ class LLM:
         return replace(self._service.request(prompt, options, raw), trace=trace, show_drafts=drafts)
 
     def _events(self, request: Request) -> Generator[Event, None, None]:
-        with closing(self._service.run([request])) as events:
-            yield from (event for _, event in events)
+        with self._service.submit([request]) as handle:
+            yield from (event for _, event in handle)
 
     async def _async_events(self, request: Request) -> AsyncGenerator[Event, None]:
-        with self._service.run_async([request]) as run:
-            async for burst in run.bursts():
-                for _, event in burst:
-                    yield event
+        with self._service.submit([request]) as handle:
+            async for _, event in handle:
+                yield event
 
 
 def service_of(llm: LLM) -> Service:

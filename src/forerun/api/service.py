@@ -1,25 +1,15 @@
-"""A running engine: how the library, the server and batches make requests and run them."""
+"""Builds requests and submits them to the engine, for the library, the server and batches."""
 
-import asyncio
-import queue
-from collections.abc import (
-    AsyncIterator,
-    Callable,
-    Generator,
-    Iterable,
-    Iterator,
-    Mapping,
-    Sequence,
-)
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
+import sys
+from collections.abc import Generator, Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
-from forerun.api.ordered import OrderedRunner, Result
+from forerun.api.handle import Handle
 from forerun.backends.callables import Caller
-from forerun.common.errors import ForerunError, log, require_extra
-from forerun.engine.events import Event
+from forerun.common.errors import ForerunError, MachineError, log, require_extra
+from forerun.engine.events import Event, Reply
 from forerun.engine.loop import Engine
 from forerun.engine.request import Listener, Request, RequestState
 from forerun.engine.worker import Worker
@@ -32,29 +22,7 @@ from forerun.sampling.response_format import format_of
 from forerun.tokenizer.prompts import Prompt, PromptEncoder
 from forerun.tokenizer.tokenizer import Tokenizer
 
-_LONGEST_BURST = 64
-
-
-@dataclass(frozen=True)
-class AsyncRun:
-    requests: list[RequestState]
-    queue: asyncio.Queue[tuple[int, Event | Exception]]
-
-    async def bursts(self) -> AsyncIterator[list[tuple[int, Event]]]:
-        """The events that have arrived, each with its request's index."""
-        running = len(self.requests)
-        while running:
-            await asyncio.sleep(0)  # a reader who has fallen behind must not hold up the loop
-            arrived = [await self.queue.get()]
-            arrived += [
-                self.queue.get_nowait() for _ in range(min(self.queue.qsize(), _LONGEST_BURST))
-            ]
-            events = [(index, event) for index, event in arrived if isinstance(event, Event)]
-            running -= sum(event.reply is not None for _, event in events)
-            yield events
-            for _, event in arrived:
-                if isinstance(event, Exception):
-                    raise event
+_MOST_HELD = 4096  # results that wait for an earlier, slower one
 
 
 class Service:
@@ -120,52 +88,40 @@ class Service:
     def request_state(self, request: Request, listener: Listener) -> RequestState:
         return RequestState(request, listener, self.encoder.context_length)
 
-    def run(self, requests: list[Request]) -> Generator[tuple[int, Event], None, None]:
-        """Each event comes with its request's index. Closing it stops the work."""
-        self._caller.check_blocking()
-        events: queue.SimpleQueue[tuple[int, Event | Exception]] = queue.SimpleQueue()
-
-        def listen(index: int, event: Event | Exception) -> None:
-            events.put((index, event))
-
-        with self._running(requests, listen) as reqs:
-            running = len(reqs)
-            while running:
-                index, event = events.get()
-                if isinstance(event, Exception):
-                    raise event
-                running -= event.reply is not None
-                yield index, event
-
-    @contextmanager
-    def run_async(self, requests: list[Request]) -> Iterator[AsyncRun]:
-        events: asyncio.Queue[tuple[int, Event | Exception]] = asyncio.Queue()
-        loop = asyncio.get_running_loop()
-
-        def listen(index: int, event: Event | Exception) -> None:
-            with suppress(RuntimeError):  # the loop has closed
-                loop.call_soon_threadsafe(events.put_nowait, (index, event))
-
-        with self._caller.on_this_loop(), self._running(requests, listen) as reqs:
-            yield AsyncRun(reqs, events)
+    def submit(
+        self, requests: Iterable[Request] = (), concurrency: int = sys.maxsize, stream: bool = True
+    ) -> Handle:
+        """Runs requests, `concurrency` at a time. Unless `stream`, only last events are given."""
+        handle = Handle(self.worker, self._caller, concurrency, stream)
+        for index, request in enumerate(requests):
+            handle.add(index, request)
+        return handle
 
     def run_in_order(
         self, requests: Iterable[Request | ForerunError], concurrency: int
-    ) -> Generator[Result, None, None]:
-        """Reads the requests as they are needed. A request's own failure is its result."""
-        self._caller.check_blocking()
-        return OrderedRunner(self.worker, self.request_state, concurrency).run(requests)
+    ) -> Generator[Reply | ForerunError, None, None]:
+        """Yields each request's reply or own error, in order. It reads the requests lazily."""
+        unread, due = enumerate(requests), 0
+        results: dict[int, Reply | ForerunError] = {}
+        with self.submit(concurrency=concurrency, stream=False) as handle:
+            while True:
+                has_room = len(handle.unfinished) < 2 * concurrency and len(results) < _MOST_HELD
+                if due in results:
+                    yield results.pop(due)
+                    due += 1
+                elif has_room and (entry := next(unread, None)):
+                    if isinstance(entry[1], ForerunError):
+                        results[entry[0]] = entry[1]
+                    else:
+                        handle.add(entry[0], entry[1])
+                elif handle.unfinished and (ended := handle.get()):
+                    results[ended[0]] = _result_of(ended[1])
+                else:
+                    return
 
-    @contextmanager
-    def _running(
-        self, requests: list[Request], listen: Callable[[int, Event | Exception], None]
-    ) -> Iterator[list[RequestState]]:
-        reqs = [
-            self.request_state(request, partial(listen, i)) for i, request in enumerate(requests)
-        ]
-        try:
-            self.worker.submit(*reqs)
-            yield reqs
-        finally:
-            for req in reqs:
-                self.worker.cancel(req)
+
+def _result_of(last: Event | Exception) -> Reply | ForerunError:
+    """Returns a reply or a request's own error. Raises a failure that a retry might not have."""
+    if isinstance(last, MachineError) or not isinstance(last, Event | ForerunError):
+        raise last
+    return last if isinstance(last, ForerunError) else cast(Reply, last.reply)

@@ -3,7 +3,7 @@
 import itertools
 import math
 import statistics
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -27,7 +27,7 @@ _DEFAULTS = {"confidence": (8, 1.0), "entropy": (3, 0.9)}  # the defaults of bra
 
 
 # Submits requests together, and yields each event with its request's index.
-Runner = Callable[[list[Request]], Iterator[tuple[int, Event]]]
+Runner = Callable[[list[Request]], Iterable[tuple[int, Event]]]
 
 
 @dataclass(frozen=True)

@@ -13,9 +13,8 @@ from pydantic import ValidationError
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from forerun.api.service import AsyncRun, Service
-from forerun.drafters.prediction import PredictionDrafter
-from forerun.engine.request import RequestState
+from forerun.api.handle import Handle
+from forerun.api.service import Service
 from forerun.server.errors import ApiError
 from forerun.server.guard import KEY_NUMBER
 from forerun.server.metrics import Metrics
@@ -77,15 +76,14 @@ class RequestHandler(Response):
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
             parsed = await self._request(scope[KEY_NUMBER])
-            with self._server.service.run_async(
-                [choice.request for choice in parsed.choices]
-            ) as run:
+            with self._server.service.submit(c.request for c in parsed.choices) as run:
+                self._reqs = list(run.unfinished.values())
                 try:
                     if self._body.stream:
                         return await self._stream(parsed, run, send)
                     response = await self._whole(parsed, run)
                 finally:
-                    self._server.metrics.count(run.requests)
+                    self._server.metrics.count(self._reqs)
         except Exception as error:
             if self._streaming:
                 return await _send(send, [ApiError.of(error).body], last=True)
@@ -121,14 +119,14 @@ class RequestHandler(Response):
             raise ApiError(429, "the queue is full: try again soon", code="rate_limit_exceeded")
         server.queued, self._places = others + places, places
 
-    async def _whole(self, parsed: ParsedRequest, run: AsyncRun) -> Response:
+    async def _whole(self, parsed: ParsedRequest, run: Handle) -> Response:
         async for burst in run.bursts():
             for index, event in burst:
                 parsed.choices[index].take(event)
 
         def answer() -> Response:
             choices = [choice.whole() for choice in parsed.choices]
-            usage = self._usage(parsed, run.requests)
+            usage = self._usage(parsed, run)
             whole = self._heading(parsed, parsed.whole_object) | {
                 "choices": choices,
                 "usage": usage,
@@ -140,7 +138,7 @@ class RequestHandler(Response):
 
         return await to_thread.run_sync(answer)
 
-    async def _stream(self, parsed: ParsedRequest, run: AsyncRun, send: Send) -> None:
+    async def _stream(self, parsed: ParsedRequest, run: Handle, send: Send) -> None:
         options = self._body.stream_options
         with_usage = bool(options and options.include_usage)
         heading = self._heading(parsed, parsed.chunk_object) | (
@@ -153,19 +151,20 @@ class RequestHandler(Response):
         async for burst in run.bursts():  # a pass's tokens go out in one write
             chunks = [c for i, e in burst if not e.draft for c in parsed.choices[i].chunks(e)]
             await _send(send, [heading | {"choices": [chunk]} for chunk in chunks])
-        usage = heading | {"choices": [], "usage": self._usage(parsed, run.requests)}
+        usage = heading | {"choices": [], "usage": self._usage(parsed, run)}
         await _send(send, [usage] if with_usage else [], last=True)
 
     def _heading(self, parsed: ParsedRequest, kind: str) -> Json:
         name, model = f"{parsed.id_prefix}-{secrets.token_hex(12)}", self._server.model
         return {"id": name, "object": kind, "created": int(time.time()), "model": model}
 
-    def _usage(self, parsed: ParsedRequest, reqs: list[RequestState]) -> Json:
+    def _usage(self, parsed: ParsedRequest, run: Handle) -> Json:
+        reqs = self._reqs
         firsts = reqs[:: self._body.n or 1]  # a prompt counts once
         read = sum(req.stats.prompt_tokens for req in firsts)
         written = sum(req.stats.tokens for req in reqs)
         offered = sum(len(req.request.prediction) for req in reqs)
-        accepted = min(offered, sum(req.accepted_by[PredictionDrafter] for req in reqs))
+        accepted = min(offered, run.accepted_prediction_tokens)
         return {
             "prompt_tokens": read,
             "completion_tokens": written,
