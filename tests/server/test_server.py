@@ -374,7 +374,7 @@ def test_a_body_of_many_faults_is_checked_up_to_its_first(served, fields):
 
 
 @pytest.mark.parametrize(
-    "step", ["server.handler.choices_in", "server.requests.for_template", "server.choices._name"]
+    "step", ["server.requests.OpenAiCall.__init__", "chat.inputs.encode", "server.choices._name"]
 )
 def test_one_requests_parsing_template_or_answer_holds_up_no_other(served, monkeypatch, step):
     begun, go_on = threading.Event(), threading.Event()

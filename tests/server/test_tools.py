@@ -7,18 +7,12 @@ from functools import cache
 import jsonschema
 import openai
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 from serving import said, serving
 from support import SMOL, eager
 from transformers import AutoTokenizer
 
 import forerun
 from forerun.drafters.lookup import LookupDrafter
-from forerun.server.protocol import Function
-from forerun.server.splitting import OutputParser
-from forerun.server.tools import LLAMA, QWEN, Toolbox
-from forerun.tokenizer.thoughts import Thoughts
 
 CITY = {
     "type": "object",
@@ -237,29 +231,3 @@ def test_a_keyword_that_cannot_be_enforced_costs_no_other():
     unfinished = scripted("qwen", call_of('{"path": "a"}'))
     with unfinished as served, pytest.raises(openai.BadRequestError, match="forbidden"):
         served.chat("Hi", tools=tool(schema))
-
-
-@given(st.data())
-@pytest.mark.parametrize(
-    ("form", "text"),
-    [
-        (QWEN, f" <think>a < b\n</think>\n<b>So</b> \n{TWO_CALLS}"),
-        (QWEN, "<thin ice <tool_ca"),
-        (LLAMA, PARIS.replace("arguments", "parameters")),
-    ],
-)
-def test_splitting_does_not_depend_on_where_tokens_end(form, text, data):
-    functions = [Function(name=name) for name in ("weather", "clock")]
-
-    def split(cuts):
-        parser, joined = (
-            OutputParser(Thoughts.POSSIBLE, Toolbox(form, [], functions, False, True)),
-            {},
-        )
-        for start, end in zip([0, *cuts], [*cuts, None], strict=True):
-            for piece in parser.push(text[start:end], last=end is None):
-                joined[piece.kind] = joined.get(piece.kind, "") + piece.text
-        return joined
-
-    assert split(sorted(data.draw(st.lists(st.integers(0, len(text)), max_size=80)))) == split([])
-    assert split(range(len(text))) == split([]) != {}

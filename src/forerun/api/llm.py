@@ -10,6 +10,7 @@ from forerun.api.prompt_files import Record
 from forerun.api.records import concurrency_for, request_of
 from forerun.api.service import Service
 from forerun.backends.model import FINAL
+from forerun.chat import inputs
 from forerun.common.errors import ForerunError
 from forerun.engine.events import Event, Reply
 from forerun.engine.request import Request
@@ -141,9 +142,8 @@ class LLM:
     ) -> list[int]:
         """The token ids that the model would read."""
         answer = format_of(checked("response_format", response_format or {"type": "text"}, 0))
-        instructions = answer.instructions if answer else ()
-        return self._service.encoder.encode(
-            prompt, raw, chat_template_kwargs or {}, instructions
+        return inputs.encode(
+            self._service.encoder, prompt, raw, chat_template_kwargs or {}, answer
         ).ids
 
     def decode(self, token_ids: Sequence[int]) -> str:

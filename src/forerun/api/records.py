@@ -17,6 +17,7 @@ from forerun.api.prompt_files import (
     conversation_of,
 )
 from forerun.api.service import Service
+from forerun.chat.output_parser import OutputParser
 from forerun.common.errors import ForerunError
 from forerun.common.textfiles import parse_json
 from forerun.common.validation import whole_number
@@ -25,7 +26,7 @@ from forerun.engine.request import Request
 from forerun.engine.scheduler import MAX_RUNNING
 from forerun.sampling.options import Options, checked
 from forerun.sampling.response_format import format_of
-from forerun.tokenizer.thoughts import CLOSING
+from forerun.tokenizer.thoughts import Thoughts
 
 MAX_CONCURRENCY = 1024
 OPTIONS = frozenset(option.name for option in fields(Options))
@@ -77,7 +78,8 @@ def unfinished_json(reply: Reply, response_format: Mapping[str, Any] | None) -> 
     if not (response_format and format_of(response_format)):
         return None
     if reply.finish_reason == "stop":
-        for text in (reply.text, reply.text.partition(CLOSING)[2]):
+        pieces = OutputParser(Thoughts.OPEN).push([], reply.text, last=True)
+        for text in (reply.text, "".join(p.text for p in pieces if p.kind == "content")):
             with suppress(ForerunError):
                 parse_json(text, "the reply")
                 return None

@@ -1,22 +1,24 @@
 """Builds requests and submits them to the engine, for the library, the server and batches."""
 
 import sys
-from collections.abc import Generator, Iterable, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any, cast
 
 from forerun.api.handle import Handle
 from forerun.backends.callables import Caller
-from forerun.common.errors import ForerunError, MachineError, log, require_extra
+from forerun.chat import inputs
+from forerun.chat.output_parser import OutputParser, with_parser
+from forerun.chat.tools import Toolbox
+from forerun.common.errors import ForerunError, MachineError, log
 from forerun.engine.events import Event, Reply
 from forerun.engine.loop import Engine
 from forerun.engine.request import Listener, Request, RequestState
 from forerun.engine.worker import Worker
 from forerun.sampling.accept import CAVEATS
 from forerun.sampling.generation_config import Bans, GenerationConfig
-from forerun.sampling.grammar import Grammars, Syntax
-from forerun.sampling.json_rules import answer_rules
+from forerun.sampling.grammar import Grammars
 from forerun.sampling.options import resolve
 from forerun.sampling.response_format import format_of
 from forerun.tokenizer.prompts import Prompt, PromptEncoder
@@ -48,29 +50,25 @@ class Service:
         prompt: Prompt,
         given: Mapping[str, Any],
         raw: bool = False,
-        syntax: Syntax | None = None,
-        instructions: Sequence[str] = (),
+        toolbox: Toolbox | None = None,
     ) -> Request:
-        """Checks everything that can be checked before the loop. `syntax` takes the place of the
-        grammar of `response_format`, and `instructions` are for a chat's system message."""
+        """Builds a request from a prompt and options, and raises for any mistake in them."""
         encoder, config = self.encoder, self.generation_config
         options = resolve(given, config.defaults, encoder.vocab_size)
         self.engine.target.check(options)
         answer = format_of(options.response_format)
-        instructions = [*instructions, *(answer.instructions if answer else ())]
-        encoded = encoder.encode(prompt, raw, options.chat_template_kwargs, instructions)
+        encoded = inputs.encode(encoder, prompt, raw, options.chat_template_kwargs, answer, toolbox)
         if options.stop and self.tokenizer is None:
             raise ForerunError("this model has no tokenizer, so use stop_token_ids for stop")
-        if syntax is None and answer:
-            require_extra("response_format", "server", "llguidance")
-            syntax = Syntax(answer_rules("answer", answer), "response_format")
+        syntax = inputs.syntax_for(self.tokenizer, answer, toolbox)
         if caveat := self._caveats.pop(options.accept, None):
             log.warning(f"accept rule {options.accept}: {caveat}")
         expected, grammar = options.prediction, None
         if syntax:
             if not self._grammars:
                 raise ForerunError(f"this model has no tokenizer to follow {syntax.option} with")
-            grammar = self._grammars.compile(syntax, encoder.thoughts_after(encoded.ids))
+            thoughts = inputs.thoughts_after(encoder, encoded.ids, syntax.option != "tools")
+            grammar = self._grammars.compile(syntax, thoughts)
         length = len(encoded.ids)
         limit = options.max_tokens if given.get("max_tokens") else config.limit_after(length)
         ban = partial(config.bans.apply, sorted(self._end_tokens), length, limit)
@@ -85,7 +83,17 @@ class Service:
             processors=() if config.bans == Bans() else (ban,),
         )
 
+    def chat_request(
+        self, messages: Prompt, given: Mapping[str, Any], toolbox: Toolbox
+    ) -> tuple[Request, Callable[[], OutputParser]]:
+        """Builds a request whose replies are to be parsed, and returns its parsers' factory too."""
+        request = self.request(messages, given, toolbox=toolbox)
+        json_only = bool(request.grammar and not toolbox.callable)
+        thoughts = inputs.thoughts_after(self.encoder, request.prompt, json_only)
+        return with_parser(request, thoughts, toolbox)
+
     def request_state(self, request: Request, listener: Listener) -> RequestState:
+        """Returns a state for a caller that steps the engine itself, to measure or test it."""
         return RequestState(request, listener, self.encoder.context_length)
 
     def submit(

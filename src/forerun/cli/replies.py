@@ -6,11 +6,13 @@ from typing import Any
 
 from rich.style import Style
 
-from forerun.api.llm import LLM
+from forerun.api.llm import LLM, service_of
+from forerun.chat.output_parser import OutputParser
 from forerun.cli.terminal import console, note, note_statistics, printable
 from forerun.engine.events import Event, Reply
 from forerun.tokenizer.prompts import Prompt
-from forerun.tokenizer.thoughts import CLOSING, OPENING
+from forerun.tokenizer.thoughts import Thoughts
+from forerun.tokenizer.tokenizer import Tokenizer
 
 # Each kind of text: its style on a terminal, and the marks around it elsewhere.
 _LOOKS = {
@@ -21,11 +23,13 @@ _LOOKS = {
 
 
 class ReplyPrinter:
-    def __init__(self, show_drafts: bool, prompt_tail: str = "") -> None:
+    def __init__(
+        self, show_drafts: bool, prompt_tail: str = "", tokenizer: Tokenizer | None = None
+    ) -> None:
         """Some chat templates open the model's thoughts themselves, at the end of the prompt."""
         self.text = ""
         self._show_drafts = show_drafts
-        self._opened_by_prompt = prompt_tail.rstrip().endswith(OPENING)
+        self._parser = OutputParser(Thoughts.after(prompt_tail, has_markers=True), tokenizer)
         self._coloured = _coloured()
         self._kind = "own"
 
@@ -50,18 +54,13 @@ class ReplyPrinter:
         if event.rejected:
             self._write(event.rejected.replace("\n", "\\n"), "rejected")
         kind = "accepted" if event.accepted and self._show_drafts else "own"
-        start = len(self.text)
         self.text += event.text
-        thought = max(0, self._thoughts_end() - start)
+        pieces = self._parser.push(event.token_ids, event.text)
+        # All that is not content is dim: thoughts, their markers, and what may become a marker.
+        thought = max(0, len(event.text) - sum(len(p.text) for p in pieces if p.kind == "content"))
         for part, dim in ((event.text[:thought], True), (event.text[thought:], False)):
             if part:
                 self._write(part, kind, dim)
-
-    def _thoughts_end(self) -> int:
-        if not (self._opened_by_prompt or OPENING.startswith(self.text.lstrip()[: len(OPENING)])):
-            return 0
-        closing = self.text.find(CLOSING)
-        return len(self.text) if closing < 0 else closing + len(CLOSING)
 
     def _write(self, text: str, kind: str, dim: bool = False) -> None:
         if sys.stdout.isatty():
@@ -80,7 +79,7 @@ def printer_for(
     llm: LLM, prompt: Prompt, raw: bool, show_drafts: bool, request: Mapping[str, Any]
 ) -> ReplyPrinter:
     ids = llm.encode(prompt, raw=raw, chat_template_kwargs=request.get("chat_template_kwargs"))
-    return ReplyPrinter(show_drafts, llm.decode(ids[-8:]))
+    return ReplyPrinter(show_drafts, llm.decode(ids[-8:]), service_of(llm).tokenizer)
 
 
 def explain_marks() -> None:

@@ -47,8 +47,8 @@ class Request:
     max_cached_tokens: int | None = None  # tokens from the prefix cache never reach `watch`
     processors: tuple[Processor, ...] = ()
     before_release: Callable[[KVSequence], None] = lambda sequence: None
-    # Makes a rule for one reply, which is fed its text and says when it is over.
-    make_stop_rule: Callable[[], Callable[[str], bool]] = lambda: lambda text: False
+    # Makes a rule for one reply, which is fed each token and its text, and says when it is over.
+    make_stop_rule: Callable[[], Callable[[int, str], bool]] = lambda: lambda token, text: False
     isolated: bool = False  # no draft token may come from another request
     show_drafts: bool = False
     trace: bool = False
@@ -159,7 +159,7 @@ class RequestState:
         text = "" if ends else self.text.push(token)
         if self.grammar and not ends:
             self.grammar.advance(token)
-        stopped = self.text.stopped or self._stop_rule(text)
+        stopped = self.text.stopped or self._stop_rule(token, text)
         if ends or stopped or (self.grammar and self.grammar.complete):
             self.finish_reason = "stop"
         elif self.remaining == 0:

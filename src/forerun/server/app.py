@@ -18,7 +18,7 @@ from forerun.server.guard import Guard
 from forerun.server.handler import RequestHandler, ServerState
 from forerun.server.metrics import Metrics
 from forerun.server.protocol import Body, ChatBody, CompletionBody, Json
-from forerun.server.requests import parse_chat, parse_completion
+from forerun.server.requests import ChatCall, CompletionCall
 
 _SCHEMA = "#/components/schemas/{model}"
 _PAGE = {
@@ -48,11 +48,11 @@ def make_app(
     # FastAPI would parse a body on the event loop, where a large one holds up every stream.
     @app.post("/v1/chat/completions", openapi_extra=_described(ChatBody))
     async def chat(request: Request) -> Response:
-        return RequestHandler(server, await request.body(), ChatBody, parse_chat)
+        return RequestHandler(server, await request.body(), ChatCall)
 
     @app.post("/v1/completions", openapi_extra=_described(CompletionBody))
     async def complete(request: Request) -> Response:
-        return RequestHandler(server, await request.body(), CompletionBody, parse_completion)
+        return RequestHandler(server, await request.body(), CompletionCall)
 
     @app.get("/v1/models")
     async def models() -> Response:

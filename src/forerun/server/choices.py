@@ -1,50 +1,53 @@
-"""One choice of a response, built from its request's events: as chunks, and as a whole."""
+"""Translates one request's events into a choice of an OpenAI response, streamed or whole."""
 
 import math
 import secrets
 from abc import ABC, abstractmethod
 from dataclasses import asdict
+from typing import ClassVar
 
-from forerun.engine.events import Event, Logprob, Reply
+from forerun.chat.output_parser import OutputParser, Piece
+from forerun.engine.events import Event, Logprob, Reply, Stats
 from forerun.engine.request import Request
 from forerun.server.protocol import Json
-from forerun.server.splitting import OutputParser, Piece
 from forerun.tokenizer.tokenizer import Tokenizer
 
 _VERY_UNLIKELY = -9999.0  # JSON has no infinity
+_TEXT_FIELDS = {"thought": "reasoning_content", "content": "content"}
 
 
 class Choice(ABC):
-    reasoning_tokens = 0
+    thought_tokens = 0
+    stats: Stats  # once the reply has ended
+    _empty: ClassVar[Json]  # a chunk's content when it adds nothing
 
-    def __init__(self, index: int, request: Request) -> None:
+    def __init__(self, index: int, request: Request, opening: Json | None) -> None:
         self.index, self.request = index, request
+        self.opening = opening and self._choice(opening, None)  # the first chunk, if it has one
         self._logprobs: list[Logprob] = []
         self._ending: Json = {}
 
-    def opening(self) -> Json | None:
-        return None
-
     def take(self, event: Event) -> Json | None:
-        """Returns what the event adds to the text."""
+        """Records the event, and returns what it adds to the text."""
         if event.logprob and event.logprob.token_id not in self.request.end_tokens:
             self._logprobs.append(event.logprob)
         change = self._read(event)
         if reply := event.reply:
+            self.stats = reply.stats
             self._ending = {"finish_reason": self._reason(reply), "forerun": _details(reply)}
         return change
 
     def chunks(self, event: Event) -> list[Json]:
-        """Takes the event. The finish reason comes in a chunk of its own, as OpenAI sends it."""
+        """Records the event, and returns its chunks. A finish reason gets its own, as at OpenAI."""
         known, chunks = len(self._logprobs), []
         change, logprobs = self.take(event), self._logprobs[known:]
         if change or logprobs or self.request.show_drafts:
-            chunks.append(self._choice(change or self._nothing(), logprobs or None))
+            chunks.append(self._choice(change or self._empty, logprobs or None))
         if self.request.show_drafts:
             marks = {"text": event.text, "accepted": event.accepted, "rejected": event.rejected}
             chunks[0]["forerun"] = marks
         if event.reply:
-            chunks.append(self._choice(self._nothing(), None) | self._ending)
+            chunks.append(self._choice(self._empty, None) | self._ending)
         return chunks
 
     def whole(self) -> Json:
@@ -63,9 +66,6 @@ class Choice(ABC):
     def _read(self, event: Event) -> Json | None: ...
 
     @abstractmethod
-    def _nothing(self) -> Json: ...
-
-    @abstractmethod
     def _all(self) -> Json: ...
 
     @abstractmethod
@@ -73,29 +73,27 @@ class Choice(ABC):
 
 
 class ChatChoice(Choice):
+    _empty: ClassVar[Json] = {"delta": {}}
+
     def __init__(self, index: int, request: Request, parser: OutputParser) -> None:
-        super().__init__(index, request)
+        super().__init__(index, request, {"delta": {"role": "assistant", "content": ""}})
         self._parser = parser
         self._texts: Json = {}
         self._calls: list[Json] = []
 
-    def opening(self) -> Json:
-        return self._choice({"delta": {"role": "assistant", "content": ""}}, None)
-
     def _read(self, event: Event) -> Json | None:
         delta: Json = {}
-        thinking = self._parser.thinking
-        for piece in self._parser.push(event.text, last=event.reply is not None):
-            if piece.kind in ("name", "arguments"):
-                self._add_to_call(piece, delta.setdefault("tool_calls", []))
-            else:
+        for piece in self._parser.push(event.token_ids, event.text, event.reply is not None):
+            if field := _TEXT_FIELDS.get(piece.kind):
                 for texts in (delta, self._texts):
-                    texts[piece.kind] = texts.get(piece.kind, "") + piece.text
-        self.reasoning_tokens += thinking or self._parser.thinking
+                    texts[field] = texts.get(field, "") + piece.text
+            else:
+                self._add_to_call(piece, delta.setdefault("tool_calls", []))
+        self.thought_tokens = self._parser.thought_tokens
         return {"delta": delta} if delta else None
 
     def _add_to_call(self, piece: Piece, deltas: list[Json]) -> None:
-        if piece.kind == "name":
+        if piece.kind == "call":
             call: Json = {"id": f"call_{secrets.token_hex(12)}", "type": "function"}
             function = {"name": piece.text, "arguments": ""}
             deltas.append({"index": len(self._calls), **call, "function": dict(function)})
@@ -105,9 +103,6 @@ class ChatChoice(Choice):
             deltas.append({"index": len(self._calls) - 1, "function": {"arguments": ""}})
         for call in (deltas[-1], self._calls[-1]):
             call["function"]["arguments"] += piece.text
-
-    def _nothing(self) -> Json:
-        return {"delta": {}}
 
     def _all(self) -> Json:
         calls = {"content": None, "tool_calls": self._calls} if self._calls else {"content": ""}
@@ -132,14 +127,13 @@ class ChatChoice(Choice):
 
 
 class TextChoice(Choice):
+    _empty: ClassVar[Json] = {"text": ""}
+
     def __init__(self, index: int, request: Request, echoed: str, prompt_length: int) -> None:
         """`prompt_length`, in characters, is where the offsets start."""
-        super().__init__(index, request)
+        super().__init__(index, request, {"text": echoed} if echoed else None)
         self._text, self._offset = echoed, prompt_length
         self._offsets: list[int] = []
-
-    def opening(self) -> Json | None:
-        return self._choice({"text": self._text}, None) if self._text else None
 
     def _read(self, event: Event) -> Json | None:
         if len(self._offsets) < len(self._logprobs) and self.request.tokenizer:
@@ -148,9 +142,6 @@ class TextChoice(Choice):
             self._offset += sum(byte >> 6 != 2 for byte in data)  # those that start a character
         self._text += event.text
         return {"text": event.text} if event.text else None
-
-    def _nothing(self) -> Json:
-        return {"text": ""}
 
     def _all(self) -> Json:
         return {"text": self._text}

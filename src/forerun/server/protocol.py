@@ -7,15 +7,7 @@ import hashlib
 import json
 from typing import Annotated, Any, Literal
 
-from pydantic import (
-    AliasChoices,
-    BaseModel,
-    ConfigDict,
-    Discriminator,
-    Field,
-    Tag,
-    model_validator,
-)
+from pydantic import AliasChoices, BaseModel, ConfigDict, Discriminator, Field, Tag, model_validator
 
 MAX_CHOICES = 64  # `n` times the number of prompts
 MAX_MESSAGES = 4096
@@ -85,6 +77,11 @@ class Message(_Loose):
         if self.content is None and self.role != "assistant":
             raise ValueError(f"a {self.role} message needs content")
         return self
+
+    def for_template(self) -> Json:
+        role = "system" if self.role == "developer" else self.role
+        fields = self.model_dump(exclude_none=True, exclude={"content"})
+        return fields | {"role": role, "content": text_of(self.content)}
 
 
 class Function(_Loose):

@@ -1,16 +1,19 @@
-"""From a body to the requests that answer it."""
+"""Translates OpenAI's calls into requests, and the requests' events into OpenAI's responses."""
 
-from dataclasses import dataclass, replace
-from functools import partial
+import json
+import secrets
+import time
+from dataclasses import replace
 from typing import Any
 
+from forerun.api.handle import Handle
 from forerun.api.records import OPTIONS
-from forerun.api.service import Service
+from forerun.chat.tools import Tool, Toolbox, form_for
+from forerun.engine.events import Event
 from forerun.engine.request import Request
-from forerun.sampling.response_format import format_of
 from forerun.server.choices import ChatChoice, Choice, TextChoice
 from forerun.server.errors import ApiError
-from forerun.server.messages import for_template
+from forerun.server.handler import ServerState
 from forerun.server.protocol import (
     MAX_CHOICES,
     Body,
@@ -20,80 +23,137 @@ from forerun.server.protocol import (
     Prediction,
     text_of,
 )
-from forerun.server.splitting import OutputParser
-from forerun.server.tools import Toolbox, form_for
-from forerun.tokenizer.thoughts import Thoughts
 
 COMPLETION_TOKENS = 16  # OpenAI's default
+_DONE = "data: [DONE]\n\n"
 
 
-@dataclass(frozen=True)
-class ParsedRequest:
-    choices: list[Choice]
-    id_prefix: str
-    whole_object: str
-    chunk_object: str
+class OpenAiCall:
+    """The part of a `handler.Call` that chats and completions share."""
+
+    _names: tuple[str, str, str]  # the id's prefix, and the objects of a response and of a chunk
+
+    def __init__(self, server: ServerState, body: Body, prompts: int = 1) -> None:
+        self.stream, self.size = bool(body.stream), (body.n or 1) * prompts
+        self._service, self._common = server.service, body
+        self._choices: list[Choice] = []
+        self._with_usage = bool(body.stream_options and body.stream_options.include_usage)
+        self._heading = {
+            "id": f"{self._names[0]}-{secrets.token_hex(12)}",
+            "object": self._names[2 if self.stream else 1],
+            "created": int(time.time()),
+            "model": server.model,
+        } | ({"usage": None} if self._with_usage and self.stream else {})
+
+    def opening(self) -> str:
+        return "".join(self._chunk(choices=[c.opening]) for c in self._choices if c.opening)
+
+    def take(self, index: int, event: Event) -> str:
+        if not self.stream:
+            self._choices[index].take(event)
+        chunks = self._choices[index].chunks(event) if self.stream and not event.draft else []
+        return "".join(self._chunk(choices=[chunk]) for chunk in chunks)
+
+    def closing(self, handle: Handle) -> str:
+        return self._chunk(choices=[], usage=self._usage(handle)) * self._with_usage + _DONE
+
+    def failure(self, error: ApiError) -> str:
+        return f"data: {json.dumps(error.body)}\n\n{_DONE}"
+
+    def whole(self, handle: Handle) -> Json:
+        choices = [choice.whole() for choice in self._choices]
+        return self._heading | {"choices": choices, "usage": self._usage(handle)}
+
+    def _chunk(self, **fields: Any) -> str:
+        return f"data: {json.dumps(self._heading | fields)}\n\n"
+
+    def _usage(self, handle: Handle) -> Json:
+        firsts = self._choices[:: self._common.n or 1]  # a prompt counts once
+        read = sum(choice.stats.prompt_tokens for choice in firsts)
+        written = sum(choice.stats.tokens for choice in self._choices)
+        offered = sum(len(choice.request.prediction) for choice in self._choices)
+        accepted = min(offered, handle.accepted_prediction_tokens)
+        return {
+            "prompt_tokens": read,
+            "completion_tokens": written,
+            "total_tokens": read + written,
+            "prompt_tokens_details": {"cached_tokens": sum(c.stats.cached_tokens for c in firsts)},
+            "completion_tokens_details": {
+                "reasoning_tokens": sum(choice.thought_tokens for choice in self._choices),
+                "accepted_prediction_tokens": accepted,
+                "rejected_prediction_tokens": offered - accepted,
+            },
+        }
 
 
-def parse_chat(service: Service, body: ChatBody, scope: str) -> ParsedRequest:
-    if body.top_logprobs and not body.logprobs:
-        raise ApiError(400, "top_logprobs needs logprobs to be true", "top_logprobs")
-    options = _options(body, scope) | {
-        "max_tokens": body.max_completion_tokens or body.max_tokens,
-        "logprobs": (body.top_logprobs or 0) if body.logprobs else None,
-    }
-    toolbox, syntax = Toolbox.of(body, form_for(service.tokenizer)), None
-    if toolbox.callable and service.tokenizer:
-        answer = format_of(body.response_format) if body.response_format else None
-        syntax = toolbox.syntax(service.tokenizer, answer)
-        if toolbox.form.in_template:
-            variables = body.chat_template_kwargs or {}
-            options["chat_template_kwargs"] = variables | {"tools": toolbox.described()}
-    messages = for_template(body.messages, toolbox)
-    first = service.request(messages, options, False, syntax, toolbox.instructions())
-    thoughts = service.encoder.thoughts_after(first.prompt)
-    make_parser = partial(OutputParser, thoughts, toolbox)
-    if first.tokenizer and (toolbox.callable or thoughts is not Thoughts.NONE):
-        # Stop strings are for the content alone. A special token is in none, so it stops anywhere.
-        special = first.tokenizer.hidden.values()
-        anywhere = tuple(s for s in first.options.stop if any(token in s for token in special))
-        if in_content := [stop for stop in first.options.stop if stop not in anywhere]:
-            make_parser = partial(make_parser, in_content)
-            first = replace(
-                first,
-                options=replace(first.options, stop=anywhere),
-                make_stop_rule=lambda: make_parser().stops_at,
-            )
-    choices: list[Choice] = [
-        ChatChoice(index, request, make_parser())
-        for index, request in enumerate(_variants(first, body))
-    ]
-    return ParsedRequest(choices, "chatcmpl", "chat.completion", "chat.completion.chunk")
+class ChatCall(OpenAiCall):
+    _names = "chatcmpl", "chat.completion", "chat.completion.chunk"
+
+    def __init__(self, server: ServerState, value: Any) -> None:
+        self._body = ChatBody.model_validate(value)
+        super().__init__(server, self._body)
+
+    def requests(self, key_number: int | None) -> list[Request]:
+        service, body = self._service, self._body
+        if body.top_logprobs and not body.logprobs:
+            raise ApiError(400, "top_logprobs needs logprobs to be true", "top_logprobs")
+        options = _options(body, key_number) | {
+            "max_tokens": body.max_completion_tokens or body.max_tokens,
+            "logprobs": (body.top_logprobs or 0) if body.logprobs else None,
+        }
+        tools = [Tool(**dict(tool.function)) for tool in body.tools or ()]
+        mode, names = _tool_choice(body.tool_choice, [tool.name for tool in tools])
+        required = mode in ("required", "named")
+        parallel = body.parallel_tool_calls is not False and mode != "named"
+        toolbox = Toolbox.of(form_for(service.tokenizer), tools, names, required, parallel)
+        messages = [message.for_template() for message in body.messages]
+        first, make_parser = service.chat_request(messages, options, toolbox)
+        requests = _variants(first, body)
+        self._choices += [ChatChoice(i, each, make_parser()) for i, each in enumerate(requests)]
+        return requests
 
 
-def parse_completion(service: Service, body: CompletionBody, scope: str) -> ParsedRequest:
-    if body.best_of not in (None, 1, body.n):
-        raise ApiError(400, "best_of is not supported", "best_of", "unsupported_parameter")
-    if body.echo and body.logprobs is not None:
-        raise ApiError(400, "echo is not supported together with logprobs", "echo")
-    if body.logprobs is not None and service.tokenizer is None:
-        raise ApiError(400, "this model has no tokenizer to spell logprobs with", "logprobs")
-    options = _options(body, scope)
-    options.setdefault("max_tokens", COMPLETION_TOKENS)
-    choices: list[Choice] = []
-    for prompt in _prompts(body):
-        first = service.request(prompt, options, raw=True)
-        spelt = not isinstance(prompt, str) and service.tokenizer
-        text = (
-            service.encoder.decode(prompt) if spelt else prompt if isinstance(prompt, str) else ""
-        )
-        for request in _variants(first, body):
-            choices.append(TextChoice(len(choices), request, text if body.echo else "", len(text)))
-    return ParsedRequest(choices, "cmpl", "text_completion", "text_completion")
+class CompletionCall(OpenAiCall):
+    _names = "cmpl", "text_completion", "text_completion"
+
+    def __init__(self, server: ServerState, value: Any) -> None:
+        self._body = CompletionBody.model_validate(value)
+        self._prompts = _prompts(self._body)
+        super().__init__(server, self._body, len(self._prompts))
+
+    def requests(self, key_number: int | None) -> list[Request]:
+        service, body, choices = self._service, self._body, self._choices
+        if body.best_of not in (None, 1, body.n):
+            raise ApiError(400, "best_of is not supported", "best_of", "unsupported_parameter")
+        if body.echo and body.logprobs is not None:
+            raise ApiError(400, "echo is not supported together with logprobs", "echo")
+        if body.logprobs is not None and service.tokenizer is None:
+            raise ApiError(400, "this model has no tokenizer to spell logprobs with", "logprobs")
+        options = {"max_tokens": COMPLETION_TOKENS} | _options(body, key_number)
+        for text in self._prompts:
+            first = service.request(text, options, raw=True)
+            if not isinstance(text, str):
+                text = service.encoder.decode(text) if service.tokenizer else ""
+            for each in _variants(first, body):
+                choices.append(TextChoice(len(choices), each, text if body.echo else "", len(text)))
+        return [choice.request for choice in choices]
 
 
-def choices_in(body: Body) -> int:
-    return (body.n or 1) * (len(_prompts(body)) if isinstance(body, CompletionBody) else 1)
+def _tool_choice(choice: str | Json | None, names: list[str]) -> tuple[str, list[str]]:
+    """Returns its mode, and the names of the tools that may be called."""
+    match choice:
+        case None | str():
+            return choice or "auto", [] if choice == "none" else names
+        case {"allowed_tools": {"mode": "auto" | "required" as mode, "tools": [*tools]}}:
+            return mode, [_name_in(tool) for tool in tools]
+    return "named", [_name_in(choice)]
+
+
+def _name_in(tool: object) -> str:
+    match tool:
+        case {"type": "function", "function": {"name": str(name)}}:
+            return name
+    raise ApiError(400, "tool_choice must be none, auto, required or a function", "tool_choice")
 
 
 def _prompts(body: CompletionBody) -> list[Any]:
@@ -108,9 +168,9 @@ def _prompts(body: CompletionBody) -> list[Any]:
     return given
 
 
-def _options(body: Body, scope: str) -> Json:
+def _options(body: Body, key_number: int | None) -> Json:
     options = {name: value for name in OPTIONS if (value := getattr(body, name, None)) is not None}
-    options["cache_salt"] = scope
+    options["cache_salt"] = body.scope(key_number)
     if isinstance(body.prediction, Prediction):
         options["prediction"] = text_of(body.prediction.content, separator="")
     if body.top_p == 0:  # OpenAI takes it to mean the likeliest token
@@ -121,9 +181,10 @@ def _options(body: Body, scope: str) -> Json:
 
 
 def _variants(first: Request, body: Body) -> list[Request]:
-    """Choice i has the seed plus i. Guesses that are shown must not come from other clients."""
+    """Returns a request per choice, the i-th with the seed plus i."""
     if (shown := bool(body.show_drafts)) and not body.stream:
         raise ApiError(400, "show_drafts needs stream to be true", "show_drafts")
+    # Draft tokens that are shown must not come from other clients' text.
     first, seed = replace(first, show_drafts=shown, isolated=shown), first.options.seed
     seeds = [seed + i if seed + i < 2**64 else seed + i - 2**64 for i in range(body.n or 1)]
     return [replace(first, options=replace(first.options, seed=own)) for own in seeds]

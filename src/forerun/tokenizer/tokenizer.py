@@ -158,9 +158,9 @@ class Tokenizer:
         return self._backend.token_to_id(piece)
 
     def marker_id(self, marker: str) -> int | None:
-        """Returns the marker's id if it is a single token that shows in the text, or else None."""
+        """Returns the marker's id if it is one token, special or not."""
         token = self.token_id(marker)
-        return token if token is not None and self.decode([token]) == marker else None
+        return token if token is not None and self.decode([token], False) == marker else None
 
     def to_json(self) -> str:
         return str(self._backend.to_str())

@@ -1,0 +1,52 @@
+"""Turns messages, tools and a response format into a prompt and a grammar."""
+
+from collections.abc import Mapping
+from typing import Any, cast
+
+from forerun.chat.tools import Toolbox
+from forerun.common.errors import require_extra
+from forerun.sampling.grammar import Syntax
+from forerun.sampling.json_rules import answer_rules
+from forerun.sampling.response_format import Format
+from forerun.tokenizer.messages import checked_messages, tools_in_words
+from forerun.tokenizer.prompts import Encoded, Prompt, PromptEncoder
+from forerun.tokenizer.thoughts import CLOSING, Thoughts
+from forerun.tokenizer.tokenizer import Tokenizer
+
+
+def encode(
+    encoder: PromptEncoder,
+    prompt: Prompt,
+    raw: bool,
+    variables: Mapping[str, Any],
+    answer: Format | None,
+    toolbox: Toolbox | None = None,
+) -> Encoded:
+    """Encodes a prompt. A chat is told of its tools, and of the schema that `answer` has."""
+    instructions = answer.instructions if answer else []
+    if toolbox and not toolbox.form.in_template:
+        # A model that is to write our form of call must see its past calls in that form too.
+        prompt = tools_in_words(checked_messages(cast(list[Any], prompt)))
+        instructions = [*toolbox.instructions(), *instructions]
+    elif toolbox and toolbox.callable:
+        variables = {**variables, "tools": toolbox.described()}
+    return encoder.encode(prompt, raw, variables, instructions)
+
+
+def syntax_for(
+    tokenizer: Tokenizer | None, answer: Format | None, toolbox: Toolbox | None
+) -> Syntax | None:
+    """Returns the grammar that the reply must follow after its thoughts, or None for free text."""
+    if toolbox and toolbox.callable and tokenizer:
+        return toolbox.syntax(tokenizer, answer)
+    if answer is None:
+        return None
+    require_extra("response_format", "server", "llguidance")
+    return Syntax(answer_rules("answer", answer), "response_format")
+
+
+def thoughts_after(encoder: PromptEncoder, prompt: list[int], json_only: bool) -> Thoughts:
+    """Returns whether the reply may start with thoughts. One that must be JSON may not if their
+    markers are special tokens, since its text would not show where the JSON starts."""
+    hidden = encoder.tokenizer and CLOSING in encoder.tokenizer.hidden.values()
+    return Thoughts.NONE if json_only and hidden else encoder.thoughts_after(prompt)

@@ -1,0 +1,165 @@
+"""Parses a reply, token by token, into thoughts, content and tool calls."""
+
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Literal
+
+from forerun.chat.tools import PROMPTED, Toolbox
+from forerun.engine.detokenizer import StopStrings, overlap_start
+from forerun.engine.request import Request
+from forerun.tokenizer.thoughts import CLOSING, OPENING, Thoughts
+from forerun.tokenizer.tokenizer import Tokenizer
+
+# In the unread text these stand for markers that are special tokens. No decoded text holds them.
+_PLACEHOLDERS = "\ud800\ud801\ud802"
+_WITHOUT_PLACEHOLDERS = str.maketrans("", "", _PLACEHOLDERS)
+
+
+@dataclass(frozen=True)
+class Piece:
+    kind: Literal["thought", "content", "call", "arguments"]  # a call's text is the tool's name
+    text: str
+
+
+class OutputParser:
+    """Parses one reply. Each state consumes what it can, and returns whether to run the next."""
+
+    def __init__(
+        self,
+        thoughts: Thoughts,
+        tokenizer: Tokenizer | None = None,
+        toolbox: Toolbox | None = None,
+        stops: Sequence[str] = (),
+    ) -> None:
+        """`stops` end the reply where they occur in its content."""
+        self.thought_tokens = 0
+        self._content_stops = StopStrings(stops)
+        toolbox = toolbox or Toolbox(PROMPTED)
+        form, markers = toolbox.form, [OPENING, CLOSING, toolbox.form.opening]
+        self._special: dict[int, str] = {}  # each special marker's placeholder, by its token id
+        for index, marker in enumerate(markers if form.in_template else markers[:2]):
+            if tokenizer and (token := tokenizer.token_id(marker)) in tokenizer.hidden:
+                self._special[token] = markers[index] = _PLACEHOLDERS[index]
+        self._opening, self._closing, self._call_opening = markers
+        self._heads = {head: t.name for t in toolbox.callable for head in form.heads(t.name)}
+        self._required = toolbox.required
+        self._state: Callable[[], bool] = {
+            Thoughts.NONE: self._answer,
+            Thoughts.POSSIBLE: self._start,
+            Thoughts.OPEN: self._space_before(self._thoughts),
+        }[thoughts]
+        self._unread, self._last = "", False
+        self._pieces: list[Piece] = []
+        self._depth, self._in_string = 0, False
+
+    @property
+    def inside_call(self) -> bool:
+        return self._state == self._arguments
+
+    def push(self, token_ids: Sequence[int], text: str, last: bool = False) -> list[Piece]:
+        """Takes an event's tokens and text, and returns the pieces that are now certain."""
+        self._unread += text + "".join(self._special.get(token, "") for token in token_ids)
+        self._last, self._pieces, was_thinking = last, [], self._state == self._thoughts
+        while self._state():
+            pass
+        self.thought_tokens += was_thinking or self._state == self._thoughts
+        pieces, stops = [], self._content_stops
+        for piece in self._pieces:
+            shown = piece.text.translate(_WITHOUT_PLACEHOLDERS)  # a marker out of place is dropped
+            if piece.kind == "content":
+                pieces.append(Piece("content", stops.push(shown)))
+            elif not stops.stopped:
+                pieces += [Piece("content", stops.finish()), Piece(piece.kind, shown)]
+        pieces += [Piece("content", stops.finish())] if last else []
+        return [piece for piece in pieces if piece.text]
+
+    def stops_at(self, token: int, text: str) -> bool:
+        """Takes a token, and returns whether the content has met a stop string."""
+        self.push([token], text)
+        return self._content_stops.stopped
+
+    def _start(self) -> bool:
+        begun = self._unread.lstrip()
+        if begun.startswith(self._opening):
+            return self._go(self._space_before(self._thoughts), begun.removeprefix(self._opening))
+        return (self._last or not self._opening.startswith(begun)) and self._go(self._answer)
+
+    def _thoughts(self) -> bool:
+        closed = self._until(self._closing, "thought")
+        return closed and self._go(self._space_before(self._answer))
+
+    def _answer(self) -> bool:
+        if self._call_opening or not self._heads:
+            return self._go(self._content)
+        if any(self._unread.startswith(head) for head in self._heads):
+            return self._go(self._head)
+        undecided = any(head.startswith(self._unread) for head in self._heads)
+        return (not undecided or (self._last and not self._required)) and self._go(self._content)
+
+    def _content(self) -> bool:
+        if self._heads and self._call_opening:
+            return self._until(self._call_opening, "content") and self._go(self._head)
+        self._pieces.append(Piece("content", self._take(len(self._unread))))
+        return False
+
+    def _head(self) -> bool:
+        """Finds a call's name. The grammar allows only markers and white space before it."""
+        at = self._unread.find("{")
+        for head, name in self._heads.items():
+            if at >= 0 and self._unread.startswith(head, at):
+                self._pieces.append(Piece("call", name))
+                return self._go(self._arguments, self._unread[at + len(head) :])
+        return False
+
+    def _arguments(self) -> bool:
+        end, closed = len(self._unread), False
+        for found in re.finditer(r'\\.?|["{}]', self._unread, re.DOTALL):
+            if found[0] == "\\" and not self._last:
+                end = found.start()  # what it escapes is yet to come
+            elif found[0] == '"':
+                self._in_string = not self._in_string
+            elif found[0] in "{}" and not self._in_string:
+                self._depth += 1 if found[0] == "{" else -1
+                if closed := self._depth < 0:  # this brace is the call's own
+                    end, self._depth = found.start(), 0
+                    break
+        self._pieces.append(Piece("arguments", self._take(end)))
+        return closed and self._go(self._head)
+
+    def _until(self, marker: str, kind: Literal["thought", "content"]) -> bool:
+        """Consumes text up to the marker, without the white space before it, which is layout."""
+        before, found, after = self._unread.partition(marker)
+        if found:
+            self._pieces.append(Piece(kind, before.rstrip()))
+            self._unread = after
+        else:
+            sure = before if self._last else before[: overlap_start(before, marker)].rstrip()
+            self._pieces.append(Piece(kind, self._take(len(sure))))
+        return bool(found)
+
+    def _space_before(self, state: Callable[[], bool]) -> Callable[[], bool]:
+        return lambda: bool(self._unread.strip()) and self._go(state, self._unread.lstrip())
+
+    def _take(self, length: int) -> str:
+        taken, self._unread = self._unread[:length], self._unread[length:]
+        return taken
+
+    def _go(self, state: Callable[[], bool], unread: str | None = None) -> bool:
+        self._state, self._unread = state, self._unread if unread is None else unread
+        return True
+
+
+def with_parser(
+    request: Request, thoughts: Thoughts, toolbox: Toolbox
+) -> tuple[Request, Callable[[], OutputParser]]:
+    """Returns the request with its stop strings limited to content, and its parsers' factory."""
+    stops, make = request.options.stop, partial(OutputParser, thoughts, request.tokenizer, toolbox)
+    if request.tokenizer and (toolbox.callable or thoughts is not Thoughts.NONE):
+        special = request.tokenizer.hidden.values()  # content never has these: they stop anywhere
+        anywhere = tuple(stop for stop in stops if any(token in stop for token in special))
+        if in_content := [stop for stop in stops if stop not in anywhere]:
+            make, options = partial(make, in_content), replace(request.options, stop=anywhere)
+            request = replace(request, options=options, make_stop_rule=lambda: make().stops_at)
+    return request, make

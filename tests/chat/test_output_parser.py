@@ -1,0 +1,132 @@
+"""Thoughts, content and tool calls, from text and from special tokens."""
+
+import json
+import re
+import sys
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import PreTrainedTokenizerFast
+
+import forerun
+from forerun.api.llm import service_of
+from forerun.api.records import unfinished_json
+from forerun.chat.output_parser import OutputParser
+from forerun.chat.tools import LLAMA, QWEN, Tool, Toolbox, form_for
+from forerun.cli.replies import printer_for
+from forerun.tokenizer.thoughts import Thoughts
+
+TOOLS = [Tool("weather", parameters={"properties": {"city": {"type": "string"}}}), Tool("clock")]
+PARIS = '{"name": "weather", "arguments": {"city": "Pa}r\\"is"}}'
+CLOCK = '{"name": "clock", "arguments": {}}'
+TWO_CALLS = f"<tool_call>\n{PARIS}\n</tool_call>\n<tool_call>\n{CLOCK}\n</tool_call>"
+PARSED_CALLS = {"call": "weatherclock", "arguments": '{"city": "Pa}r\\"is"}{}'}
+MARKERS = ["<think>", "</think>", "<tool_call>", "</tool_call>"]
+HI = [{"role": "user", "content": "hello"}]
+JSON = {"type": "json_object"}
+
+
+def joined(pieces):
+    texts = {}
+    for piece in pieces:
+        texts[piece.kind] = texts.get(piece.kind, "") + piece.text
+    return texts
+
+
+@given(st.data())
+@pytest.mark.parametrize(
+    ("form", "text"),
+    [
+        (QWEN, f" <think>a < b\n</think>\n<b>So</b> \n{TWO_CALLS}"),
+        (QWEN, "<thin ice <tool_ca"),
+        (LLAMA, PARIS.replace("arguments", "parameters")),
+    ],
+)
+def test_parsing_does_not_depend_on_where_tokens_end(form, text, data):
+    def split(cuts):
+        parser = OutputParser(Thoughts.POSSIBLE, toolbox=Toolbox(form, callable=TOOLS))
+        spans = zip([0, *cuts], [*cuts, None], strict=True)
+        return joined(p for a, b in spans for p in parser.push([], text[a:b], last=b is None))
+
+    assert split(sorted(data.draw(st.lists(st.integers(0, len(text)), max_size=80)))) == split([])
+    assert split(range(len(text))) == split([]) != {}
+
+
+def scripted(script, special=True, opened=False, template="{# tools <tool_call> #}"):
+    """A model that writes the script in bytes and markers. `<<think>` spells a marker in bytes."""
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    built = Tokenizer(models.BPE({piece: index for index, piece in enumerate(alphabet)}, []))
+    built.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    built.decoder = decoders.ByteLevel()
+    built.add_special_tokens(["</s>", "<|im_start|>"])
+    (built.add_special_tokens if special else built.add_tokens)(MARKERS)
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=built, eos_token="</s>")
+    tokenizer.chat_template = template + "{% for m in messages %}{{ m.content }}{% endfor %}"
+    tokenizer.chat_template += "<|im_start|>" + "<think>" * opened
+    ids = []
+    for part in re.split(f"(<?(?:{'|'.join(MARKERS)}))", script):
+        for piece in [part] if part in MARKERS else part.replace("<<", "<"):
+            ids += built.encode(piece).ids
+    ids.append(tokenizer.eos_token_id)
+
+    def model(tokens):
+        return {ids[tokens[::-1].index(built.token_to_id("<|im_start|>")) - opened]: 1.0}
+
+    return forerun.load(model, tokenizer, draft="none")
+
+
+def parsed(llm, tools=(), **options):
+    service = service_of(llm)
+    toolbox = Toolbox.of(form_for(service.tokenizer), tools, [t.name for t in tools], False, True)
+    request, make_parser = service.chat_request(HI, options, toolbox)
+    parser, events = make_parser(), [event for _, event in service.submit([request])]
+    pieces = [p for e in events for p in parser.push(e.token_ids, e.text, e.reply is not None)]
+    return joined(pieces), events[-1].reply
+
+
+@pytest.mark.parametrize("opened", [False, True])
+def test_markers_that_are_special_tokens_are_seen(opened):
+    script = "<think>" * (not opened) + f"\nHm.\n</think>\n\nLet me see.\n{TWO_CALLS}"
+    texts, reply = parsed(scripted(script, opened=opened), TOOLS)
+    assert texts == {"thought": "Hm.", "content": "Let me see.", **PARSED_CALLS}
+    assert "<" not in reply.text
+
+
+def test_a_stop_string_spares_thoughts_between_special_tokens():
+    texts, reply = parsed(scripted("<think>a. b</think>One. Two three"), stop=". ")
+    assert (texts, reply.text) == ({"thought": "a. b", "content": "One"}, "a. bOne. ")
+
+
+def test_a_special_marker_out_of_place_is_dropped_and_its_spelling_is_text():
+    texts, _ = parsed(scripted("<think>a <</think> b</think>c</think>d<tool_call>e"))
+    assert texts == {"thought": "a </think> b", "content": "cde"}
+
+
+def test_a_form_that_we_teach_is_spelt_as_the_model_was_shown_it():
+    llm = scripted(re.sub("</?tool", r"<\g<0>", TWO_CALLS), template="")
+    assert parsed(llm, TOOLS)[0] == PARSED_CALLS
+
+
+def test_json_follows_no_thoughts_that_its_text_could_not_be_told_from():
+    llm = scripted('{"a": 1}', opened=True)
+    assert json.loads(llm.generate(HI, response_format=JSON).text) == {"a": 1}
+    assert parsed(llm, response_format=JSON)[0] == {"content": '{"a": 1}'}
+
+
+def test_json_is_whole_or_cut_after_thoughts():
+    llm = scripted('<think>{</think>{"a": 1}', special=False)
+    assert unfinished_json(llm.generate(HI, response_format=JSON), JSON) is None
+    assert "stop" in unfinished_json(llm.generate(HI, response_format=JSON, stop="1"), JSON)
+
+
+def test_the_terminal_dims_thoughts_between_special_tokens(capsys, monkeypatch):
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.delenv("NO_COLOR", raising=False)
+    llm = scripted("<think>Hm.</think>Yes.")
+    printer_for(llm, HI, False, False, {}).print(llm.stream(HI))
+    out = capsys.readouterr().out
+    assert "".join(re.findall("\x1b\\[2m(.*?)\x1b\\[0m", out)) == "Hm."
+    assert out.endswith("Yes.\n")
