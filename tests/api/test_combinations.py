@@ -111,7 +111,7 @@ def choices(tmp_path_factory):
 
 
 def reply_by(way, loading, options, run):
-    """The token ids and the number of guesses."""
+    """Returns the token ids and the number of draft tokens."""
     if way in ("command", "batch"):
         flags = [f"--juror={juror}" for juror in loading.get("jurors", ())]
         flags += [

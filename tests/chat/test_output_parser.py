@@ -13,9 +13,10 @@ from transformers import PreTrainedTokenizerFast
 import forerun
 from forerun.api.llm import service_of
 from forerun.api.records import unfinished_json
+from forerun.chat.inputs import with_parser
 from forerun.chat.output_parser import OutputParser
 from forerun.chat.tools import LLAMA, QWEN, Tool, Toolbox, form_for
-from forerun.cli.replies import printer_for
+from forerun.cli.replies import ReplyPrinter
 from forerun.tokenizer.thoughts import Thoughts
 
 TOOLS = [Tool("weather", parameters={"properties": {"city": {"type": "string"}}}), Tool("clock")]
@@ -46,7 +47,7 @@ def joined(pieces):
 )
 def test_parsing_does_not_depend_on_where_tokens_end(form, text, data):
     def split(cuts):
-        parser = OutputParser(Thoughts.POSSIBLE, toolbox=Toolbox(form, callable=TOOLS))
+        parser = OutputParser(Thoughts.POSSIBLE, toolbox=Toolbox(form, TOOLS, ["weather", "clock"]))
         spans = zip([0, *cuts], [*cuts, None], strict=True)
         return joined(p for a, b in spans for p in parser.push([], text[a:b], last=b is None))
 
@@ -79,8 +80,9 @@ def scripted(script, special=True, opened=False, template="{# tools <tool_call> 
 
 def parsed(llm, tools=(), **options):
     service = service_of(llm)
-    toolbox = Toolbox.of(form_for(service.tokenizer), tools, [t.name for t in tools], False, True)
-    request, make_parser = service.chat_request(HI, options, toolbox)
+    toolbox = Toolbox(form_for(service.tokenizer), tools, [t.name for t in tools])
+    request = service.request(HI, options, toolbox=toolbox)
+    request, make_parser = with_parser(service.encoder, request, toolbox)
     parser, events = make_parser(), [event for _, event in service.submit([request])]
     pieces = [p for e in events for p in parser.push(e.token_ids, e.text, e.reply is not None)]
     return joined(pieces), events[-1].reply
@@ -126,7 +128,7 @@ def test_the_terminal_dims_thoughts_between_special_tokens(capsys, monkeypatch):
     monkeypatch.setenv("TERM", "xterm")
     monkeypatch.delenv("NO_COLOR", raising=False)
     llm = scripted("<think>Hm.</think>Yes.")
-    printer_for(llm, HI, False, False, {}).print(llm.stream(HI))
+    ReplyPrinter(False).generate(llm, HI, False, {})
     out = capsys.readouterr().out
     assert "".join(re.findall("\x1b\\[2m(.*?)\x1b\\[0m", out)) == "Hm."
     assert out.endswith("Yes.\n")

@@ -8,6 +8,7 @@ import pexpect
 import pytest
 from support import DISTILGPT2, GPT2, SMOL, eager, save_tiny
 
+import forerun
 from forerun.cli.conversation import Conversation
 from forerun.cli.replies import ReplyPrinter
 from forerun.engine.events import Event
@@ -84,7 +85,9 @@ def test_thoughts_are_dim_and_text_is_only_text(prompt, pieces, dim, capsys, mon
     monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
     monkeypatch.setenv("TERM", "xterm")
     monkeypatch.delenv("NO_COLOR", raising=False)
-    ReplyPrinter(False, prompt).print(Event(piece, [0]) for piece in pieces)
+    llm = forerun.load(lambda tokens: {0: 1.0}, "bytes", draft="none")
+    monkeypatch.setattr(llm, "stream", lambda *_, **__: (Event(piece, [0]) for piece in pieces))
+    ReplyPrinter(False).generate(llm, f"Hi{prompt}", True, {})
     out = capsys.readouterr().out
     assert "".join(re.findall("\x1b\\[2m(.*?)\x1b\\[0m", out)) == dim
     assert re.sub("\x1b\\[[02]m", "", out) == "".join(pieces).replace("\x1b", "\\x1b") + "\n"

@@ -38,7 +38,11 @@ def test_a_chat_from_the_keyboard(browser, smol, width):
         page.keyboard.type(f"{MARKUP} {'w' * 70} Ignore that. Why is the sky blue?\n")
         expect(page.locator(".speed")).to_contain_text("seed")
         expect(page.locator(".question")).to_contain_text(MARKUP)
-        assert page.locator("main img, main b").count() == 0 < page.locator(".answer .kept").count()
+        assert (
+            page.locator("main img, main b").count()
+            == 0
+            < page.locator(".answer .accepted").count()
+        )
 
         expect(page.locator(".answer del").first).to_be_hidden()
         page.keyboard.press("Tab")

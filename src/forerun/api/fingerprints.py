@@ -16,7 +16,7 @@ _CHUNK = 1 << 20
 
 
 def of_weights(source: Source, kind: str = "model") -> str:
-    """Of what decides the logits: the weights and their configs, an adapter's included."""
+    """Hashes what decides the logits: the weights and their configs, an adapter's included."""
     assert source.checkpoint
     files = [source.checkpoint.folder / "config.json", *source.checkpoint.weight_files(kind)]
     if adapter := source.adapter and source.adapter.checkpoint:
@@ -25,7 +25,7 @@ def of_weights(source: Source, kind: str = "model") -> str:
 
 
 def of_model(source: Source) -> str:
-    """Of the weights, and of all else in its files that can change a text."""
+    """Hashes the weights, and all else in the model's files that can change a text."""
     parts: list[Any] = [of_weights(source), source.generation_config().values]
     for checkpoint in source.checkpoints:
         files = tokenizer_files.vocabulary_files(checkpoint)
@@ -38,7 +38,7 @@ def of_value(value: Any) -> str:
 
 
 def of_file(path: Path) -> str:
-    """A file's digest is remembered with its change time, which no program can set back."""
+    """Hashes a file. The digest is cached by its change time, which no program can set back."""
     from huggingface_hub import cached_assets_path
 
     try:

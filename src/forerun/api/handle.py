@@ -1,4 +1,4 @@
-"""The caller's side of submitted requests: reads their events, and cancels them."""
+"""Defines the handle through which a caller reads its requests' events, or cancels them."""
 
 import asyncio
 import queue

@@ -1,7 +1,7 @@
-"""A loaded model: the library's front door to the loop."""
+"""Defines `LLM`, the library's interface to a loaded model."""
 
 from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Mapping, Sequence
-from contextlib import aclosing, closing
+from contextlib import closing
 from dataclasses import fields, replace
 from numbers import Integral
 from typing import Any
@@ -23,8 +23,7 @@ from forerun.tokenizer.prompts import Prompt
 
 
 class LLM:
-    """Made by `forerun.load`. Safe to call from several threads or tasks, whose requests share
-    passes."""
+    """A loaded model, from `forerun.load`. Threads and tasks may share it, and its passes."""
 
     def __init__(self, service: Service, description: str) -> None:
         self.description = description
@@ -36,7 +35,7 @@ class LLM:
     def generate(
         self, prompt: Prompt, *, raw: bool = False, trace: bool = False, **options: Any
     ) -> Reply:
-        """The whole reply. docs/reference.md lists the options."""
+        """Returns the whole reply. docs/reference.md lists the options."""
         *_, last = self.stream(prompt, raw=raw, trace=trace, drafts=False, **options)
         assert last.reply
         return last.reply
@@ -50,15 +49,15 @@ class LLM:
         drafts: bool = False,
         **options: Any,
     ) -> Generator[Event, None, None]:
-        """An event per kept token; the last carries the reply. Closing it stops the work."""
+        """Yields an event per token; the last carries the reply. Closing it stops the work."""
         return self._events(self._request(prompt, options, raw, trace, drafts))
 
     async def agenerate(
         self, prompt: Prompt, *, raw: bool = False, trace: bool = False, **options: Any
     ) -> Reply:
-        stream = self.astream(prompt, raw=raw, trace=trace, drafts=False, **options)
-        async with aclosing(stream) as events:
-            (reply,) = [event.reply async for event in events if event.reply]
+        """Returns the whole reply, like `generate`, without blocking the event loop."""
+        request = self._request(prompt, options, raw, trace, drafts=False)
+        (reply,) = [event.reply async for event in self._async_events(request) if event.reply]
         return reply
 
     def astream(
@@ -70,7 +69,7 @@ class LLM:
         drafts: bool = False,
         **options: Any,
     ) -> AsyncGenerator[Event, None]:
-        """Cancelling the task that reads it stops the work."""
+        """Yields events like `stream`. Cancelling the task that reads it stops the work."""
         return self._async_events(self._request(prompt, options, raw, trace, drafts))
 
     def generate_many(
@@ -81,7 +80,7 @@ class LLM:
         raw: bool = False,
         **options: Any,
     ) -> list[Reply]:
-        """The replies, in order. An item can also be a mapping, like a line of a batch file."""
+        """Returns the replies, in order. An item can be a mapping, like a line of a batch file."""
         if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
             raise ForerunError("generate_many takes a list of prompts")
         concurrency = concurrency_for(self._service, concurrency)
@@ -111,18 +110,13 @@ class LLM:
         progress: Callable[[int, Event], None] = lambda branch, event: None,
         **method: Any,
     ) -> Reasoning:
-        """Chain-of-thought decoding. docs/reasoning.md lists the options."""
+        """Runs chain-of-thought decoding. docs/reasoning.md lists the options."""
         if unknown := method.keys() - {option.name for option in fields(Method)}:
             raise ForerunError(f"reason has no option {min(unknown)!r:.60}")
-        given = {
-            "max_tokens": max_tokens,
-            "stop": stop,
-            "chat_template_kwargs": chat_template_kwargs,
-            "cache_salt": cache_salt,
-        }
-        greedy = {"temperature": 0, "repetition_penalty": 1, "seed": 0}
-        service = self._service
-        request = service.request(prompt, given | greedy, raw)
+        service, greedy = self._service, {"temperature": 0, "repetition_penalty": 1, "seed": 0}
+        given = {"stop": stop, "chat_template_kwargs": chat_template_kwargs, **greedy}
+        given |= {"max_tokens": max_tokens, "cache_salt": cache_salt}
+        request = service.request(prompt, given, raw)
         if method.get("select") == "entropy":
             service.engine.target.model.check_hidden_state_layers((FINAL,), "select entropy")
         if len(request.prompt) + MAX_OPENING + 1 >= self.context_length:
@@ -140,18 +134,17 @@ class LLM:
         chat_template_kwargs: Mapping[str, Any] | None = None,
         response_format: Mapping[str, Any] | None = None,
     ) -> list[int]:
-        """The token ids that the model would read."""
+        """Returns the token ids of the prompt, as the model would get them."""
         answer = format_of(checked("response_format", response_format or {"type": "text"}, 0))
-        return inputs.encode(
-            self._service.encoder, prompt, raw, chat_template_kwargs or {}, answer
-        ).ids
+        encoder, variables = self._service.encoder, chat_template_kwargs or {}
+        return inputs.encode(encoder, prompt, raw, variables, answer).ids
 
     def decode(self, token_ids: Sequence[int]) -> str:
-        """Special tokens included."""
+        """Returns the tokens' text, special tokens included."""
         return self._service.encoder.decode(token_ids)
 
     def _question(self, prompt: Any) -> str:
-        """The caller's last words, without the template's."""
+        """Returns the user's last message, without the chat template's text."""
         if isinstance(prompt, str):
             return prompt
         if isinstance(prompt[0], Integral):
@@ -175,5 +168,5 @@ class LLM:
 
 
 def service_of(llm: LLM) -> Service:
-    """For the rest of Forerun. It is not public."""
+    """Returns the model's service, for Forerun's other packages. It is not public."""
     return llm._service

@@ -1,4 +1,4 @@
-"""Files of prompts: JSON Lines, a JSON array, a table, or plain text with a prompt per line."""
+"""Reads files of prompts: JSON Lines, a JSON array, a table, or text with a prompt per line."""
 
 import re
 import reprlib
@@ -28,6 +28,8 @@ Record = Mapping[str, Any]
 PROMPT_KEYS = ("prompt", "messages", "turns", "input")
 SYSTEM_KEYS = ("system", "system_prompt", "system_message", "instructions")
 MAX_TOKENS_KEYS = ("max_tokens", "max_new_tokens", "max_completion_tokens", "max_output_tokens")
+OPTIONS = {option.name: option.default for option in fields(Options)}
+KEYS = {"id", "raw", *OPTIONS, *PROMPT_KEYS, *SYSTEM_KEYS, *MAX_TOKENS_KEYS}
 
 _LINES = (".jsonl", ".ndjson")
 _ARRAY = re.compile(r'\s*\[\s*($|[{"\[\]])')  # not "[INST] ..." or "[1] ..."
@@ -41,21 +43,21 @@ _RECORD = re.compile(
     r'^\s*(\[\s*)?(\{.*?)?"(prompt|messages|turns|input|question|instruction)"\s*:\s*["\[]'
 )
 _UNREAD = {".yaml": "YAML", ".yml": "YAML", ".toml": "TOML", ".xml": "XML", ".html": "HTML"}
-# A table's cells are text. These columns' stay so, and other options' are read as JSON.
-_OPTIONS = {option.name: option.default for option in fields(Options)}
+# A table's cells are text. Those of these columns stay text, and other options are JSON.
 _TEXT_COLUMNS = {"id", "prompt", "input", "task", "category", "stop", *SYSTEM_KEYS}
-_TEXT_COLUMNS |= {name for name, default in _OPTIONS.items() if isinstance(default, str)}
-_JSON_COLUMNS = {"raw", *MAX_TOKENS_KEYS, *_OPTIONS} - _TEXT_COLUMNS
+_TEXT_COLUMNS |= {name for name, default in OPTIONS.items() if isinstance(default, str)}
+_JSON_COLUMNS = {"raw", *MAX_TOKENS_KEYS, *OPTIONS} - _TEXT_COLUMNS
 
 Lines = Iterator[tuple[int, str]]
+Records = Iterator[tuple[int, Record | ForerunError]]
 
 
-def read_records(path: Path) -> Iterator[tuple[int, Record | ForerunError]]:
+def read_records(path: Path) -> Records:
     return records_in(read_lines(path), str(path))
 
 
-def records_in(text: Iterable[str], name: str) -> Iterator[tuple[int, Record | ForerunError]]:
-    """Each line's number (or an array item's), and its record or what is wrong with it."""
+def records_in(text: Iterable[str], name: str) -> Records:
+    """Yields each line's or array item's number, with its record or its error."""
     text = iter(text)
     head = list(islice(text, HEAD_LINES))
     text, suffix = chain(head, text), Path(name).suffix.lower()
@@ -68,10 +70,12 @@ def records_in(text: Iterable[str], name: str) -> Iterator[tuple[int, Record | F
     if not is_json and (header := header_in(head, name)):
         yield from ((number, _row(row)) for number, row in rows_in(text, header, name))
     else:
-        yield from _unnamed(((n, line) for n, line in enumerate(text, 1) if line.strip()), name)
+        yield from _records_without_header(
+            ((n, line) for n, line in enumerate(text, 1) if line.strip()), name
+        )
 
 
-def _unnamed(lines: Lines, name: str) -> Iterator[tuple[int, Record | ForerunError]]:
+def _records_without_header(lines: Lines, name: str) -> Records:
     first = next(lines, None)
     if first is None:
         return
@@ -100,7 +104,7 @@ def _unnamed(lines: Lines, name: str) -> Iterator[tuple[int, Record | ForerunErr
 
 
 def conversation_of(record: Record, raw: bool = False) -> Prompt:
-    """Its prompt, after its system message if it has one."""
+    """Returns the record's prompt, after its system message if it has one."""
     prompt: Any = prompt_of(record)
     systems = [record[key] for key in SYSTEM_KEYS if record.get(key) not in (None, "")]
     if not systems:
@@ -116,8 +120,16 @@ def conversation_of(record: Record, raw: bool = False) -> Prompt:
     return [{"role": "system", "content": systems[0]}, *prompt] if len(prompt) else []
 
 
+def options_of(record: Record) -> dict[str, Any]:
+    options = {key: record[key] for key in OPTIONS if record.get(key) is not None}
+    limits = [record[key] for key in MAX_TOKENS_KEYS if record.get(key) is not None]
+    if any(limit != limits[0] for limit in limits):
+        raise ForerunError("max_tokens is given twice, under two names: give one")
+    return options | {"max_tokens": limits[0]} if limits else options
+
+
 def prompt_of(record: Record) -> Prompt:
-    """Of `turns`, which are a user's messages, that is the first."""
+    """Returns the record's prompt alone. Of `turns`, a user's messages, it is the first."""
     given = [key for key in PROMPT_KEYS if record.get(key) is not None]
     if given[1:] and isinstance(record.get("input"), str) and not record["input"]:
         given.remove("input")
@@ -169,7 +181,7 @@ def _record(value: Any) -> Record | ForerunError:
 
 
 def _joined(held: list[tuple[int, str]], lines: Lines, name: str) -> str:
-    """What it reads stays in `held`, since the file may turn out to be lines after all."""
+    """Returns the whole text. Its lines stay in `held`, in case it is not one JSON value."""
     size = len(held[0][1])
     for entry in lines:
         held.append(entry)

@@ -1,21 +1,14 @@
-"""One of many prompts, with options of its own, as a request."""
+"""Turns a record, a prompt with options of its own such as a batch's line, into a request."""
 
 import difflib
 import hashlib
 import re
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import fields
 from functools import lru_cache
 from typing import Any
 
-from forerun.api.prompt_files import (
-    MAX_TOKENS_KEYS,
-    PROMPT_KEYS,
-    SYSTEM_KEYS,
-    Record,
-    conversation_of,
-)
+from forerun.api.prompt_files import KEYS, PROMPT_KEYS, Record, conversation_of, options_of
 from forerun.api.service import Service
 from forerun.chat.output_parser import OutputParser
 from forerun.common.errors import ForerunError
@@ -24,16 +17,13 @@ from forerun.common.validation import whole_number
 from forerun.engine.events import Reply
 from forerun.engine.request import Request
 from forerun.engine.scheduler import MAX_RUNNING
-from forerun.sampling.options import Options, checked
+from forerun.sampling.options import checked
 from forerun.sampling.response_format import format_of
 from forerun.tokenizer.thoughts import Thoughts
 
 MAX_CONCURRENCY = 1024
-OPTIONS = frozenset(option.name for option in fields(Options))
-KEYS = OPTIONS | {"id", "raw", *PROMPT_KEYS, *SYSTEM_KEYS, *MAX_TOKENS_KEYS}
 
-# Elsewhere these change the question or the answer, so skipping them would answer another question.
-# Each has the value at which it does nothing, beside an empty one.
+# Other tools' keys, with their neutral values. Skipping one would answer another question.
 _UNIMPLEMENTED: dict[str, Any] = {
     **dict.fromkeys(("instruction", "context", "history", "suffix", "image", "images", "audio")),
     **dict.fromkeys(("tools", "functions", "schema", "json_schema", "guided_json", "grammar")),
@@ -51,10 +41,9 @@ _UNIMPLEMENTED: dict[str, Any] = {
 def request_of(
     service: Service, record: Record, number: int, shared: Mapping[str, Any], raw: bool
 ) -> Request:
-    """The record's options come before the shared ones. Its other keys are its owner's business,
-    unless they look meant to change the answer."""
+    """Builds a record's request. Its options override `shared`, and its other keys are data."""
     for key, value in record.items():
-        _refuse_if_meant(key, value)
+        _refuse_if_option(key, value)
     if isinstance(turns := record.get("turns"), list) and turns[1:]:
         raise ForerunError(
             f"turns has {len(turns)} turns, and a line gets one reply: give one, or messages"
@@ -62,11 +51,7 @@ def request_of(
     options = dict(shared)
     if options.get("seed") is not None:
         options["seed"] = seed_for(checked("seed", options["seed"], 0), number)
-    options |= {key: record[key] for key in OPTIONS if record.get(key) is not None}
-    if limits := [record[key] for key in MAX_TOKENS_KEYS if record.get(key) is not None]:
-        if any(limit != limits[0] for limit in limits):
-            raise ForerunError("max_tokens is given twice, under two names: give one")
-        options["max_tokens"] = limits[0]
+    options |= options_of(record)
     raw = raw if record.get("raw") is None else record["raw"]
     if not isinstance(raw, bool):
         raise ForerunError("raw must be true or false")
@@ -74,7 +59,7 @@ def request_of(
 
 
 def unfinished_json(reply: Reply, response_format: Mapping[str, Any] | None) -> str | None:
-    """What is wrong, if the reply was to be JSON and ended before that was whole."""
+    """Returns an error message if the reply had to be JSON and was cut off, or else None."""
     if not (response_format and format_of(response_format)):
         return None
     if reply.finish_reason == "stop":
@@ -97,7 +82,7 @@ def concurrency_for(service: Service, given: int | None) -> int:
     return whole_number("concurrency", given, 1, MAX_CONCURRENCY)
 
 
-def _refuse_if_meant(key: Any, value: Any) -> None:
+def _refuse_if_option(key: Any, value: Any) -> None:
     if key in KEYS or value is None or (isinstance(value, str | list | dict) and not value):
         return
     name = str(key).lower()
@@ -121,6 +106,5 @@ def _misspelt(key: str) -> str | None:
 
 
 def seed_for(seed: int, number: int) -> int:
-    """Hashed, so that the seeds 1 and 2 do not share their lines' seeds. Stored batches resume with
-    this, so it must not change."""
+    """Derives a line's seed by hashing. Stored batches resume with it, so it must not change."""
     return int.from_bytes(hashlib.sha256(f"{seed}:{number}".encode()).digest()[:4], "big") >> 1

@@ -1,7 +1,7 @@
 """Builds requests and submits them to the engine, for the library, the server and batches."""
 
 import sys
-from collections.abc import Callable, Generator, Iterable, Mapping
+from collections.abc import Generator, Iterable, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any, cast
@@ -9,7 +9,6 @@ from typing import Any, cast
 from forerun.api.handle import Handle
 from forerun.backends.callables import Caller
 from forerun.chat import inputs
-from forerun.chat.output_parser import OutputParser, with_parser
 from forerun.chat.tools import Toolbox
 from forerun.common.errors import ForerunError, MachineError, log
 from forerun.engine.events import Event, Reply
@@ -83,15 +82,6 @@ class Service:
             processors=() if config.bans == Bans() else (ban,),
         )
 
-    def chat_request(
-        self, messages: Prompt, given: Mapping[str, Any], toolbox: Toolbox
-    ) -> tuple[Request, Callable[[], OutputParser]]:
-        """Builds a request whose replies are to be parsed, and returns its parsers' factory too."""
-        request = self.request(messages, given, toolbox=toolbox)
-        json_only = bool(request.grammar and not toolbox.callable)
-        thoughts = inputs.thoughts_after(self.encoder, request.prompt, json_only)
-        return with_parser(request, thoughts, toolbox)
-
     def request_state(self, request: Request, listener: Listener) -> RequestState:
         """Returns a state for a caller that steps the engine itself, to measure or test it."""
         return RequestState(request, listener, self.encoder.context_length)
@@ -99,7 +89,7 @@ class Service:
     def submit(
         self, requests: Iterable[Request] = (), concurrency: int = sys.maxsize, stream: bool = True
     ) -> Handle:
-        """Runs requests, `concurrency` at a time. Unless `stream`, only last events are given."""
+        """Runs requests, `concurrency` at a time. Without `stream`, each gives only its reply."""
         handle = Handle(self.worker, self._caller, concurrency, stream)
         for index, request in enumerate(requests):
             handle.add(index, request)
@@ -123,13 +113,9 @@ class Service:
                     else:
                         handle.add(entry[0], entry[1])
                 elif handle.unfinished and (ended := handle.get()):
-                    results[ended[0]] = _result_of(ended[1])
+                    last = ended[1].reply if isinstance(ended[1], Event) else ended[1]
+                    if isinstance(last, MachineError) or not isinstance(last, Reply | ForerunError):
+                        raise cast(Exception, last)  # not its request's fault: a retry may pass
+                    results[ended[0]] = last
                 else:
                     return
-
-
-def _result_of(last: Event | Exception) -> Reply | ForerunError:
-    """Returns a reply or a request's own error. Raises a failure that a retry might not have."""
-    if isinstance(last, MachineError) or not isinstance(last, Event | ForerunError):
-        raise last
-    return last if isinstance(last, ForerunError) else cast(Reply, last.reply)

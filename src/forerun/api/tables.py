@@ -1,8 +1,9 @@
-"""Tables of prompts: CSV and TSV, as spreadsheets save them."""
+"""Reads tables of prompts: CSV and TSV, as spreadsheets save them."""
 
 import csv
 import re
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -27,7 +28,7 @@ class Header:
 
 
 def header_in(head: list[str], name: str) -> Header | None:
-    """None if the file is no table. A table with no column named prompt is refused."""
+    """Returns the header, or None if this is no table. Raises if no column is named prompt."""
     suffix = Path(name).suffix.lower()
     declared = suffix in _SUFFIXES
     filled = [index for index, line in enumerate(head) if line.strip()]
@@ -66,7 +67,7 @@ def header_in(head: list[str], name: str) -> Header | None:
 def rows_in(
     lines: Iterable[str], header: Header, name: str
 ) -> Iterator[tuple[int, dict[str, str] | ForerunError]]:
-    """Each row that is not empty, with the number of its first line."""
+    """Yields each row that is not empty, with the number of its first line."""
     named = [column.lower() for column in header.columns if column]
     if len(set(named)) < len(named):
         twice = next(column for column in named if named.count(column) > 1)
@@ -91,14 +92,13 @@ def rows_in(
 
 
 def _cells(line: str, delimiter: str) -> list[str]:
-    try:
+    with suppress(csv.Error):
         return next(csv.reader([line[:10_000]], delimiter=delimiter))
-    except csv.Error:
-        return []
+    return []
 
 
 def _is_names(header: Header, head: list[str], spaced: bool) -> bool:
-    """Unless `spaced`, no name may follow a space, as the words of a sentence would."""
+    """Returns whether the cells look like names. Unless `spaced`, none may follow a space."""
     cells = _cells(head[header.line], header.delimiter)
     names = [cell.strip() if spaced else cell.rstrip() for cell in cells]
     return sum(map(bool, names)) >= min(2, len(names) - 1) and all(
@@ -107,10 +107,8 @@ def _is_names(header: Header, head: list[str], spaced: bool) -> bool:
 
 
 def _heads_rows(header: Header, head: list[str]) -> bool:
-    """Whether the next row has as many cells."""
+    """Returns whether the next row has as many cells."""
     below = (line + "\n" for line in head[header.line + 1 :] if line.strip())
-    try:
-        row = next(csv.reader(below, delimiter=header.delimiter), [])
-    except csv.Error:  # a cell past the module's limit on size
-        row = header.columns
-    return len(row) == len(header.columns)
+    with suppress(csv.Error):  # a cell past the module's limit on size
+        return len(next(csv.reader(below, delimiter=header.delimiter), [])) == len(header.columns)
+    return True

@@ -1,4 +1,4 @@
-"""The prompts to measure with: the user's, or a small set of our own."""
+"""Provides the prompts for measurements: from the user's file, or a small built-in set."""
 
 from dataclasses import dataclass
 from itertools import islice
@@ -59,7 +59,7 @@ BUILT_IN = (
 
 
 def read_cases(path: Path, limit: int = MAX_PROMPTS) -> list[Case]:
-    """A line's `task` or `category` groups it in the results."""
+    """Reads a file of prompts. A line's `task` or `category` groups it in the results."""
     cases = []
     for number, record in islice(read_records(path), limit + 1):
         try:

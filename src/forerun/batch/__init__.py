@@ -1,1 +1,1 @@
-"""A file of prompts in, and a result per line out, so that a crash loses nothing."""
+"""Answers a file of prompts with a result per line, and resumes after a crash."""

@@ -1,4 +1,4 @@
-"""The same task through Ray Data (extra `ray`), which does all the scheduling and retrying."""
+"""Runs a batch on Ray Data (extra `ray`), which does all the scheduling and retrying."""
 
 import json
 import logging
@@ -27,7 +27,7 @@ class _Worker:
         self._model = ""  # its fingerprint
 
     def __call__(self, block: dict[str, Any]) -> dict[str, list[str]]:
-        """The model is loaded here, where a failure can be sent back as a line."""
+        """Runs a block of lines. The model loads here, where a failure can be sent back."""
         try:
             self._llm = self._llm or load(**self._task.loading)
             self._model = self._model or self._task.fingerprint(self._exact)
@@ -45,7 +45,7 @@ def run_on_ray(
     exact: bool,
     require_model: Callable[[str], None],
 ) -> Generator[Result, None, None]:
-    """`require_model` gets the fingerprint of the model that gave each result."""
+    """Yields the results in order, after giving `require_model` each one's model fingerprint."""
     with _connected(address) as ray:
         import pyarrow
 
@@ -98,8 +98,8 @@ def _connected(address: str) -> Iterator[Any]:
 
 @contextmanager
 def _private_home() -> Iterator[None]:
-    """Ray asks the clouds' metadata addresses where it runs, unless its home holds a cluster's
-    config. The workers inherit that home, so they are told where packages and models really are."""
+    """Gives Ray a temporary home with a cluster's config, or it would query the clouds' metadata
+    addresses. Workers inherit it, so they are told where packages and models really are."""
     from huggingface_hub import constants
 
     real = str(Path.home())
@@ -114,7 +114,7 @@ def _private_home() -> Iterator[None]:
 
 
 def _shares(nodes: list[Any], loading: dict[str, Any]) -> tuple[dict[str, int], int]:
-    """What a worker reserves, and how many fit. By default it takes a machine, or one GPU."""
+    """Returns what a worker reserves, by default a machine or one GPU, and how many fit."""
     machines = [node["Resources"] for node in nodes if node["Alive"]]
     on_cpu = loading.get("backend") == "native" or loading.get("device") == "cpu"
     on_cpu |= loading.get("weights") in ("int8", "int4")

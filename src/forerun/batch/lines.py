@@ -1,28 +1,20 @@
-"""A batch's input. It is copied to a temporary file first, which counts and identifies it, lets it
-come from a pipe, and keeps it from changing under the run."""
+"""Counts and hashes a batch's input, and copies it so that it can be a pipe and cannot change."""
 
 import hashlib
 import json
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, fields
 from typing import IO, Any
 
-from forerun.api.prompt_files import Record
-from forerun.api.records import KEYS
+from forerun.api.prompt_files import KEYS, Record, Records
 from forerun.common.errors import ForerunError
 from forerun.engine.events import Reply
 
 # A line's other keys are carried into its result, with a prefix if the result has such a key.
-_RESULT_KEYS = {
-    "batch",
-    "line",
-    "template_date",
-    "error",
-    "partial_text",
-    *(f.name for f in fields(Reply)),
-}
+_RESULT_KEYS = {"batch", "line", "template_date", "error", "partial_text"}
+_RESULT_KEYS |= {field.name for field in fields(Reply)}
 _PREFIX = "input_"
 
 # Only these counted in the stamp of format 1.
@@ -45,7 +37,7 @@ class Line:
 
     @property
     def has_new_keys(self) -> bool:
-        """Whether it has keys that were skipped when format 1 was written."""
+        """Returns whether the line has keys that were skipped when format 1 was written."""
         return bool(self.record.keys() & KEYS - _FORMAT_1_KEYS)
 
     def result(self, outcome: dict[str, Any]) -> dict[str, Any]:
@@ -67,25 +59,24 @@ class Input:
     exact: bool  # no line asks for an accept rule under which the drafter changes the text
 
     def encoded(self) -> Iterator[str]:
-        """For `Line.decode`."""
+        """Returns the lines from the start, as `Line.decode` takes them."""
         self.file.seek(0)
         return iter(self.file)
 
 
 @contextmanager
-def spooled(records: Iterable[tuple[int, Record | ForerunError]]) -> Iterator[Input]:
+def spooled(records: Records) -> Iterator[Input]:
     digests, count, exact = {1: hashlib.sha256(), 2: hashlib.sha256()}, 0, True
     file = tempfile.TemporaryFile("w+", encoding="ascii")  # noqa: SIM115
     try:
         try:
             for number, record in records:
-                bad = isinstance(record, ForerunError)
-                own = {} if isinstance(record, ForerunError) else record
+                own, fault = ({}, str(record)) if isinstance(record, Exception) else (record, None)
                 # An error's wording is left out, since it may differ in another release.
                 for version, digest in digests.items():
                     keys = sorted(own.keys() & _FORMAT_1_KEYS if version == 1 else own)
                     digest.update(json.dumps([number, [(key, own[key]) for key in keys]]).encode())
-                print(json.dumps([number, own, str(record) if bad else None]), file=file)
+                print(json.dumps([number, own, fault]), file=file)
                 count += 1
                 exact &= own.get("accept") in (None, "exact")
             file.flush()

@@ -1,6 +1,7 @@
-"""A batch's output, which is also all its state. Each line starts with a stamp of the format, the
-input, the options and the model's contents, so the file says by itself whose it is and how far it
-got. Format 1 has no model in its stamp, and a file may begin with such lines."""
+"""Writes and resumes a batch's output, which is also all its state.
+
+Each line starts with a stamp of the format, the input, the options and the model's contents. A file
+may begin with lines of format 1, whose stamps have no model."""
 
 import fcntl
 import json
@@ -30,17 +31,16 @@ class Output:
     def __init__(self, file: BinaryIO, name: str, source: Input, task: Task) -> None:
         self.totals: Counter[str] = Counter()  # of lines, errors, cut replies and tokens
         self.model: str | None = None  # the fingerprint in its stamps
-        self.date: datetime | None = None  # that its first run gave the chat template
+        self.date: datetime | None = None  # the date that the first run gave the chat template
         self._file, self._name = file, name
         options = task.digest(source.exact)[:12]
         self._stamps = {n: f"{n}-{digest[:12]}-{options}" for n, digest in source.digests.items()}
-        self._synced_at = time.monotonic()
-        self._durable = False
+        self._durable, self._synced_at = False, time.monotonic()
         self._misread: list[int] = []
-        self._whole: int | None = None  # the bytes to keep, until the rest has been cut off
+        self._whole: int | None = None  # the complete lines' size, until the rest is truncated
 
     def resume(self, source: Input) -> None:
-        """Counts the whole lines. A refusal changes nothing."""
+        """Validates and counts the file's complete lines, without changing it."""
         whole, expected = 0, source.encoded()
         with open(os.dup(self._file.fileno()), "rb") as stored:
             stored.seek(0)
@@ -58,7 +58,7 @@ class Output:
             )
 
     def require_model(self, fingerprint: str) -> None:
-        """Comes before any writing. It drops a last line that was cut short."""
+        """Refuses another model's file, and drops a partial last line. Call it before `write`."""
         if self.model not in (None, fingerprint[:12]):
             raise self._refusal(
                 "was written by another model: its weights, adapter, tokenizer, chat template or "
@@ -141,7 +141,7 @@ class Output:
 
 @contextmanager
 def opened(path: Path | None, source: Input, task: Task) -> Iterator[Output]:
-    """None is standard output. Only a regular file can be resumed."""
+    """Opens the file, or standard output for None. Only a regular file is resumed."""
     if path is None:
         yield Output(sys.stdout.buffer, "standard output", source, task)
         return

@@ -1,4 +1,4 @@
-"""What a batch does to each line. It can be sent to another machine."""
+"""Runs a batch's lines on a model, here or on another machine."""
 
 import hashlib
 import json
@@ -33,26 +33,24 @@ _DRAFTING = ("draft", "draft_weights", "draft_tokens")
 
 @dataclass(frozen=True)
 class Task:
-    loading: dict[str, Any]  # as the user gave them, like the next
+    loading: dict[str, Any]  # this and `options` hold only what the user gave
     options: dict[str, Any]
     raw: bool
     concurrency: int | None
     date: datetime = field(default_factory=lambda: datetime.now().replace(microsecond=0))
 
     def digest(self, lines_are_exact: bool) -> str:
-        """Of all that can change a text. Stored batches resume by it, so it must not change."""
+        """Hashes the options that can change a text. Stored batches need it never to change."""
         ignored = (*_SPEED_ONLY, *(_DRAFTING if self._is_exact(lines_are_exact) else ()))
         given = _DEFAULTS | self.loading_from_anywhere() | self.options | {"raw": self.raw}
         # Only the names are sorted: the order inside a schema is the order of the reply.
-        kept = [(name, given[name]) for name in sorted(given) if name not in ignored]
-        return hashlib.sha256(json.dumps(kept).encode()).hexdigest()
+        relevant = [(name, given[name]) for name in sorted(given) if name not in ignored]
+        return hashlib.sha256(json.dumps(relevant).encode()).hexdigest()
 
     def fingerprint(self, lines_are_exact: bool) -> str:
-        """Of the contents of every model that can change a text."""
-        loading = self.loading
-        model = Source.of(
-            loading.get("model", DEFAULT_MODEL), "model", None, loading.get("revision")
-        )
+        """Hashes the contents of every model that can change a text."""
+        loading, name = self.loading, self.loading.get("model", DEFAULT_MODEL)
+        model = Source.of(name, "model", None, loading.get("revision"))
         parts = [fingerprints.of_model(model)]
         for juror in (read_member(name, "each juror") for name in loading.get("jurors", ())):
             source = replace(model, adapter=juror) if isinstance(juror, Adapter) else juror
@@ -70,7 +68,7 @@ class Task:
         return lines_are_exact and self.options.get("accept", "exact") == "exact"
 
     def loading_from_anywhere(self) -> dict[str, Any]:
-        """With each folder's absolute path."""
+        """Returns the model options with each local path made absolute."""
         names = ("model", "draft", "jurors")
         return self.loading | {n: _absolute(self.loading[n]) for n in names if n in self.loading}
 
@@ -79,7 +77,7 @@ class Task:
         service.encoder = replace(service.encoder, now=self.date)
         template = service.tokenizer and service.tokenizer.template
         dated = {"template_date": self.date.isoformat()} if template and template.is_dated else {}
-        service.request([0], self.options)  # a mistake here is not each line's
+        service.request([0], self.options)  # a mistake in the shared options fails the whole batch
         lines, lines_ahead = tee(map(Line.decode, encoded))
 
         def request(line: Line) -> Request | ForerunError:

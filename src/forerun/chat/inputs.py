@@ -1,10 +1,14 @@
-"""Turns messages, tools and a response format into a prompt and a grammar."""
+"""Turns messages, tools and a response format into a prompt, a grammar and a parser."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import partial
 from typing import Any, cast
 
+from forerun.chat.output_parser import OutputParser
 from forerun.chat.tools import Toolbox
 from forerun.common.errors import require_extra
+from forerun.engine.request import Request
 from forerun.sampling.grammar import Syntax
 from forerun.sampling.json_rules import answer_rules
 from forerun.sampling.response_format import Format
@@ -28,7 +32,7 @@ def encode(
         # A model that is to write our form of call must see its past calls in that form too.
         prompt = tools_in_words(checked_messages(cast(list[Any], prompt)))
         instructions = [*toolbox.instructions(), *instructions]
-    elif toolbox and toolbox.callable:
+    elif toolbox and toolbox.names:
         variables = {**variables, "tools": toolbox.described()}
     return encoder.encode(prompt, raw, variables, instructions)
 
@@ -37,7 +41,7 @@ def syntax_for(
     tokenizer: Tokenizer | None, answer: Format | None, toolbox: Toolbox | None
 ) -> Syntax | None:
     """Returns the grammar that the reply must follow after its thoughts, or None for free text."""
-    if toolbox and toolbox.callable and tokenizer:
+    if toolbox and toolbox.names and tokenizer:
         return toolbox.syntax(tokenizer, answer)
     if answer is None:
         return None
@@ -50,3 +54,19 @@ def thoughts_after(encoder: PromptEncoder, prompt: list[int], json_only: bool) -
     markers are special tokens, since its text would not show where the JSON starts."""
     hidden = encoder.tokenizer and CLOSING in encoder.tokenizer.hidden.values()
     return Thoughts.NONE if json_only and hidden else encoder.thoughts_after(prompt)
+
+
+def with_parser(
+    encoder: PromptEncoder, request: Request, toolbox: Toolbox
+) -> tuple[Request, Callable[[], OutputParser]]:
+    """Returns the request with its stop strings limited to content, and its parsers' factory."""
+    json_only = bool(request.grammar and not toolbox.names)
+    thoughts = thoughts_after(encoder, request.prompt, json_only)
+    stops, make = request.options.stop, partial(OutputParser, thoughts, request.tokenizer, toolbox)
+    if request.tokenizer and (toolbox.names or thoughts is not Thoughts.NONE):
+        special = request.tokenizer.hidden.values()  # content never has these: they stop anywhere
+        anywhere = tuple(stop for stop in stops if any(token in stop for token in special))
+        if in_content := [stop for stop in stops if stop not in anywhere]:
+            make, options = partial(make, in_content), replace(request.options, stop=anywhere)
+            request = replace(request, options=options, make_stop_rule=lambda: make().stops_at)
+    return request, make

@@ -2,13 +2,11 @@
 
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import dataclass
 from typing import Literal
 
 from forerun.chat.tools import PROMPTED, Toolbox
 from forerun.engine.detokenizer import StopStrings, overlap_start
-from forerun.engine.request import Request
 from forerun.tokenizer.thoughts import CLOSING, OPENING, Thoughts
 from forerun.tokenizer.tokenizer import Tokenizer
 
@@ -43,7 +41,7 @@ class OutputParser:
             if tokenizer and (token := tokenizer.token_id(marker)) in tokenizer.hidden:
                 self._special[token] = markers[index] = _PLACEHOLDERS[index]
         self._opening, self._closing, self._call_opening = markers
-        self._heads = {head: t.name for t in toolbox.callable for head in form.heads(t.name)}
+        self._heads = {head: name for name in toolbox.names for head in form.heads(name)}
         self._required = toolbox.required
         self._state: Callable[[], bool] = {
             Thoughts.NONE: self._answer,
@@ -149,17 +147,3 @@ class OutputParser:
     def _go(self, state: Callable[[], bool], unread: str | None = None) -> bool:
         self._state, self._unread = state, self._unread if unread is None else unread
         return True
-
-
-def with_parser(
-    request: Request, thoughts: Thoughts, toolbox: Toolbox
-) -> tuple[Request, Callable[[], OutputParser]]:
-    """Returns the request with its stop strings limited to content, and its parsers' factory."""
-    stops, make = request.options.stop, partial(OutputParser, thoughts, request.tokenizer, toolbox)
-    if request.tokenizer and (toolbox.callable or thoughts is not Thoughts.NONE):
-        special = request.tokenizer.hidden.values()  # content never has these: they stop anywhere
-        anywhere = tuple(stop for stop in stops if any(token in stop for token in special))
-        if in_content := [stop for stop in stops if stop not in anywhere]:
-            make, options = partial(make, in_content), replace(request.options, stop=anywhere)
-            request = replace(request, options=options, make_stop_rule=lambda: make().stops_at)
-    return request, make

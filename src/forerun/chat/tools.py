@@ -70,33 +70,22 @@ class Toolbox:
     """The tools that the model is told of, and the rules for calling them."""
 
     form: ToolCallFormat
-    offered: Sequence[Tool] = ()
-    callable: Sequence[Tool] = ()
+    tools: Sequence[Tool] = ()
+    names: Sequence[str] = ()  # of those that may be called
     required: bool = False  # the reply must be a call
     parallel: bool = True  # it may have several
 
-    @classmethod
-    def of(
-        cls,
-        form: ToolCallFormat,
-        tools: list[Tool],
-        names: list[str],
-        required: bool,
-        parallel: bool,
-    ) -> "Toolbox":
-        """Validates the tools, of which those in `names` may be called."""
-        by_name = {tool.name: tool for tool in tools}
-        if len(by_name) < len(tools):
+    def __post_init__(self) -> None:
+        schemas = {tool.name: tool.parameters for tool in self.tools}
+        if len(schemas) < len(self.tools):
             raise ForerunError("two tools have the same name", "tools")
-        checked_schema({tool.name: tool.parameters for tool in tools}, "tools")
-        if (required and not names) or not by_name.keys() >= set(names):
+        checked_schema(schemas, "tools")
+        if (self.required and not self.names) or not schemas.keys() >= set(self.names):
             raise ForerunError("tool_choice asks for a tool that tools lacks", "tool_choice")
-        chosen = [by_name[name] for name in dict.fromkeys(names)]
-        return cls(form, tools if chosen else [], chosen, required, parallel)
 
     def described(self) -> list[dict[str, Any]]:
         """Returns the tools in the shape that chat templates expect."""
-        shown = (vars(replace(tool, strict=None)).items() for tool in self.offered)
+        shown = (vars(replace(tool, strict=None)).items() for tool in self.tools if self.names)
         functions = ({key: value for key, value in items if value is not None} for items in shown)
         return [{"type": "function", "function": function} for function in functions]
 
@@ -108,11 +97,12 @@ class Toolbox:
     def syntax(self, tokenizer: Tokenizer, answer: Format | None) -> Syntax:
         """Returns the reply's grammar. `answer` is what a reply without calls must fit."""
         form, rules = self.form, []
-        for index, tool in enumerate(self.callable):
+        callable_tools = [tool for tool in self.tools if tool.name in self.names]
+        for index, tool in enumerate(callable_tools):
             heads = " | ".join(map(json.dumps, form.heads(tool.name)))
             rules.append(f'call_{index}: ({heads}) arguments_{index} "}}"')
             rules.append(self._arguments(f"arguments_{index}", tool))
-        rules.append("call: " + " | ".join(f"call_{i}" for i in range(len(self.callable))))
+        rules.append("call: " + " | ".join(f"call_{i}" for i in range(len(callable_tools))))
         rules += self._tagged(tokenizer) if form.opening else self._bare(tokenizer)
         if self.required:
             rules.append("answer: calls")
@@ -142,7 +132,7 @@ class Toolbox:
 
     def _bare(self, tokenizer: Tokenizer) -> list[str]:
         tag = tokenizer.token_id(self.form.prefix)
-        heads = (head for tool in self.callable for head in self.form.heads(tool.name))
+        heads = (head for name in self.names for head in self.form.heads(name))
         return [
             "calls: call" if tag is None else f"calls: <[{tag}]>? call",
             "text_and_calls: calls",

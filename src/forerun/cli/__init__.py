@@ -1,5 +1,6 @@
-"""The command line. It is thin: parse, call the library, print."""
+"""The command line: parses arguments, calls the library and prints."""
 
+import logging
 import os
 import sys
 from importlib.metadata import version
@@ -15,29 +16,24 @@ from forerun.cli.estimate import estimate
 from forerun.cli.generate import generate
 from forerun.cli.reason import reason
 from forerun.cli.serve import serve
-from forerun.cli.terminal import note, show_notices
+from forerun.cli.terminal import Notices, note
 from forerun.cli.train import train
-from forerun.common.errors import ForerunError
+from forerun.common.errors import ForerunError, log
 
 
-class _Command(TyperCommand):
-    def get_params(self, ctx: Any) -> list[Any]:
-        return _with_bare_flags(super().get_params(ctx))
+def _with_bare_flags(base: type[Any]) -> Any:
+    """Returns a subclass whose help shows no <bool> beside a flag, as if it took a value."""
+
+    def get_params(self: Any, ctx: Any) -> Any:
+        for parameter in (parameters := base.get_params(self, ctx)):
+            if isinstance(parameter, TyperOption) and parameter.is_flag:
+                parameter.metavar = ""
+        return parameters
+
+    return type(base.__name__, (base,), {"get_params": get_params})
 
 
-class _Group(TyperGroup):
-    def get_params(self, ctx: Any) -> list[Any]:
-        return _with_bare_flags(super().get_params(ctx))
-
-
-def _with_bare_flags(parameters: list[Any]) -> list[Any]:
-    """typer's help puts <bool> beside a flag, as if it took a value."""
-    for parameter in parameters:
-        if isinstance(parameter, TyperOption) and parameter.is_flag:
-            parameter.metavar = ""
-    return parameters
-
-
+_Group, _Command = map(_with_bare_flags, (TyperGroup, TyperCommand))
 app = typer.Typer(cls=_Group, add_completion=False, pretty_exceptions_enable=False)
 for command in (chat, generate, batch, serve, reason, bench, estimate, train):
     app.command(cls=_Command)(command)
@@ -57,15 +53,15 @@ def _root(
 
 
 def main(arguments: list[str] | None = None) -> int:
+    log.addHandler(notices := Notices(logging.WARNING))
     try:
-        with show_notices():
-            status = app(arguments, prog_name="forerun", standalone_mode=False)
+        status = app(arguments, prog_name="forerun", standalone_mode=False)
         sys.stdout.flush()
     except ForerunError as error:
         return _fail(str(error))
     except (KeyboardInterrupt, typer.Abort):
         return 130
-    except SystemExit as ending:  # typer's answer to a closed pipe, with a status that means more
+    except SystemExit as ending:  # typer exits with 1 on a closed pipe, where shells expect 141
         return 141 if isinstance(ending.__context__, BrokenPipeError) else int(ending.code or 0)
     except typer.TyperException as error:
         return _fail(f"{error.format_message()} (see --help)")
@@ -75,6 +71,8 @@ def main(arguments: list[str] | None = None) -> int:
         if isinstance(error, BrokenPipeError):
             return 141
         return _fail(f"cannot use {error.filename or 'the output'}: {error.strerror}")
+    finally:
+        log.removeHandler(notices)
     return status if isinstance(status, int) else 0
 
 

@@ -1,4 +1,4 @@
-"""`forerun batch`: a file of prompts."""
+"""`forerun batch` answers a file of prompts."""
 
 import sys
 import time
@@ -11,37 +11,34 @@ from typing import Annotated
 
 import typer
 
-from forerun.api.prompt_files import read_records, records_in
+from forerun.api.prompt_files import records_in
 from forerun.api.records import MAX_CONCURRENCY
 from forerun.batch.cluster import run_on_ray
 from forerun.batch.lines import spooled
 from forerun.batch.output import opened
 from forerun.batch.task import Task
 from forerun.cli import options
+from forerun.cli.options import option
 from forerun.cli.terminal import note, progress
 from forerun.common.errors import ForerunError, require_extra
-from forerun.common.textfiles import stream_lines
+from forerun.common.textfiles import read_lines, stream_lines
 
 
-@options.with_shared_options
+@options.with_option_groups
 def batch(
-    loading: options.Given,
-    request: options.Given,
+    loading: options.Loading,
+    request: options.Request,
     file: Annotated[
-        Path, typer.Argument(help="JSON Lines, CSV, or a prompt per line; - is standard input.")
+        Path, typer.Argument(help="Prompts: JSON Lines, CSV, or one per line; - is standard input.")
     ],
     out: Annotated[
         Path | None,
-        typer.Option("--out", "-o", help="Resumed if it is there. Default: standard output."),
+        typer.Option("--out", "-o", help="The file to write or resume. Default: standard output."),
     ] = None,
     concurrency: Annotated[
-        int | None,
-        typer.Option(min=1, max=MAX_CONCURRENCY, help="Default: what suits the machine."),
+        int | None, option("Prompts run at once. Default: automatic.", min=1, max=MAX_CONCURRENCY)
     ] = None,
-    ray: Annotated[
-        str | None,
-        typer.Option(help="Run on this Ray cluster; local starts one.", metavar="ADDRESS"),
-    ] = None,
+    ray: Annotated[str | None, option("A Ray cluster to run on, or local.", "ADDRESS")] = None,
     raw: options.Raw = False,
 ) -> int:
     """Answer a file of prompts. The same command resumes it, and gives the same answers."""
@@ -52,16 +49,14 @@ def batch(
     piped = name != str(file)
     if not piped and out and out.exists() and file.exists() and out.samefile(file):
         raise ForerunError(f"the input and the output are one file, {file}: name another output")
-    records = (
-        records_in(stream_lines(sys.stdin.buffer, name), name) if piped else read_records(file)
-    )
-    with spooled(records) as source:
+    text = stream_lines(sys.stdin.buffer, name) if piped else read_lines(file)
+    with spooled(records_in(text, name)) as source:
         if not source.count:
             raise ForerunError(f"{name} has no prompts")
         with opened(None if str(out) == "-" else out, source, task) as output:
             before = output.totals.copy()
             task = replace(task, date=output.date or task.date)
-            # Workers vouch for their own copies of the model.
+            # Ray's workers fingerprint their own copies of the model.
             if output.model and (ray is None or before["lines"] == source.count):
                 output.require_model(task.fingerprint(source.exact))
             if done := before["lines"]:

@@ -1,11 +1,10 @@
-"""`forerun bench`: plain against speculative, on this machine."""
+"""`forerun bench` times plain against speculative decoding."""
 
 import json
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
 
-import typer
 from rich import box
 from rich.table import Column, Table
 
@@ -14,30 +13,27 @@ from forerun.api.workload import BUILT_IN, read_cases
 from forerun.bench.bench import PLAIN, Report, run_cases, summarize
 from forerun.bench.plot import check_plot, plot_speeds
 from forerun.cli import options
+from forerun.cli.options import option
 from forerun.cli.terminal import console, note, printable, progress
 
 _DEPTHS_SHOWN = 8
-_DRAFT_OPTIONS = ("draft_weights", "draft_tokens")
 
 
-@options.with_shared_options
+@options.with_option_groups
 def bench(
-    loading: options.Given,
-    request: options.Given,
+    loading: options.Loading,
+    request: options.Request,
     prompts: options.PromptsFile = None,
-    compare: Annotated[
-        list[str] | None,
-        typer.Option(help="Another drafter, to run beside --draft. Repeatable.", metavar="NAME"),
-    ] = None,
+    compare: Annotated[list[str] | None, option("Time this drafter too. Repeatable.")] = None,
     as_json: options.AsJson = False,
-    plot: Annotated[Path | None, typer.Option(help="Save a chart.", metavar="FILE")] = None,
+    plot: Annotated[Path | None, option("Save a chart of the speeds.", "FILE")] = None,
 ) -> int:
     """Measure plain against speculative decoding (by default greedy, for 96 tokens)."""
     cases = read_cases(prompts) if prompts else BUILT_IN
     if plot:
         check_plot(plot)
     drafts = [loading.pop("draft", ["auto"]), *([name] for name in compare or ())]
-    settings = {name: loading.pop(name) for name in _DRAFT_OPTIONS if name in loading}
+    settings = {name: loading.pop(name) for name in [*loading] if name.startswith("draft_")}
     target = load_target(loading.pop("model", DEFAULT_MODEL), **loading)
     engines = {PLAIN: target.with_draft("none")}
     for draft in drafts:

@@ -1,27 +1,25 @@
-"""`forerun chat`: a conversation in the terminal, or from a pipe."""
+"""`forerun chat` holds a conversation in the terminal, or from a pipe."""
 
 import sys
 from collections.abc import Iterator
-from contextlib import closing
 
-from forerun.api.llm import LLM, service_of
+from forerun.api.llm import service_of
 from forerun.cli import options
 from forerun.cli.conversation import Conversation
-from forerun.cli.replies import explain_marks, printer_for
+from forerun.cli.replies import ReplyPrinter, explain_marks
 from forerun.cli.terminal import note
 from forerun.common.errors import ForerunError
 from forerun.common.textfiles import stream_lines
-from forerun.tokenizer.prompts import Prompt
 
 _HELP = "Ctrl-C stops a reply, /clear starts afresh, and quit or Ctrl-D leaves."
 _FAREWELLS = ("quit", "exit", "q", "/quit", "/exit")
 _BASE_MODEL_TOKENS = 100  # a base model seldom stops by itself
 
 
-@options.with_shared_options
+@options.with_option_groups
 def chat(
-    loading: options.Given,
-    request: options.Given,
+    loading: options.Loading,
+    request: options.Request,
     system: options.System = None,
     raw: options.Raw = False,
     show_drafts: options.ShowDrafts = False,
@@ -50,29 +48,20 @@ def chat(
         elif command == "/help":
             note(_HELP)
         elif command:
+            printer = ReplyPrinter(show_drafts)
             try:
                 prompt = line if raw else conversation.prompt_for(line)
-                turn = request | {"seed": conversation.next_seed()}
-                conversation.add(line, _answer(llm, prompt, show_drafts, turn, interactive))
+                printer.generate(llm, prompt, raw, request | {"seed": conversation.next_seed()})
+            except KeyboardInterrupt:
+                if not interactive:
+                    raise
+                note("stopped")
             except ForerunError as error:
                 note(f"error: {error}", style="red")
                 status = 0 if interactive else 2
+                continue
+            conversation.add(line, printer.text)
     return status
-
-
-def _answer(
-    llm: LLM, prompt: Prompt, show_drafts: bool, request: options.Given, interactive: bool
-) -> str:
-    raw = isinstance(prompt, str)
-    printer = printer_for(llm, prompt, raw, show_drafts, request)
-    try:
-        with closing(llm.stream(prompt, raw=raw, drafts=show_drafts, **request)) as events:
-            printer.print(events)
-    except KeyboardInterrupt:
-        if not interactive:
-            raise
-        note("stopped")
-    return printer.text
 
 
 def _typed_lines() -> Iterator[str]:

@@ -1,49 +1,41 @@
-"""`forerun estimate`: the expected speed-up, and the best draft size."""
+"""`forerun estimate` predicts the speed-up and the best draft size."""
 
 import json
 from dataclasses import asdict
 from typing import Annotated
 
-import typer
-
 from forerun.bench import estimates
 from forerun.cli import options
+from forerun.cli.options import Option, option
 from forerun.cli.terminal import progress
 
+_INPUTS = {
+    "acceptance": Option(float, "The probability that a draft token is accepted."),
+    "draft_cost": Option(float, "The time to draft a token, in plain decoding steps."),
+    "row_cost": Option(
+        float, "The time to verify one more draft token, as a fraction of one plain decoding step."
+    ),
+    "temperature": Option(float, "The sampling temperature of the short run. Default: 0."),
+}
 
-def _number(text: str) -> typer.models.OptionInfo:
-    return typer.Option(help=text, metavar="X")  # type: ignore[no-any-return]
 
-
-@options.with_shared_options
+@options.with_option_groups
 def estimate(
-    loading: options.Given,
-    acceptance: Annotated[float | None, _number("The chance that a guess is right.")] = None,
-    draft_cost: Annotated[float | None, _number("A guess's cost, in plain passes.")] = None,
-    row_cost: Annotated[float | None, _number("What a guess adds to a pass, likewise.")] = None,
-    prompt_tokens: Annotated[int, typer.Option(help="A prompt's length.", metavar="N")] = 128,
-    reply_tokens: Annotated[int, typer.Option(help="A reply's length.", metavar="N")] = 96,
+    loading: options.Loading,
+    inputs: Annotated[options.Given, {"Inputs": _INPUTS}],
+    prompt_tokens: Annotated[int, option("The prompt length to estimate for.", "N")] = 128,
+    reply_tokens: Annotated[int, option("The reply length to estimate for.", "N")] = 96,
     prompts: options.PromptsFile = None,
-    temperature: Annotated[float, _number("For the short run.")] = 0.0,
     as_json: options.AsJson = False,
 ) -> None:
     """Predict the speed-up, from numbers that you give or from a short run."""
+    inputs |= {"prompt_tokens": prompt_tokens, "reply_tokens": reply_tokens, "prompts": prompts}
     with progress("measuring") as report_progress:
-        result = estimates.estimate(
-            progress=report_progress,
-            acceptance=acceptance,
-            draft_cost=draft_cost,
-            row_cost=row_cost,
-            prompt_tokens=prompt_tokens,
-            reply_tokens=reply_tokens,
-            prompts=prompts,
-            temperature=temperature,
-            **loading,
-        )
+        result = estimates.estimate(progress=report_progress, **inputs, **loading)
     if as_json:
         print(json.dumps(asdict(result)))
         return
-    print(f"Acceptance {result.acceptance:.2f}, at {result.draft_cost:.3f} plain passes per guess.")
+    print(f"Acceptance {result.acceptance:.2f}, at {result.draft_cost:.3f} passes per draft token.")
     if not result.draft_tokens:
         print("Drafting does not pay here: expect the speed of plain decoding.")
         return

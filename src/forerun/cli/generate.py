@@ -1,4 +1,4 @@
-"""`forerun generate`: one reply."""
+"""`forerun generate` writes one reply."""
 
 import json
 import os
@@ -13,31 +13,27 @@ import typer
 
 from forerun.api.records import unfinished_json
 from forerun.cli import options
-from forerun.cli.replies import explain_marks, printer_for
-from forerun.cli.terminal import counted, note, note_statistics
+from forerun.cli.options import option
+from forerun.cli.replies import ReplyPrinter, explain_marks
+from forerun.cli.terminal import live_lines, note, note_statistics
 from forerun.common.errors import ForerunError
 from forerun.common.textfiles import read_stream
-from forerun.engine.events import Reply
 from forerun.tokenizer.prompts import Prompt
 
 _PATIENCE_S = 2
 
 
-@options.with_shared_options
+@options.with_option_groups
 def generate(
-    loading: options.Given,
-    request: options.Given,
-    prompt: Annotated[str | None, typer.Argument(help="Text, or - for standard input.")] = None,
-    prompt_ids: Annotated[
-        str | None, typer.Option(help="Token ids in place of text, as 1,2,3.", metavar="IDS")
-    ] = None,
+    loading: options.Loading,
+    request: options.Request,
+    prompt: Annotated[str | None, typer.Argument(help="The prompt; - is standard input.")] = None,
+    prompt_ids: Annotated[str | None, option("The prompt as token ids, as 1,2,3.", "IDS")] = None,
     system: options.System = None,
     raw: options.Raw = False,
     show_drafts: options.ShowDrafts = False,
     as_json: options.AsJson = False,
-    trace: Annotated[
-        bool, typer.Option("--trace", help="JSON, with each pass's guesses and kept tokens.")
-    ] = False,
+    trace: Annotated[bool, typer.Option("--trace", help="Print JSON with every draft.")] = False,
 ) -> int:
     """Write one reply. Piped text is put before the prompt."""
     if prompt and names_a_file(prompt):
@@ -47,24 +43,25 @@ def generate(
         )
     given = read_prompt(prompt, prompt_ids, system, raw)
     if show_drafts and (as_json or trace):
-        raise ForerunError("--show-drafts marks text: for the guesses as JSON, give --trace alone")
+        raise ForerunError("--show-drafts marks text: for draft tokens as JSON, give --trace alone")
     if "logprobs" in request and not (as_json or trace):
         raise ForerunError("--logprobs are printed as JSON: add --json")
     llm = options.load_and_announce(loading)
-    reply: Reply | None
     if as_json or trace:
-        with closing(llm.stream(given, raw=raw, trace=trace, **request)) as events:
-            print(json.dumps((reply := counted(events)).to_dict()))
+        events = llm.stream(given, raw=raw, trace=trace, **request)
+        with closing(events), live_lines() as show:
+            for count, event in enumerate(events, 1):
+                show([f"{count} tokens"])
+                reply = event.reply
+        print(json.dumps(reply and reply.to_dict()))
     elif not llm.has_tokenizer:
         reply = llm.generate(given, raw=raw, **request)
         print(",".join(map(str, reply.token_ids)))
         note_statistics(reply)
     else:
-        printer = printer_for(llm, given, raw, show_drafts, request)
         if show_drafts:
             explain_marks()
-        with closing(llm.stream(given, raw=raw, drafts=show_drafts, **request)) as events:
-            reply = printer.print(events)
+        reply = ReplyPrinter(show_drafts).generate(llm, given, raw, request)
     if problem := reply and unfinished_json(reply, request.get("response_format")):
         note(f"error: {problem}", style="red")
     return 1 if problem else 0
@@ -95,7 +92,7 @@ def read_prompt(text: str | None, ids: str | None, system: str | None, raw: bool
 
 
 def _is_piped() -> bool:
-    """Whether standard input is a pipe or a file, as opposed to a terminal or nothing."""
+    """Returns whether standard input is a pipe or a file, as opposed to a terminal or nothing."""
     try:
         mode = os.fstat(sys.stdin.fileno()).st_mode
     except (AttributeError, OSError, ValueError):  # it is closed, or no real file

@@ -1,11 +1,11 @@
-"""The options that several commands share. Each has the name of the library's keyword."""
+"""Defines the options that pass through to the library, each under its keyword's name."""
 
 import functools
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, get_args
 
 import typer
 
@@ -21,14 +21,14 @@ from forerun.sampling.options import ACCEPT_RULES, resolve
 from forerun.sampling.response_format import format_of
 
 Given = dict[str, Any]
-Command = Callable[..., Any]
+_METAVARS = {int: "N", float: "X", bool: ""}
 
 
 @dataclass(frozen=True)
-class Shared:
+class Option:
     kind: Any
     help: str
-    metavar: str
+    metavar: str = ""  # by default, that of its kind
     parse: Callable[[Any], Any] = lambda value: value
 
 
@@ -37,10 +37,6 @@ def parse_ids(text: str) -> list[int]:
         return [int(word) for word in text.strip("[] ").replace(",", " ").split()]
     except ValueError:
         raise ForerunError(f"token ids look like 1,2,3, not {text!r:.60}") from None
-
-
-def _json(name: str) -> Callable[[str], Any]:
-    return lambda text: parse_json(text, name)
 
 
 def _response_format(text: str) -> Any:
@@ -55,98 +51,99 @@ def _response_format(text: str) -> Any:
 
 
 MODEL = {
-    "model": Shared(str, f"A Hugging Face id or a folder. Default: {DEFAULT_MODEL}.", "NAME"),
-    "revision": Shared(str, "The model's branch, tag or commit. Default: main.", "REF"),
-    "draft": Shared(
+    "model": Option(str, f"The model's Hugging Face id or folder. Default: {DEFAULT_MODEL}."),
+    "revision": Option(str, "The model's branch, tag or commit. Default: main.", "REF"),
+    "draft": Option(
         list[str],
-        f"{', '.join(DRAFT_WORDS)}, a model, a head or file.py:Name. Default: auto. Repeatable.",
-        "NAME",
+        f"The drafter: {', '.join(DRAFT_WORDS)}, a model, a head or file.py:Name. Default: auto. "
+        "Repeatable.",
     ),
-    "weights": Shared(str, f"One of {', '.join(WEIGHTS)}. Default: stored.", "TYPE"),
-    "draft_weights": Shared(str, "The same for a draft model. Default: int8 on a CPU.", "TYPE"),
-    "draft_tokens": Shared(int, "A fixed chain in place of the planner's tree.", "N"),
-    "backend": Shared(str, f"One of {', '.join(BACKENDS)}. Default: auto.", "NAME"),
-    "device": Shared(str, "A torch device, such as cuda, mps or cpu.", "NAME"),
-    "threads": Shared(int, "Default: the cores that the process may use.", "N"),
-    "cache_mb": Shared(float, "The KV cache's budget. Default: half of free memory.", "MIB"),
+    "weights": Option(str, f"The weight type: {', '.join(WEIGHTS)}. Default: stored.", "TYPE"),
+    "draft_weights": Option(str, "The draft model's weight type. Default: int8 on a CPU.", "TYPE"),
+    "draft_tokens": Option(int, "Draft a fixed chain of N tokens, not the planner's tree."),
+    "backend": Option(str, f"What runs the model: {', '.join(BACKENDS)}. Default: auto."),
+    "device": Option(str, "The torch device to run on, such as cuda, mps or cpu."),
+    "threads": Option(int, "How many threads to use. Default: all usable cores."),
+    "cache_mb": Option(float, "The KV cache's budget. Default: half of free memory.", "MIB"),
 }
 
 JURY = {
-    "juror": Shared(list[str], "A model or LoRA adapter that judges too. Repeatable.", "NAME"),
-    "jury_rule": Shared(
-        str, "veto (default), min or product. The last guarantees nothing.", "RULE"
-    ),
-    "beta": Shared(float, "The product's exponent. Default: 1 / members.", "X"),
-    "veto_below": Shared(float, "Any member vetoes a token below this. Default: 1e-4.", "X"),
-    "abstain_below": Shared(float, "For min: the least to have in common. Default: 0.05.", "X"),
+    "juror": Option(list[str], "A model or LoRA adapter that votes on tokens. Repeatable."),
+    "jury_rule": Option(str, "The jury's rule: veto (default), min, or product (no guarantee)."),
+    "beta": Option(float, "The exponent of the jury's product. Default: 1 / members."),
+    "veto_below": Option(float, "Veto tokens that any member rates below X. Default: 1e-4."),
+    "abstain_below": Option(float, "A min jury abstains below this shared mass. Default: 0.05."),
 }
 
 REQUEST = {
-    "max_tokens": Shared(int, "The longest reply.", "N"),
-    "temperature": Shared(float, "0 is greedy. Default: the model's, else 0.7.", "X"),
-    "top_k": Shared(int, "0 is off. Default: the model's, else 50.", "N"),
-    "top_p": Shared(float, "Default: the model's, else 0.9.", "X"),
-    "min_p": Shared(float, "Drop tokens below this share of the likeliest.", "X"),
-    "seed": Shared(int, "Default: drawn, and reported.", "N"),
-    "stop": Shared(list[str], "End before this text. Repeatable.", "TEXT"),
-    "stop_token_ids": Shared(str, "End at any of these, as 1,2,3.", "IDS", parse_ids),
-    "logit_bias": Shared(str, 'Added to logits, as {"504": -5}.', "JSON", _json("--logit-bias")),
-    "repetition_penalty": Shared(float, "1 is off.", "X"),
-    "presence_penalty": Shared(float, "0 is off.", "X"),
-    "frequency_penalty": Shared(float, "0 is off.", "X"),
-    "logprobs": Shared(int, "With --json: log-probabilities, with N alternatives.", "N"),
-    "accept": Shared(
-        str, f"One of {', '.join(ACCEPT_RULES)}. Default: exact. The last two are lossy.", "RULE"
+    "max_tokens": Option(int, "The most tokens to generate for a reply."),
+    "temperature": Option(float, "Randomness; 0 is greedy. Default: the model's, else 0.7."),
+    "top_k": Option(int, "Sample from the top N; 0 is all. Default: the model's, else 50."),
+    "top_p": Option(float, "Sample from the top X of the mass. Default: the model's, else 0.9."),
+    "min_p": Option(float, "Drop tokens less than X times as likely as the likeliest."),
+    "seed": Option(int, "The sampling seed. Default: random, and reported."),
+    "stop": Option(list[str], "End the reply before this text. Repeatable.", "TEXT"),
+    "stop_token_ids": Option(str, "End the reply at these token ids, as 1,2,3.", "IDS", parse_ids),
+    "logit_bias": Option(str, 'Add to the logits of these token ids, as {"504": -5}.', "JSON"),
+    "repetition_penalty": Option(float, "Penalise tokens that have occurred by X; 1 is off."),
+    "presence_penalty": Option(float, "Subtract X from the logits of generated tokens."),
+    "frequency_penalty": Option(float, "Subtract X from a token's logit for each use."),
+    "logprobs": Option(int, "With --json, add log-probabilities and N alternatives."),
+    "accept": Option(
+        str, f"The accept rule: {', '.join(ACCEPT_RULES)} (last two lossy). Default: exact.", "RULE"
     ),
-    "accept_threshold": Shared(float, "For the threshold rule. Default: 0.5.", "X"),
-    "max_draft_tokens": Shared(int, "A ceiling for the planner; 0 switches drafting off.", "N"),
-    "prediction": Shared(str, "Text that the reply is expected to resemble.", "TEXT"),
-    "prediction_file": Shared(Path, "The same, from a file.", "FILE", read_text),
-    "response_format": Shared(
-        str, "json_object, or a JSON schema or its file.", "FORMAT", _response_format
+    "accept_threshold": Option(float, "The probability for --accept threshold. Default: 0.5."),
+    "max_draft_tokens": Option(int, "The most draft tokens per pass; 0 turns drafting off."),
+    "prediction": Option(str, "Text that the reply is expected to resemble.", "TEXT"),
+    "prediction_file": Option(Path, "Read --prediction from this file.", "FILE", read_text),
+    "response_format": Option(
+        str, "Reply in JSON: json_object, or a JSON schema or its file.", "FORMAT", _response_format
     ),
-    "chat_template_kwargs": Shared(
-        str, "Variables for the chat template.", "JSON", _json("--chat-template-kwargs")
-    ),
+    "chat_template_kwargs": Option(str, "Variables for the chat template.", "JSON"),
 }
 
-_GROUPS = {
-    "loading": ("Model", MODEL | JURY),
-    "target": ("Model", {n: o for n, o in MODEL.items() if not n.startswith(("draft", "cache"))}),
-    "request": ("Request", REQUEST),
-}
+_TARGET = {name: each for name, each in MODEL.items() if not name.startswith(("draft", "cache"))}
+Loading = Annotated[Given, {"Model": MODEL, "Jury": JURY}]
+Target = Annotated[Given, {"Model": _TARGET}]
+Request = Annotated[Given, {"Request": REQUEST}]
+
+
+def option(text: str, metavar: str | None = None, **settings: Any) -> Any:
+    return typer.Option(help=text, metavar=metavar, **settings)
+
 
 Raw = Annotated[bool, typer.Option("--raw", help="Continue the text, with no chat template.")]
-System = Annotated[str | None, typer.Option(help="A system message.", metavar="TEXT")]
+System = Annotated[str | None, option("The chat's system message.", "TEXT")]
 ShowDrafts = Annotated[
-    bool, typer.Option("--show-drafts", help="Mark kept guesses, and show rejected ones.")
+    bool, typer.Option("--show-drafts", help="Mark accepted and rejected draft tokens.")
 ]
-AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")]
 PromptsFile = Annotated[
-    Path | None,
-    typer.Option(
-        help="JSON Lines, CSV, or a prompt per line. Default: a built-in set.", metavar="FILE"
-    ),
+    Path | None, option("Prompts: JSON Lines, CSV, or one per line. Default: built in.", "FILE")
 ]
 
 
-def with_shared_options(command: Command) -> Command:
-    """Replaces the parameters `loading`, `target` and `request` by their groups of options, and
-    passes each of them a dict of the options that the user gave."""
-    own = inspect.signature(command).parameters
-    groups = {name: group for name, group in _GROUPS.items() if name in own}
-    parameters = [p.replace(kind=p.KEYWORD_ONLY) for p in own.values() if p.name not in groups]
-    for panel, options in groups.values():
-        for name, shared in options.items():
-            heading = "Jury" if name in JURY else panel
-            option = typer.Option(help=shared.help, metavar=shared.metavar, rich_help_panel=heading)
-            annotation = Annotated[shared.kind | None, option]  # type: ignore[name-defined]
-            kind = inspect.Parameter.KEYWORD_ONLY
-            parameters.append(inspect.Parameter(name, kind, default=None, annotation=annotation))
+def with_option_groups(command: Callable[..., Any]) -> Callable[..., Any]:
+    """Expands each parameter that is annotated with tables of options, by their help panels, into
+    those options. The parameter then gets a dict of the ones that the user gave."""
+    groups: dict[str, dict[str, Option]] = {}
+    parameters = []
+    for own in inspect.signature(command).parameters.values():
+        own = own.replace(kind=own.KEYWORD_ONLY)
+        if not isinstance(panels := get_args(own.annotation)[-1], dict):
+            parameters.append(own)
+            continue
+        for panel, options in panels.items():
+            groups.setdefault(own.name, {}).update(options)
+            for name, each in options.items():
+                metavar = each.metavar or _METAVARS.get(each.kind, "NAME")
+                info = option(each.help, metavar, rich_help_panel=panel)
+                annotation = Annotated[each.kind | None, info]  # type: ignore[name-defined]
+                parameters.append(own.replace(name=name, default=None, annotation=annotation))
 
     @functools.wraps(command)
     def run(**values: Any) -> Any:
-        for group, (_, options) in groups.items():
+        for group, options in groups.items():
             given = {name: values.pop(name) for name in options}
             values[group] = {n: options[n].parse(v) for n, v in given.items() if v is not None}
         if "juror" in values.get("loading", ()):
@@ -161,7 +158,9 @@ def with_shared_options(command: Command) -> Command:
 
 
 def _check_request(request: Given) -> None:
-    """A mistake should not have to wait for a download."""
+    """Validates the options now, so that a mistake does not wait for a download."""
+    for name in request.keys() & {"logit_bias", "chat_template_kwargs"}:
+        request[name] = parse_json(request[name], f"--{name.replace('_', '-')}")
     if "prediction_file" in request:
         if "prediction" in request:
             raise ForerunError("give --prediction or --prediction-file, not both")

@@ -1,9 +1,9 @@
-"""`forerun reason`: chain-of-thought decoding."""
+"""`forerun reason` runs chain-of-thought decoding."""
 
 import json
 import re
 from collections import defaultdict
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 from rich import box
@@ -11,53 +11,53 @@ from rich.table import Column, Table
 
 from forerun.cli import options
 from forerun.cli.generate import names_a_file, read_prompt
+from forerun.cli.options import Option
 from forerun.cli.replies import ReplyPrinter
 from forerun.cli.terminal import console, live_lines, note, printable
 from forerun.common.errors import ForerunError
-from forerun.common.validation import MAX_VOCABULARY
 from forerun.engine.events import Event
 from forerun.reasoning.answers import KINDS
 from forerun.reasoning.branching import DEFAULT_TOKENS, Method
 from forerun.reasoning.scoring import Reasoning
-from forerun.sampling.options import resolve
+
+_METHOD = {
+    "select": Option(str, "Choose the branch by confidence (default) or entropy.", "RULE"),
+    "branches": Option(int, "First tokens to try. Default: 8, or 3 with --select entropy.", "K"),
+    "top_p": Option(
+        float,
+        "Branch only on the likeliest first tokens whose probabilities add up to X. Default: 1, or "
+        "0.9 with --select entropy.",
+    ),
+    "pool": Option(bool, "Add up the confidence of branches with equal answers. Default: on."),
+    "answer": Option(str, f"The kind of answer: {', '.join(KINDS)}. Default: auto.", "KIND"),
+    "answer_pattern": Option(str, "Take this pattern's last match as the answer.", "REGEX"),
+    "entropy_weight": Option(float, "Entropy's weight in --select entropy. Default: 0.8."),
+    "varentropy_weight": Option(float, "Varentropy's weight in --select entropy. Default: 0.2."),
+}
+_LIMITS = {
+    "max_tokens": Option(int, f"The most tokens in a branch. Default: {DEFAULT_TOKENS}."),
+    "stop": options.REQUEST["stop"],
+}
 
 
-def _option(text: str, metavar: str) -> Any:
-    return typer.Option(help=text, metavar=metavar)
-
-
-@options.with_shared_options
+@options.with_option_groups
 def reason(
-    loading: options.Given,
-    prompt: Annotated[str, typer.Argument(help="Text, or - for standard input.")],
-    select: Annotated[str, _option("confidence or entropy.", "RULE")] = "confidence",
-    branches: Annotated[int | None, _option("Default: 8, or 3 for entropy.", "K")] = None,
-    top_p: Annotated[
-        float | None, _option("Cuts them. Default: 1, or 0.9 for entropy.", "X")
-    ] = None,
-    pool: Annotated[bool, typer.Option(help="Equal answers add up their confidence.")] = True,
-    answer: Annotated[str, _option(f"One of {', '.join(KINDS)}.", "KIND")] = "auto",
-    answer_pattern: Annotated[str | None, _option("The answer is its last match.", "REGEX")] = None,
-    entropy_weight: Annotated[float, _option("For entropy.", "X")] = 0.8,
-    varentropy_weight: Annotated[float, _option("For entropy.", "X")] = 0.2,
-    max_tokens: Annotated[int, _option("The longest branch.", "N")] = DEFAULT_TOKENS,
-    stop: Annotated[list[str] | None, _option("End before this text. Repeatable.", "TEXT")] = None,
+    loading: options.Loading,
+    method: Annotated[options.Given, {"Branching": _METHOD}],
+    request: Annotated[options.Given, {"Branching": _LIMITS}],
+    prompt: Annotated[str, typer.Argument(help="The question, or - for standard input.")],
     system: options.System = None,
     raw: options.Raw = False,
     as_json: options.AsJson = False,
 ) -> None:
-    """Branch on the first token, and give the branch that the model is surest of."""
+    """Branch on the first token, and print the branch that the model is surest of."""
     if names_a_file(prompt) or re.fullmatch(r"\S+\.(jsonl?|csv|tsv|txt)", prompt):
         raise ForerunError(
             f"reason takes one question, and {prompt} is a file's name: give a file that holds one "
             f"as `forerun reason - < {prompt}`, and for many call LLM.reason in a Python loop"
         )
     given = read_prompt(prompt, None, system, raw)
-    method = Method(
-        select, branches, top_p, pool, answer, answer_pattern, entropy_weight, varentropy_weight
-    )
-    request: options.Given = {"max_tokens": max_tokens, "stop": stop}
-    resolve(request, {}, MAX_VOCABULARY)
+    Method(**method)  # a mistake should not wait for a download
     llm = options.load_and_announce(loading)
     pieces: defaultdict[int, list[str]] = defaultdict(list)
     with live_lines() as show:
@@ -70,7 +70,7 @@ def reason(
             )
             show([f"{n + 1}: {count:4} tokens  {tail[-56:]}" for n, count, tail in tails])
 
-        result = llm.reason(given, raw=raw, progress=progress, **vars(method), **request)
+        result = llm.reason(given, raw=raw, progress=progress, **method, **request)
     if as_json:
         print(json.dumps(result.to_dict()))
         return

@@ -1,40 +1,43 @@
 """Prints a reply to standard output as it arrives."""
 
 import sys
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Iterable
+from contextlib import closing
 
 from rich.style import Style
 
 from forerun.api.llm import LLM, service_of
 from forerun.chat.output_parser import OutputParser
+from forerun.cli.options import Given
 from forerun.cli.terminal import console, note, note_statistics, printable
 from forerun.engine.events import Event, Reply
 from forerun.tokenizer.prompts import Prompt
 from forerun.tokenizer.thoughts import Thoughts
-from forerun.tokenizer.tokenizer import Tokenizer
 
 # Each kind of text: its style on a terminal, and the marks around it elsewhere.
 _LOOKS = {
-    "own": (Style(), "", ""),
+    "plain": (Style(), "", ""),
     "accepted": (Style(color="green"), "{+", "+}"),
     "rejected": (Style(color="red", strike=True), "[-", "-]"),
 }
 
 
 class ReplyPrinter:
-    def __init__(
-        self, show_drafts: bool, prompt_tail: str = "", tokenizer: Tokenizer | None = None
-    ) -> None:
-        """Some chat templates open the model's thoughts themselves, at the end of the prompt."""
+    def __init__(self, show_drafts: bool) -> None:
         self.text = ""
-        self._show_drafts = show_drafts
-        self._parser = OutputParser(Thoughts.after(prompt_tail, has_markers=True), tokenizer)
-        self._coloured = _coloured()
-        self._kind = "own"
+        self._show_drafts, self._coloured, self._kind = show_drafts, _coloured(), "plain"
+        self._parser = OutputParser(Thoughts.POSSIBLE)
+
+    def generate(self, llm: LLM, prompt: Prompt, raw: bool, request: Given) -> Reply | None:
+        """Runs a request, and prints its reply."""
+        ids = llm.encode(prompt, raw=raw, chat_template_kwargs=request.get("chat_template_kwargs"))
+        thoughts = Thoughts.after(llm.decode(ids[-8:]), has_markers=True)  # in any spelling
+        self._parser = OutputParser(thoughts, service_of(llm).tokenizer)
+        with closing(llm.stream(prompt, raw=raw, drafts=self._show_drafts, **request)) as events:
+            return self.print(events)
 
     def print(self, events: Iterable[Event]) -> Reply | None:
-        """Ends with the statistics. If it is interrupted, `text` holds what was printed."""
+        """Prints a reply and its statistics. If interrupted, `text` holds what was printed."""
         reply = None
         try:
             for event in events:
@@ -42,18 +45,17 @@ class ReplyPrinter:
                     self._print_token(event)
                 reply = event.reply
         finally:
-            self._write("" if self.text.endswith("\n") else "\n", "own")
-        if reply and reply.jury:
-            for title, text in (("Draft", reply.jury.draft_text), ("Final", reply.jury.final_text)):
-                self._write(f"\n{title}: {text}\n", "own")
+            self._write("" if self.text.endswith("\n") else "\n", "plain")
         if reply:
+            if jury := reply.jury:
+                self._write(f"\nDraft: {jury.draft_text}\n\nFinal: {jury.final_text}\n", "plain")
             note_statistics(reply)
         return reply
 
     def _print_token(self, event: Event) -> None:
         if event.rejected:
             self._write(event.rejected.replace("\n", "\\n"), "rejected")
-        kind = "accepted" if event.accepted and self._show_drafts else "own"
+        kind = "accepted" if event.accepted and self._show_drafts else "plain"
         self.text += event.text
         pieces = self._parser.push(event.token_ids, event.text)
         # All that is not content is dim: thoughts, their markers, and what may become a marker.
@@ -75,16 +77,9 @@ class ReplyPrinter:
         print(text.encode(encoding, "replace").decode(encoding), end="", flush=True)
 
 
-def printer_for(
-    llm: LLM, prompt: Prompt, raw: bool, show_drafts: bool, request: Mapping[str, Any]
-) -> ReplyPrinter:
-    ids = llm.encode(prompt, raw=raw, chat_template_kwargs=request.get("chat_template_kwargs"))
-    return ReplyPrinter(show_drafts, llm.decode(ids[-8:]), service_of(llm).tokenizer)
-
-
 def explain_marks() -> None:
     accepted, rejected = ("green", "red") if _coloured() else ("{+this+}", "[-this-]")
-    note(f"{accepted} was guessed and kept; {rejected} was guessed, and replaced by what follows")
+    note(f"{accepted} is an accepted draft token; {rejected} was rejected for what follows it")
 
 
 def _coloured() -> bool:

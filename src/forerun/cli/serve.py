@@ -1,4 +1,4 @@
-"""`forerun serve`: the OpenAI API, and a page."""
+"""`forerun serve` serves the OpenAI API and a chat page."""
 
 import ipaddress
 import secrets
@@ -10,37 +10,33 @@ import typer
 
 from forerun.api.loading import DEFAULT_MODEL
 from forerun.cli import options
+from forerun.cli.options import option
 from forerun.cli.terminal import note
 from forerun.common.errors import ForerunError, require_extra
 from forerun.common.textfiles import read_text
 
 
-@options.with_shared_options
+@options.with_option_groups
 def serve(
-    loading: options.Given,
-    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
-    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
+    loading: options.Loading,
+    host: Annotated[str, option("The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, option("The port to listen on; 0 is any.", min=0, max=65535)] = 8000,
     api_key: Annotated[
-        str | None,
-        typer.Option(envvar="FORERUN_API_KEY", help="Clients must send it.", metavar="KEY"),
+        str | None, option("The key that clients must send.", "KEY", envvar="FORERUN_API_KEY")
     ] = None,
     api_key_file: Annotated[
-        Path | None,
-        typer.Option(help="Keys, one per line. Each has a cache of its own.", metavar="FILE"),
+        Path | None, option("API keys, one per line. Each has a prefix cache of its own.", "FILE")
     ] = None,
     no_api_key: Annotated[
         bool,
-        typer.Option("--no-api-key", help="Let anybody in, even from other machines or sites."),
+        typer.Option("--no-api-key", help="Require no key, even from other machines or sites."),
     ] = False,
     allow_origin: Annotated[
-        list[str] | None,
-        typer.Option(help="Let this site's pages call the API. Repeatable.", metavar="URL"),
+        list[str] | None, option("Let this site's pages call the API. Repeatable.", "URL")
     ] = None,
-    max_queue: Annotated[
-        int, typer.Option(min=1, help="Replies that may run or wait at once.", metavar="N")
-    ] = 256,
+    max_queue: Annotated[int, option("The most replies that may run or wait.", "N", min=1)] = 256,
 ) -> None:
-    """Serve the OpenAI API, and a page that shows speculation happen."""
+    """Serve the OpenAI API, and a chat page that marks accepted draft tokens."""
     require_extra(
         "forerun serve", "server", "fastapi", "uvicorn", "prometheus_client", "llguidance"
     )

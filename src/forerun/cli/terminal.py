@@ -1,9 +1,9 @@
-"""Standard error: notices, progress and statistics. Nobody's text gets to control the terminal."""
+"""Writes notices, progress and statistics to standard error, with control characters escaped."""
 
 import logging
 import re
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 
@@ -12,8 +12,7 @@ from rich.live import Live
 from rich.progress import MofNCompleteColumn, Progress
 from rich.text import Text
 
-from forerun.common.errors import log
-from forerun.engine.events import Event, Reply
+from forerun.engine.events import Reply
 
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -37,7 +36,7 @@ def note_statistics(reply: Reply) -> None:
         parts.append(f"{(stats.tokens - 1) / stats.decode_s:.1f} tokens/s")
     parts.append(f"{stats.tokens / max(stats.passes, 1):.2f} per pass")
     if stats.drafted:
-        parts.append(f"{stats.accepted / stats.drafted:.0%} of guesses accepted")
+        parts.append(f"{stats.accepted / stats.drafted:.0%} of draft tokens accepted")
         parts.append(f"about {stats.estimated_speedup:.1f}x plain")
     parts.append(f"seed {reply.seed}")
     if reply.finish_reason == "length":
@@ -47,24 +46,14 @@ def note_statistics(reply: Reply) -> None:
         note(f"the jury abstained: {reply.abstention}", style="yellow")
 
 
-class _Notices(logging.Handler):
+class Notices(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         note(f"notice: {record.getMessage()}", style="yellow")
 
 
 @contextmanager
-def show_notices() -> Iterator[None]:
-    handler = _Notices(logging.WARNING)
-    log.addHandler(handler)
-    try:
-        yield
-    finally:
-        log.removeHandler(handler)
-
-
-@contextmanager
 def live_lines() -> Iterator[Callable[[list[str]], None]]:
-    """Yields a function that replaces some passing lines, on a terminal only."""
+    """Yields a function that redraws some temporary lines, on a terminal only."""
     output = console(stderr=True)
     if not output.is_terminal:
         yield lambda lines: None
@@ -73,22 +62,11 @@ def live_lines() -> Iterator[Callable[[list[str]], None]]:
         yield lambda lines: live.update(Text(printable("\n".join(lines)), "dim", no_wrap=True))
 
 
-def counted(events: Iterable[Event]) -> Reply:
-    """Waits for the reply, showing how far it has got."""
-    with live_lines() as show:
-        for count, event in enumerate(events, 1):
-            show([f"{count} tokens"])
-            reply = event.reply
-    assert reply
-    return reply
-
-
 @contextmanager
 def progress(
     title: str, start: int = 0, total: int | None = None
 ) -> Iterator[Callable[[int, int], None]]:
-    """Yields a function of the steps done and their total. In a log, it writes a line per tenth or
-    per minute."""
+    """Yields `report(done, total)`, which draws a bar, or logs a line per tenth or per minute."""
     output = console(stderr=True)
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
     # No thread redraws the bar, since it would disturb what is being timed.

@@ -1,4 +1,4 @@
-"""`forerun train`: a drafting head for a model."""
+"""`forerun train` trains a drafting head for a model."""
 
 import shlex
 from pathlib import Path
@@ -9,21 +9,20 @@ import typer
 from forerun.api.loading import DEFAULT_MODEL
 from forerun.backends.placement import has_torch_extra
 from forerun.cli import options
+from forerun.cli.options import option
 from forerun.cli.terminal import note
 from forerun.common.errors import missing_extra
 from forerun.common.validation import real_number, whole_number
 
 
-@options.with_shared_options
+@options.with_option_groups
 def train(
-    target: options.Given,
+    target: options.Target,
     kind: Annotated[Literal["mlp", "medusa", "eagle3"], typer.Argument(help="The kind of head.")],
-    out: Annotated[Path, typer.Option(help="A new folder, or one to resume.", metavar="DIR")],
-    minutes: Annotated[float, typer.Option(help="In all, over every attempt.", metavar="N")] = 30,
-    data: Annotated[
-        Path | None, typer.Option(help="Prompts. Default: the model writes them.", metavar="FILE")
-    ] = None,
-    seed: Annotated[int, typer.Option(help="For prompts and first weights.", metavar="N")] = 0,
+    out: Annotated[Path, option("The head's folder: a new one, or one to resume.", "DIR")],
+    minutes: Annotated[float, option("The time to spend, resumed runs included.", "N")] = 30,
+    data: Annotated[Path | None, option("Training prompts. Default: generated.", "FILE")] = None,
+    seed: Annotated[int, option("The seed of the prompts and the initial weights.", "N")] = 0,
 ) -> None:
     """Train a drafting head on the model's own replies."""
     real_number("minutes", minutes, 0, 100_000, with_low=False)

@@ -1,1 +1,1 @@
-"""The OpenAI API over HTTP (extra `server`). It only makes requests and reads their events."""
+"""Serves the OpenAI API over HTTP (extra `server`)."""

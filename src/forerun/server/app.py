@@ -1,4 +1,4 @@
-"""The routes."""
+"""Builds the web application: its routes, middleware and OpenAPI schema."""
 
 import time
 from collections.abc import Callable, Sequence

@@ -4,7 +4,6 @@ import math
 import secrets
 from abc import ABC, abstractmethod
 from dataclasses import asdict
-from typing import ClassVar
 
 from forerun.chat.output_parser import OutputParser, Piece
 from forerun.engine.events import Event, Logprob, Reply, Stats
@@ -19,28 +18,26 @@ _TEXT_FIELDS = {"thought": "reasoning_content", "content": "content"}
 class Choice(ABC):
     thought_tokens = 0
     stats: Stats  # once the reply has ended
-    _empty: ClassVar[Json]  # a chunk's content when it adds nothing
+    _empty: Json  # a chunk's content when it adds nothing
 
-    def __init__(self, index: int, request: Request, opening: Json | None) -> None:
+    def __init__(self, index: int, request: Request, opening: Json | None, content: Json) -> None:
         self.index, self.request = index, request
         self.opening = opening and self._choice(opening, None)  # the first chunk, if it has one
+        self._content = content  # of the whole choice, which `_read` adds to
         self._logprobs: list[Logprob] = []
         self._ending: Json = {}
 
-    def take(self, event: Event) -> Json | None:
-        """Records the event, and returns what it adds to the text."""
-        if event.logprob and event.logprob.token_id not in self.request.end_tokens:
-            self._logprobs.append(event.logprob)
-        change = self._read(event)
+    def take(self, event: Event, stream: bool) -> list[Json]:
+        """Records the event. With `stream`, returns its chunks; a finish reason gets its own."""
+        logprob = event.logprob
+        logprobs = [logprob] if logprob and logprob.token_id not in self.request.end_tokens else []
+        self._logprobs += logprobs
+        change, chunks = self._read(event), []
         if reply := event.reply:
             self.stats = reply.stats
             self._ending = {"finish_reason": self._reason(reply), "forerun": _details(reply)}
-        return change
-
-    def chunks(self, event: Event) -> list[Json]:
-        """Records the event, and returns its chunks. A finish reason gets its own, as at OpenAI."""
-        known, chunks = len(self._logprobs), []
-        change, logprobs = self.take(event), self._logprobs[known:]
+        if not stream:
+            return []
         if change or logprobs or self.request.show_drafts:
             chunks.append(self._choice(change or self._empty, logprobs or None))
         if self.request.show_drafts:
@@ -52,7 +49,7 @@ class Choice(ABC):
 
     def whole(self) -> Json:
         wanted = self.request.options.logprobs is not None
-        return self._choice(self._all(), self._logprobs if wanted else None) | self._ending
+        return self._choice(self._content, self._logprobs if wanted else None) | self._ending
 
     def _choice(self, content: Json, logprobs: list[Logprob] | None) -> Json:
         tokenizer = self.request.tokenizer
@@ -66,51 +63,44 @@ class Choice(ABC):
     def _read(self, event: Event) -> Json | None: ...
 
     @abstractmethod
-    def _all(self) -> Json: ...
-
-    @abstractmethod
     def _spell(self, logprobs: list[Logprob], tokenizer: Tokenizer) -> Json: ...
 
 
 class ChatChoice(Choice):
-    _empty: ClassVar[Json] = {"delta": {}}
-
     def __init__(self, index: int, request: Request, parser: OutputParser) -> None:
-        super().__init__(index, request, {"delta": {"role": "assistant", "content": ""}})
-        self._parser = parser
-        self._texts: Json = {}
-        self._calls: list[Json] = []
+        self._parser, self._empty = parser, {"delta": {}}
+        self._message: Json = {"role": "assistant", "content": ""}
+        super().__init__(index, request, {"delta": {**self._message}}, {"message": self._message})
+        self._message["refusal"] = None
 
     def _read(self, event: Event) -> Json | None:
         delta: Json = {}
         for piece in self._parser.push(event.token_ids, event.text, event.reply is not None):
             if field := _TEXT_FIELDS.get(piece.kind):
-                for texts in (delta, self._texts):
-                    texts[field] = texts.get(field, "") + piece.text
+                for texts in (delta, self._message):
+                    texts[field] = (texts.get(field) or "") + piece.text
             else:
                 self._add_to_call(piece, delta.setdefault("tool_calls", []))
         self.thought_tokens = self._parser.thought_tokens
         return {"delta": delta} if delta else None
 
     def _add_to_call(self, piece: Piece, deltas: list[Json]) -> None:
+        calls = self._message.setdefault("tool_calls", [])
         if piece.kind == "call":
+            self._message["content"] = self._message["content"] or None
             call: Json = {"id": f"call_{secrets.token_hex(12)}", "type": "function"}
             function = {"name": piece.text, "arguments": ""}
-            deltas.append({"index": len(self._calls), **call, "function": dict(function)})
-            self._calls.append({**call, "function": function})
+            deltas.append({"index": len(calls), **call, "function": dict(function)})
+            calls.append({**call, "function": function})
             return
         if not deltas:
-            deltas.append({"index": len(self._calls) - 1, "function": {"arguments": ""}})
-        for call in (deltas[-1], self._calls[-1]):
+            deltas.append({"index": len(calls) - 1, "function": {"arguments": ""}})
+        for call in (deltas[-1], calls[-1]):
             call["function"]["arguments"] += piece.text
 
-    def _all(self) -> Json:
-        calls = {"content": None, "tool_calls": self._calls} if self._calls else {"content": ""}
-        return {"message": {"role": "assistant", **calls, **self._texts, "refusal": None}}
-
     def _reason(self, reply: Reply) -> str:
-        called = self._calls and reply.finish_reason == "stop" and not self._parser.inside_call
-        return "tool_calls" if called else super()._reason(reply)
+        called = "tool_calls" in self._message and not self._parser.inside_call
+        return "tool_calls" if called and reply.finish_reason == "stop" else super()._reason(reply)
 
     def _spell(self, logprobs: list[Logprob], tokenizer: Tokenizer) -> Json:
         def entry(token: int, logprob: float, own: Logprob) -> Json:
@@ -127,12 +117,10 @@ class ChatChoice(Choice):
 
 
 class TextChoice(Choice):
-    _empty: ClassVar[Json] = {"text": ""}
-
     def __init__(self, index: int, request: Request, echoed: str, prompt_length: int) -> None:
-        """`prompt_length`, in characters, is where the offsets start."""
-        super().__init__(index, request, {"text": echoed} if echoed else None)
-        self._text, self._offset = echoed, prompt_length
+        """`prompt_length`, in characters, is the first token's `text_offset`."""
+        super().__init__(index, request, {"text": echoed} if echoed else None, {"text": echoed})
+        self._offset, self._empty = prompt_length, {"text": ""}
         self._offsets: list[int] = []
 
     def _read(self, event: Event) -> Json | None:
@@ -140,11 +128,8 @@ class TextChoice(Choice):
             self._offsets.append(self._offset)
             data = self.request.tokenizer.token_bytes(self._logprobs[-1].token_id)
             self._offset += sum(byte >> 6 != 2 for byte in data)  # those that start a character
-        self._text += event.text
+        self._content["text"] += event.text
         return {"text": event.text} if event.text else None
-
-    def _all(self) -> Json:
-        return {"text": self._text}
 
     def _spell(self, logprobs: list[Logprob], tokenizer: Tokenizer) -> Json:
         def named(pairs: list[tuple[int, float]]) -> dict[str, float]:

@@ -1,4 +1,4 @@
-"""Every failure gets OpenAI's error body. None of them quotes a prompt."""
+"""Turns every failure into OpenAI's error body, and never quotes a prompt in it."""
 
 import json
 from collections.abc import Mapping
@@ -11,7 +11,7 @@ from starlette.responses import Response
 from forerun.common.errors import ForerunError, MachineError, log
 from forerun.tokenizer.prompts import PromptTooLongError
 
-RETRY_AFTER_S = 2
+_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "2"}}  # by status
 
 
 class ApiError(Exception):
@@ -56,15 +56,11 @@ class ApiError(Exception):
         return cls(400, f"{param}: {message}", param, "invalid_value")
 
     def response(self) -> Response:
-        headers = {
-            401: {"WWW-Authenticate": "Bearer"},
-            429: {"Retry-After": str(RETRY_AFTER_S)},
-        }.get(self.status)
-        return json_response(self.body, self.status, headers)
+        return json_response(self.body, self.status, _HEADERS.get(self.status))
 
 
 def json_response(value: Any, status: int = 200, headers: dict[str, str] | None = None) -> Response:
-    """In ASCII, since a client's half of a surrogate pair has no UTF-8."""
+    """Returns JSON in ASCII, since a lone surrogate from a client cannot be UTF-8."""
     return Response(json.dumps(value), status, headers, "application/json")
 
 

@@ -1,4 +1,4 @@
-"""What a request must pass before anything parses it: the key, its origin and its size."""
+"""Checks a request's API key, origin and size before anything parses it."""
 
 import asyncio
 import hmac
@@ -45,7 +45,7 @@ class Guard:
         await self._app(scope, replay, send)
 
     def _check_key(self, headers: Headers) -> int | None:
-        """Returns which key it is, if there are several."""
+        """Refuses a wrong key, and returns the right one's index if there are several."""
         scheme, _, key = headers.get("authorization", "").partition(" ")
         given = key.strip().encode("latin-1") if scheme.lower() == "bearer" else b""
         matches = [hmac.compare_digest(given, key.encode()) for key in self._api_keys]
@@ -54,7 +54,7 @@ class Guard:
         return matches.index(True) if matches[1:] else None
 
     def _check_origin(self, headers: Headers) -> None:
-        """Without CORS a foreign page could not read a reply, but could still have one written."""
+        """Refuses other sites' pages: CORS stops them reading a reply, but not causing one."""
         origin, host = headers.get("origin"), headers.get("host", "")
         if origin is None or origin in self._origins or "*" in self._origins:
             return
@@ -63,7 +63,7 @@ class Guard:
 
 
 def _cannot_be_rebound(host: str) -> bool:
-    """Anybody can point a name of their own at this machine, and so pass for its own page."""
+    """Returns whether the host is safe from DNS rebinding: localhost, or an IP address."""
     try:
         name = urlsplit(f"//{host}").hostname or ""
         return name == "localhost" or bool(ipaddress.ip_address(name))

@@ -1,4 +1,4 @@
-"""The socket, and the web server on it."""
+"""Opens the listening socket, and runs the web server on it."""
 
 import signal
 import socket
@@ -12,8 +12,7 @@ STALL_MS = 60_000  # then the kernel drops a client that has stopped reading
 
 
 def bind(host: str, port: int) -> socket.socket:
-    """Done first, so that a taken port does not wait for a model to load. Until `run`, clients are
-    refused."""
+    """Binds a socket without listening, so that a taken port shows before a model loads."""
     try:
         found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
         family, kind, protocol, _, address = found[0]
@@ -42,7 +41,7 @@ def server_for(app: FastAPI) -> uvicorn.Server:
 
 
 def run(app: FastAPI, listener: socket.socket) -> None:
-    """On SIGTERM or Ctrl-C it takes no more calls, and finishes those that it has."""
+    """Serves until SIGTERM or Ctrl-C, and then finishes the calls that are under way."""
     server = server_for(app)
     # uvicorn raises the signal again when it is done, and a clean end should have status 0.
     signal.signal(signal.SIGTERM, server.handle_exit)

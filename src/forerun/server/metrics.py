@@ -1,4 +1,6 @@
-"""What `/metrics` tells Prometheus."""
+"""Collects the Prometheus metrics that `/metrics` serves."""
+
+from functools import partial
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
@@ -6,34 +8,29 @@ from forerun.engine.loop import Engine
 from forerun.engine.request import RequestState
 
 _TOTALS = {
-    "prompt_tokens": ("prompt_tokens", "Tokens of prompts"),
-    "cached_tokens": ("cached_tokens", "Tokens of prompts that were reused"),
-    "tokens": ("generated_tokens", "Tokens of replies"),
-    "passes": ("passes", "Passes that gave tokens, counted per reply"),
-    "drafted": ("drafted_tokens", "Guesses that the target checked"),
-    "accepted": ("accepted_tokens", "Guesses that it kept"),
+    "prompt_tokens": ("prompt_tokens", "Prompt tokens received"),
+    "cached_tokens": ("cached_tokens", "Prompt tokens taken from the prefix cache"),
+    "tokens": ("generated_tokens", "Tokens generated"),
+    "passes": ("passes", "Forward passes that gave tokens, counted per reply"),
+    "drafted": ("drafted_tokens", "Draft tokens verified"),
+    "accepted": ("accepted_tokens", "Draft tokens accepted"),
 }
-_FIRST_TOKEN_BUCKETS = (0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120)
 
 
 class Metrics:
     def __init__(self, engine: Engine) -> None:
         self.registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
-        self._totals = {
-            field: Counter(f"forerun_{name}", text, registry=registry)
-            for field, (name, text) in _TOTALS.items()
-        }
-        self._replies = Counter(
-            "forerun_replies", "Replies, by how they ended", ["finish_reason"], registry=registry
-        )
+        counter = partial(Counter, namespace="forerun", registry=registry)
+        self._totals = {field: counter(*described) for field, described in _TOTALS.items()}
+        self._replies = counter("replies", "Replies, by how they ended", ["finish_reason"])
+        self.refused = counter("refused", "Calls refused because the queue was full")
         self._first_token = Histogram(
             "forerun_first_token_seconds",
-            "The wait for a reply's first token",
-            buckets=_FIRST_TOKEN_BUCKETS,
+            "Time to a reply's first token",
+            buckets=(0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120),
             registry=registry,
         )
-        self.refused = Counter("forerun_refused", "Calls that met a full queue", registry=registry)
         for name, text, read in (
             ("running", "Replies being written", lambda: _placed(engine, True)),
             ("waiting", "Replies waiting for room", lambda: _placed(engine, False)),

@@ -1,4 +1,4 @@
-"""What a client may send: OpenAI's fields, and Forerun's other options under their own names.
+"""Defines the request bodies: OpenAI's fields, and Forerun's options under their own names.
 
 Every collection stops at its first bad item, since a report on a million would take seconds.
 """
@@ -18,11 +18,12 @@ _FAIL_FAST = Field(fail_fast=True)
 
 Json = dict[str, Any]
 Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:-]{1,128}$")]
+Bias = Annotated[float, Field(ge=-100, le=100)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 
 
 class _Loose(BaseModel):
-    """Clients send replies back with whatever they found in them, so other keys are skipped."""
+    """An object whose unknown keys are skipped, since clients send whole replies back."""
 
     model_config = ConfigDict(strict=True)
 
@@ -106,7 +107,7 @@ class StreamOptions(_Loose):
 
 
 class Body(BaseModel):
-    """A field that is not listed is refused, since it may be meant to change the answer."""
+    """The fields of both routes. Others are refused, since they may mean to change the answer."""
 
     model_config = ConfigDict(strict=True, extra="forbid")
 
@@ -124,7 +125,7 @@ class Body(BaseModel):
     service_tier: str | None = None
     store: bool | None = None
 
-    # Each of these keeps the request apart from those that give another value.
+    # Each of these isolates the request from those that give another value.
     user: str | None = None
     safety_identifier: str | None = None
     prompt_cache_key: str | None = None
@@ -136,9 +137,7 @@ class Body(BaseModel):
     top_p: Annotated[float, Field(ge=0, le=1)] | None = None
     seed: int | None = None
     stop: str | Annotated[list[str], _FAIL_FAST] | None = None
-    logit_bias: (
-        Annotated[dict[str, Annotated[float, Field(ge=-100, le=100)]], _FAIL_FAST] | None
-    ) = None
+    logit_bias: Annotated[dict[str, Bias], _FAIL_FAST] | None = None
     presence_penalty: Penalty | None = None
     frequency_penalty: Penalty | None = None
     response_format: Json | None = None
@@ -160,13 +159,12 @@ class Body(BaseModel):
         return {key: given[key] for key in (*cls.model_fields, *unknown) if key in given}
 
     def scope(self, key_number: int | None) -> str:
-        """The `cache_salt` that keeps it apart from other keys' and other users' requests."""
+        """Returns the `cache_salt` that isolates this request from other keys and users."""
         parts = (self.user, self.safety_identifier, self.prompt_cache_key, self.cache_salt)
         if key_number is None and not any(parts):
             return ""
-        return hashlib.sha256(
-            json.dumps([key_number, *(p or "" for p in parts)]).encode()
-        ).hexdigest()
+        identity = json.dumps([key_number, *(part or "" for part in parts)])
+        return hashlib.sha256(identity.encode()).hexdigest()
 
 
 class ChatBody(Body):

@@ -4,10 +4,11 @@ import json
 import secrets
 import time
 from dataclasses import replace
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 from forerun.api.handle import Handle
-from forerun.api.records import OPTIONS
+from forerun.api.prompt_files import OPTIONS
+from forerun.chat.inputs import with_parser
 from forerun.chat.tools import Tool, Toolbox, form_for
 from forerun.engine.events import Event
 from forerun.engine.request import Request
@@ -27,15 +28,20 @@ from forerun.server.protocol import (
 COMPLETION_TOKENS = 16  # OpenAI's default
 _DONE = "data: [DONE]\n\n"
 
+B = TypeVar("B", bound=Body)
 
-class OpenAiCall:
+
+class OpenAiCall(Generic[B]):
     """The part of a `handler.Call` that chats and completions share."""
 
     _names: tuple[str, str, str]  # the id's prefix, and the objects of a response and of a chunk
+    schema: type[B]
 
-    def __init__(self, server: ServerState, body: Body, prompts: int = 1) -> None:
+    def __init__(self, server: ServerState, value: Any) -> None:
+        self._service = server.service
+        self._body = body = self.schema.model_validate(value)
+        prompts = len(_prompts(body)) if isinstance(body, CompletionBody) else 1
         self.stream, self.size = bool(body.stream), (body.n or 1) * prompts
-        self._service, self._common = server.service, body
         self._choices: list[Choice] = []
         self._with_usage = bool(body.stream_options and body.stream_options.include_usage)
         self._heading = {
@@ -49,13 +55,12 @@ class OpenAiCall:
         return "".join(self._chunk(choices=[c.opening]) for c in self._choices if c.opening)
 
     def take(self, index: int, event: Event) -> str:
-        if not self.stream:
-            self._choices[index].take(event)
-        chunks = self._choices[index].chunks(event) if self.stream and not event.draft else []
+        chunks = [] if event.draft else self._choices[index].take(event, self.stream)
         return "".join(self._chunk(choices=[chunk]) for chunk in chunks)
 
     def closing(self, handle: Handle) -> str:
-        return self._chunk(choices=[], usage=self._usage(handle)) * self._with_usage + _DONE
+        usage = self._chunk(choices=[], usage=self._usage(handle))
+        return usage + _DONE if self._with_usage else _DONE
 
     def failure(self, error: ApiError) -> str:
         return f"data: {json.dumps(error.body)}\n\n{_DONE}"
@@ -68,7 +73,7 @@ class OpenAiCall:
         return f"data: {json.dumps(self._heading | fields)}\n\n"
 
     def _usage(self, handle: Handle) -> Json:
-        firsts = self._choices[:: self._common.n or 1]  # a prompt counts once
+        firsts = self._choices[:: self._body.n or 1]  # a prompt counts once
         read = sum(choice.stats.prompt_tokens for choice in firsts)
         written = sum(choice.stats.tokens for choice in self._choices)
         offered = sum(len(choice.request.prediction) for choice in self._choices)
@@ -86,12 +91,8 @@ class OpenAiCall:
         }
 
 
-class ChatCall(OpenAiCall):
-    _names = "chatcmpl", "chat.completion", "chat.completion.chunk"
-
-    def __init__(self, server: ServerState, value: Any) -> None:
-        self._body = ChatBody.model_validate(value)
-        super().__init__(server, self._body)
+class ChatCall(OpenAiCall[ChatBody]):
+    schema, _names = ChatBody, ("chatcmpl", "chat.completion", "chat.completion.chunk")
 
     def requests(self, key_number: int | None) -> list[Request]:
         service, body = self._service, self._body
@@ -105,21 +106,17 @@ class ChatCall(OpenAiCall):
         mode, names = _tool_choice(body.tool_choice, [tool.name for tool in tools])
         required = mode in ("required", "named")
         parallel = body.parallel_tool_calls is not False and mode != "named"
-        toolbox = Toolbox.of(form_for(service.tokenizer), tools, names, required, parallel)
+        toolbox = Toolbox(form_for(service.tokenizer), tools, names, required, parallel)
         messages = [message.for_template() for message in body.messages]
-        first, make_parser = service.chat_request(messages, options, toolbox)
+        first = service.request(messages, options, toolbox=toolbox)
+        first, make_parser = with_parser(service.encoder, first, toolbox)
         requests = _variants(first, body)
         self._choices += [ChatChoice(i, each, make_parser()) for i, each in enumerate(requests)]
         return requests
 
 
-class CompletionCall(OpenAiCall):
-    _names = "cmpl", "text_completion", "text_completion"
-
-    def __init__(self, server: ServerState, value: Any) -> None:
-        self._body = CompletionBody.model_validate(value)
-        self._prompts = _prompts(self._body)
-        super().__init__(server, self._body, len(self._prompts))
+class CompletionCall(OpenAiCall[CompletionBody]):
+    schema, _names = CompletionBody, ("cmpl", "text_completion", "text_completion")
 
     def requests(self, key_number: int | None) -> list[Request]:
         service, body, choices = self._service, self._body, self._choices
@@ -130,7 +127,7 @@ class CompletionCall(OpenAiCall):
         if body.logprobs is not None and service.tokenizer is None:
             raise ApiError(400, "this model has no tokenizer to spell logprobs with", "logprobs")
         options = {"max_tokens": COMPLETION_TOKENS} | _options(body, key_number)
-        for text in self._prompts:
+        for text in _prompts(body):
             first = service.request(text, options, raw=True)
             if not isinstance(text, str):
                 text = service.encoder.decode(text) if service.tokenizer else ""
@@ -140,12 +137,12 @@ class CompletionCall(OpenAiCall):
 
 
 def _tool_choice(choice: str | Json | None, names: list[str]) -> tuple[str, list[str]]:
-    """Returns its mode, and the names of the tools that may be called."""
+    """Returns the mode of `tool_choice`, and the names of the tools that may be called."""
     match choice:
         case None | str():
             return choice or "auto", [] if choice == "none" else names
         case {"allowed_tools": {"mode": "auto" | "required" as mode, "tools": [*tools]}}:
-            return mode, [_name_in(tool) for tool in tools]
+            return mode, list(dict.fromkeys(map(_name_in, tools)))
     return "named", [_name_in(choice)]
 
 

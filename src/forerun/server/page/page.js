@@ -1,4 +1,4 @@
-// A chat that shows speculation. Text only ever enters the page as text nodes.
+// Runs a chat that marks draft tokens. Text only ever enters the page as text nodes.
 const $ = (id) => document.getElementById(id);
 
 let messages = [];
@@ -36,7 +36,7 @@ async function stream(request, onToken) {
   throw new Error("the connection was lost");
 }
 
-// One request at a time, so that timings are fair. Meanwhile the Send button stops it.
+// Runs one request at a time, so that timings are fair. Meanwhile the Send button stops it.
 async function exclusively(work) {
   if (running) return;
   const setBusy = (busy) => {
@@ -93,9 +93,9 @@ async function ask(question) {
       began ??= performance.now();
       answer += content;
       tokens += 1;
-      passes += !token.accepted; // each pass ends with a token of the model's own
+      passes += !token.accepted; // each pass ends with a bonus or recovered token
       if (token.rejected) part("answer").append(element("del", token.rejected.replaceAll("\n", "↵")));
-      part("answer").append(element("span", token.text, token.accepted ? "kept" : ""));
+      part("answer").append(element("span", token.text, token.accepted ? "accepted" : ""));
       part("speed").textContent = speed(tokens, passes, (performance.now() - began) / 1000);
     }));
     const { stats, seed, abstention } = last.forerun;
@@ -116,7 +116,7 @@ async function ask(question) {
   }
 }
 
-// The times leave out the prompt, which the second run finds in the cache.
+// Repeats a request without drafting. The times leave out prefill, which the prefix cache saves.
 async function compare(request, drafted, verdict) {
   let tokens = 0;
   const say = (text, className = "") => following(() => verdict.replaceChildren(element("span", text, className)));
