@@ -188,13 +188,14 @@ def engine_of(llm):
     return service_of(llm).engine
 
 
+def state_of(llm, request, listener=lambda event: None):
+    return RequestState(request, listener, llm.context_length)
+
+
 def run_together(llm, prompts, after_step=lambda engine: None, **options):
     """Submits all prompts at once, steps the engine on this thread, and returns the replies."""
     engine, service = engine_of(llm), service_of(llm)
-    reqs = [
-        RequestState(service.request(p, options), lambda event: None, llm.context_length)
-        for p in prompts
-    ]
+    reqs = [state_of(llm, service.request(prompt, options)) for prompt in prompts]
     for req in reqs:
         engine.submit(req)
     while engine.requests:

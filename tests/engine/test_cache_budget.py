@@ -2,7 +2,16 @@
 
 import pytest
 from serving import serving
-from support import eager, engine_of, held_pages, random_ids, run_together, save_tiny, shared_data
+from support import (
+    eager,
+    engine_of,
+    held_pages,
+    random_ids,
+    run_together,
+    save_tiny,
+    shared_data,
+    state_of,
+)
 
 import forerun
 from forerun.api.llm import service_of
@@ -48,10 +57,7 @@ def test_heads_read_a_preempted_request_again(preemptions, head):
     llm = target.with_draft(shared_data("heads") / head, draft_tokens=2)
     engine = engine_of(llm)
     records = [{"prompt": [i + 1, 2, 3], "seed": i, "max_tokens": 40} for i in range(3)]
-    reqs = [
-        service_of(llm).request_state(service_of(llm).request(r.pop("prompt"), r), lambda e: None)
-        for r in records
-    ]
+    reqs = [state_of(llm, service_of(llm).request(r.pop("prompt"), r)) for r in records]
     for req in reqs:
         engine.submit(req)
     for step in range(1000):

@@ -5,7 +5,7 @@ import os
 import weakref
 
 import pytest
-from support import eager, engine_of, held_pages, random_ids
+from support import eager, engine_of, held_pages, random_ids, state_of
 
 import forerun
 from forerun.api.llm import service_of
@@ -17,9 +17,7 @@ from forerun.drafters.recycle import RecycleDrafter
 
 
 def submit(llm, prompt, **options):
-    req = service_of(llm).request_state(
-        service_of(llm).request(prompt, options), lambda event: None
-    )
+    req = state_of(llm, service_of(llm).request(prompt, options))
     engine_of(llm).submit(req)
     return req
 

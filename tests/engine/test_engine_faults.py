@@ -7,7 +7,7 @@ import threading
 from dataclasses import replace
 
 import pytest
-from support import Oracle, eager, engine_of, eventually, held_pages, random_ids
+from support import Oracle, eager, engine_of, eventually, held_pages, random_ids, state_of
 
 import forerun
 from forerun.api.llm import service_of
@@ -28,7 +28,7 @@ def results_of(llm, prompts, **options):
             if isinstance(event, Exception) or event.reply:
                 ended[index] = event if isinstance(event, Exception) else event.reply
 
-        return service.request_state(service.request(prompt, OPTIONS | options), listen)
+        return state_of(llm, service.request(prompt, OPTIONS | options), listen)
 
     service.worker.submit(*(request_state(*entry) for entry in enumerate(prompts)))
     eventually(lambda: len(ended) == len(prompts))
@@ -169,17 +169,17 @@ def test_a_predictions_place_survives_preemption(tiny):
     line = random_ids(90)  # longer than a match can be, so only the place tells the copies apart
     prediction = [*line, 1, 1, 1, *line, 2, 2, 2, *line, 3, 3, 3]
 
-    def counts(evicting):
-        service = service_of(eager(tiny, PredictionDrafter(), rows=9))
+    def counts(preempting):
+        service = service_of(llm := eager(tiny, PredictionDrafter(), rows=9))
         request = service.request([5], {"max_tokens": len(prediction)})
         request = replace(request, forced=prediction, prediction=prediction)
-        service.engine.submit(req := service.request_state(request, lambda event: None))
-        evicted = 0
+        service.engine.submit(req := state_of(llm, request))
+        preempted = 0
         while service.engine.requests:
             service.engine.step()
-            if evicting and req.sequence and req.stats.tokens > max(160, evicted):
-                evicted = req.stats.tokens
+            if preempting and req.sequence and req.stats.tokens > max(160, preempted):
+                preempted = req.stats.tokens
                 service.engine._preempt(req)
         return req.stats.passes, req.stats.rejected
 
-    assert counts(evicting=True) == counts(evicting=False)
+    assert counts(preempting=True) == counts(preempting=False)

@@ -8,10 +8,10 @@ from dataclasses import replace
 
 import httpx
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from serving import serving, serving_command
-from support import ROOT, SMOL, Oracle, eager, engine_of, random_ids, shared_data
+from support import ROOT, SMOL, Oracle, eager, engine_of, random_ids, shared_data, state_of
 
 import forerun
 from forerun.api.drafter_loading import Drafting
@@ -42,15 +42,20 @@ requests = st.fixed_dictionaries(
 )
 
 
+def sent(length, prompt_seed, scope, temperature, seed, max_tokens=16):
+    options = {"temperature": temperature, "seed": seed, "max_tokens": max_tokens}
+    return {"prompt": random_ids(length, prompt_seed, 32), "cache_salt": scope, **options}
+
+
 def observed(llm, rounds):
     """What each scope sees. A round's requests run at once."""
     service, engine, seen = service_of(llm), engine_of(llm), {scope: [] for scope in SCOPES}
     engine.planner._plain_measured = True
-    for sent in rounds:
+    for together in rounds:
         reqs = []
-        for options in map(dict, sent):
+        for options in map(dict, together):
             request = replace(service.request(options.pop("prompt"), options), trace=True)
-            engine.submit(req := service.request_state(request, lambda event: None))
+            engine.submit(req := state_of(llm, request))
             reqs.append(req)
         while engine.requests:
             engine.step()
@@ -75,6 +80,13 @@ def target():
         max_size=4,
     )
 )
+@example(  # lookup has so far gained nothing for "a", and is worth calling for "b"
+    [
+        [sent(3, 0, "a", 0, 0), sent(20, 1, "", 1, 0)],
+        [sent(20, 0, "", 1, 0, 4), sent(3, 0, "b", 1, 1), sent(20, 1, "a", 1, 1)],
+        [sent(20, 1, "b", 1, 1), sent(20, 0, "a", 0, 1)],
+    ]
+)
 def test_no_scope_shows_in_another(target, kinds, rounds):
     def fresh():
         known = {
@@ -89,7 +101,7 @@ def test_no_scope_shows_in_another(target, kinds, rounds):
 
     together = observed(fresh(), rounds)
     for scope in SCOPES:
-        own = [[request for request in sent if request["cache_salt"] == scope] for sent in rounds]
+        own = [[request for request in each if request["cache_salt"] == scope] for each in rounds]
         assert together[scope] == observed(fresh(), own)[scope]
 
 

@@ -161,18 +161,13 @@ class Loaded:
             draft_tokenizer,
         ).drafters(draft)
         drafters = [PredictionDrafter(), *named.values()] if named else []
-        chosen = self.cache_mb is not None
-        budget = (
-            self.placement.free_memory() / 2 if self.cache_mb is None else self.cache_mb * 2**20
-        )
-        engine = Engine(self.target, Planner(self.model, drafters, draft_tokens), budget, chosen)
-        description = (
-            f"{self.name} ({self.model.weights}), "
-            f"draft: {' + '.join(named) or 'none'}, back end: {self.model.backend}"
-        )
-        return LLM(
-            Service(engine, self.tokenizer, self.generation_config, self.caller), description
-        )
+        budget = self.cache_mb * 2**20 if self.cache_mb else self.placement.free_memory() / 2
+        planner = Planner(self.model, drafters, draft_tokens)
+        engine = Engine(self.target, planner, budget, fill=bool(self.cache_mb))
+        service = Service(engine, self.tokenizer, self.generation_config, self.caller)
+        model, names = self.model, " + ".join(named) or "none"
+        description = f"{self.name} ({model.weights}), draft: {names}, back end: {model.backend}"
+        return LLM(service, description)
 
 
 def check_draft_options(draft_weights: str | None, draft_tokens: int | None) -> None:

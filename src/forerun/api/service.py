@@ -13,7 +13,7 @@ from forerun.chat.tools import Toolbox
 from forerun.common.errors import ForerunError, MachineError, log
 from forerun.engine.events import Event, Reply
 from forerun.engine.loop import Engine
-from forerun.engine.request import Listener, Request, RequestState
+from forerun.engine.request import Request
 from forerun.engine.worker import Worker
 from forerun.sampling.accept import CAVEATS
 from forerun.sampling.generation_config import Bans, GenerationConfig
@@ -81,10 +81,6 @@ class Service:
             grammar=grammar,
             processors=() if config.bans == Bans() else (ban,),
         )
-
-    def request_state(self, request: Request, listener: Listener) -> RequestState:
-        """Returns a state for a caller that steps the engine itself, to measure or test it."""
-        return RequestState(request, listener, self.encoder.context_length)
 
     def submit(
         self, requests: Iterable[Request] = (), concurrency: int = sys.maxsize, stream: bool = True

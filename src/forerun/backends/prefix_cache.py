@@ -59,19 +59,12 @@ class PrefixCache:
         length = source.longest_fork(common[source]) if source else 0
         sequence = source.fork(length) if source and length else self.model.new_sequence()
 
-        # Behind a sliding window, a sequence stays forkable where texts are known to branch, such
-        # as at the end of a system prompt. Until a second text shows where that is, it could be
-        # anywhere, so as much of the prompt's end as the idle limit allows stays forkable too.
-        branches = (
-            {span for span in source.fork_points[:-1] if span[1] <= length} if source else set()
-        )
+        # Behind a window, it stays forkable where texts have branched, as after a system prompt.
+        inherited = source.fork_points[:-1] if source else []
+        branches = {span for span in inherited if span[1] <= length}
         if any(PAGE_SLOTS <= n == longest < len(s.tokens) - FORK_SLACK for s, n in common.items()):
             branches.add((longest, longest))
-        reach = max(
-            FORK_SLACK, min(len(tokens), self.idle_bytes / (self.model.bytes_per_token or 1))
-        )
-        prompt_end = len(tokens) - int(reach), len(tokens)
-        sequence.fork_points = [*sorted(branches)[:_MAX_BRANCH_POINTS], prompt_end]
+        sequence.fork_points = [*sorted(branches)[:_MAX_BRANCH_POINTS], self._end_span(len(tokens))]
 
         self._live[sequence] = origin if self.model.shares_prefixes else None
         if length and source in self._idle:
@@ -141,6 +134,14 @@ class PrefixCache:
                 self._insert(shorter, origin)
             held.release()
         return held is not None
+
+    def _end_span(self, length: int) -> tuple[int, int]:
+        """Returns the fork points at a prompt's end, as many as the idle limit allows.
+
+        Until a second text shows where a shared prefix ends, that could be anywhere.
+        """
+        affordable = self.idle_bytes / (self.model.bytes_per_token or 1)
+        return length - int(min(length, max(FORK_SLACK, affordable))), length
 
     def _fit(self, spared: KVSequence | None = None) -> None:
         while self._idle_size > self.idle_bytes and self.evict(spared):

@@ -55,7 +55,7 @@ class EagleDrafter(CachingDrafter):
         state.sequence.commit([])
         state.expanded.clear()
         held = len(state.sequence.tokens) + len(state.unread) - start
-        state.unread += list(np.hstack([states[layer_id][held:] for layer_id in self.reads]))
+        state.unread += list(np.hstack([states[layer][held:] for layer in self.reads]))
         if len(state.unread) > _MOST_UNREAD:
             self._absorb(context, len(state.unread) - 1)  # the last is needed for its logits
 
@@ -83,9 +83,8 @@ class EagleDrafter(CachingDrafter):
             return self._unread_rows(draft.context, len(state.unread), num_logits=1)
         above = [state.expanded[draft.parent(node)] for node in draft.frontier]
         tokens, parents = [draft.token(node) for node in draft.frontier], [row for row, _ in above]
-        return ForwardInput(
-            state.sequence, tokens, parents, len(tokens), np.stack([x for _, x in above])
-        )
+        vectors = np.stack([vector for _, vector in above])
+        return ForwardInput(state.sequence, tokens, parents, len(tokens), vectors)
 
     def _unread_rows(self, context: Context, count: int, num_logits: int) -> ForwardInput:
         state = self._states[context]

@@ -80,22 +80,21 @@ class RetokenizingDrafter(CachingDrafter):
         self.model.prefill(sequence, shared[len(sequence.tokens) : -8])
 
         tokens = shared[len(sequence.tokens) :]
-        trunk, parents = len(tokens), list(range(-1, len(tokens) - 1))
+        prefix_len, parents = len(tokens), list(range(-1, len(tokens) - 1))
         rows: dict[tuple[int, int], int] = {}
         ends = []
         for ids in texts:
-            row = trunk - 1
+            row = prefix_len - 1
             for token in ids[len(shared) :]:
                 if (row, token) not in rows:
                     rows[row, token] = len(tokens)
                     tokens.append(token)
                     parents.append(row)
                 row = rows[row, token]
-            ends.append(row - trunk)
-        (output,) = self.model.forward(
-            [ForwardInput(sequence, tokens, parents, len(tokens) - trunk)]
-        )
-        sequence.commit(list(range(trunk)))
+            ends.append(row - prefix_len)
+        tree = ForwardInput(sequence, tokens, parents, len(tokens) - prefix_len)
+        (output,) = self.model.forward([tree])
+        sequence.commit(list(range(prefix_len)))
         return [output.logits[end] for end in ends]
 
     def _add_draft_tokens(self, draft: Draft, node: int, ids: list[int], logits: Floats) -> None:

@@ -41,9 +41,8 @@ class CacheManager:
         room = self.budget - self._reserved(running)
         if new:
             shared = self.target.shared_with_live(new.context.tokens, new.context.scope)
-            room -= self._growth(
-                len(new.context.tokens) - shared + min(new.remaining, _ROOM_TO_GROW)
-            )
+            tokens = len(new.context.tokens) - shared + min(new.remaining, _ROOM_TO_GROW)
+            room -= self._growth(tokens)
         if self._live_size() > room:
             for cache in self._caches:
                 cache.narrow_live()

@@ -97,12 +97,10 @@ class Draft:
     def _settle(self) -> None:
         while self._uncalibrated:
             parent = self._uncalibrated.pop()
-            accept_probs = self._calibrate(self._tree.nodes[parent].confidences)
+            probs = self._calibrate(self._tree.nodes[parent].confidences)
             if (allowed := self._allowed(parent)) is not None:
-                accept_probs = {
-                    token: c if allowed[token] else 0.0 for token, c in accept_probs.items()
-                }
-            self._tree.set_accept_probs(parent, accept_probs)
+                probs = {token: c if allowed[token] else 0.0 for token, c in probs.items()}
+            self._tree.set_accept_probs(parent, probs)
 
     def _allowed(self, parent: int) -> Mask | None:
         if self._grammar and parent not in self._masks:

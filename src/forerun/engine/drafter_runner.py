@@ -24,12 +24,11 @@ class DrafterRunner:
 
     def serves(self, index: int, context: Context) -> bool:
         if (index, context) not in self._serving:
-            if not (may_see := self._may_see(index, context)):
-                problem = "might carry one scope's text to another"
+            if self._may_see(index, context):
+                applies = self._call(index, [context], lambda d: bool(d.applies_to(context)))
+            else:
+                applies, problem = False, "might carry one scope's text to another"
                 self._warn(index, problem, "set its `scoped` if it cannot")
-            applies = may_see and self._call(
-                index, [context], lambda d: bool(d.applies_to(context))
-            )
             self._serving[index, context] = bool(applies)
         return self._serving[index, context]
 
@@ -42,10 +41,8 @@ class DrafterRunner:
         Cached tokens give no hidden states, so a drafter or watcher that needs them lowers the
         limit.
         """
-        context = req.context
-        limits = [
-            self._call(i, [context], lambda d: d.reusable(context)) for i in self._readers(req)
-        ]
+        context, readers = req.context, self._readers(req)
+        limits = [self._call(i, [context], lambda d: d.reusable(context)) for i in readers]
         limits += [req.request.max_cached_tokens, len(context.tokens)]
         return max(0, min(limit for limit in limits if isinstance(limit, int)))
 

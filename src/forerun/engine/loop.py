@@ -41,9 +41,7 @@ class Engine:
     def cancel(self, req: RequestState) -> None:
         if req in self.requests:
             self.requests.remove(req)
-            self._most_running = min(
-                self._most_running + 1 if self.requests else MAX_RUNNING, MAX_RUNNING
-            )
+            self._most_running = self._most_running + 1 if self.requests else MAX_RUNNING
             try:
                 if req.sequence:
                     req.request.before_release(req.sequence)
@@ -101,7 +99,7 @@ class Engine:
 
     def _schedule(self) -> tuple[list[RequestState], dict[RequestState, int]]:
         """Preempts the newest requests until the others fit the cache, and schedules the pass."""
-        self.stepping = allowed = self.requests[: self._most_running]
+        self.stepping = allowed = self.requests[: min(self._most_running, MAX_RUNNING)]
         running = [req for req in self.requests[:MAX_RUNNING] if req.sequence]
         while running and (
             running[-1] not in allowed or (running[1:] and not self.cache.fits(running))
@@ -140,9 +138,8 @@ class Engine:
         if path:
             self._record(req, tree, path, plain_s)
             self.planner.learn(req, tree, path, spent_s / max(plain_s, 1e-9))
-            self.drafters.observe(
-                req.context, Outcome(tree.tokens, tree.parents, output.logits, path)
-            )
+            outcome = Outcome(tree.tokens, tree.parents, output.logits, path)
+            self.drafters.observe(req.context, outcome)
         if req.finish_reason:
             self.cancel(req)
             events[-1] = replace(events[-1], reply=req.reply(self.target))

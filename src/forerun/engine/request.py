@@ -60,14 +60,8 @@ class RequestState:
         self.request = request
         self._listener: Listener | None = listener
         isolated = request.isolated or self.fixed_chain
-        self.context = Context(
-            list(prompt),
-            len(prompt),
-            request.prediction,
-            isolated,
-            options.seed,
-            options.cache_salt,
-        )
+        seed, scope = options.seed, options.cache_salt
+        self.context = Context(list(prompt), len(prompt), request.prediction, isolated, seed, scope)
         self.grammar = request.grammar and request.grammar.copy()
         self.sampler = Sampler(options)
         self.sequence: KVSequence | None = None
@@ -78,9 +72,8 @@ class RequestState:
         self.prefill_passes = 0
         self.accepted_by: Counter[type] = Counter()  # draft tokens, by their drafters' classes
         self.plain_s = 0.0  # what decoding would have taken without drafts
-        self.text = Detokenizer(
-            request.tokenizer, options.stop, prompt if request.continues_prompt else []
-        )
+        before = prompt if request.continues_prompt else []
+        self.text = Detokenizer(request.tokenizer, options.stop, before)
         self._stop_rule = request.make_stop_rule()
         self._limit = min(options.max_tokens, context_length - len(prompt))
         self._processors = [*processors_for(options, len(prompt)), *request.processors]

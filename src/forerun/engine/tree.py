@@ -90,9 +90,8 @@ class VerifyTree:
             if row:
                 self.children[parent][node.token] = row
             below = [child for child in node.children.values() if child in included]
-            stack += [
-                (child, row) for child in sorted(below, key=lambda i: tree.nodes[i].path_prob)
-            ]
+            below.sort(key=lambda child: tree.nodes[child].path_prob)
+            stack += [(child, row) for child in below]
 
     def best_draft_token(self, row: int) -> DraftToken | None:
         if not self.children[row]:

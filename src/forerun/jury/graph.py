@@ -19,10 +19,9 @@ def members_graph(
     """
     graph, count = Graph(), len(config.layers)
     adapted = [name for adapter in members if adapter for name in adapter.text_updates]
-    prefixes = [config.names.layer.format(index) for index in range(count)]
-    shared = next(
-        (i for i, p in enumerate(prefixes) if any(n.startswith(p) for n in adapted)), count
-    )
+    prefixes = (config.names.layer.format(index) for index in range(count))
+    is_adapted = [any(name.startswith(prefix) for name in adapted) for prefix in prefixes]
+    shared = [*is_adapted, True].index(True)
     trunk = Decoder(config, graph, hidden_state_layers)
     x, logits = trunk.layers(trunk.embed(), 0, shared), []
     for index, adapter in enumerate(members):

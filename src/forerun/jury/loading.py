@@ -25,10 +25,8 @@ class AdapterGroup:
 
     def open(self, placement: Placement, weights: str) -> Parts:
         if placement.device is None:
-            build = partial(members_graph, self.adapters)
-            one = NativeModel(
-                self.base, weights, placement.machine, "--weights", build, self.adapters
-            )
+            build, machine = partial(members_graph, self.adapters), placement.machine
+            one = NativeModel(self.base, weights, machine, "--weights", build, self.adapters)
             alone = (partial(decoder_graph, adapter=adapter) for adapter in self.adapters)
             return [(one, [partial(one.with_graph, graph) for graph in alone])]
         from forerun.backends.torch.adapted import AdaptedModel

@@ -3,20 +3,9 @@
 from collections.abc import Callable, Sequence
 
 from forerun.formats.lora import Adapter
+from forerun.models import operations as op
 from forerun.models.config import LayerConfig, ModelConfig
 from forerun.models.graph import ATTENTION, FINAL, Graph, Value
-from forerun.models.operations import (
-    Activate,
-    Add,
-    Attend,
-    Concatenate,
-    Embed,
-    Linear,
-    Matrix,
-    Norm,
-    Scale,
-    SelectLogitRows,
-)
 
 # Makes a model's graph, so that it also gives the hidden states of these layers.
 GraphBuilder = Callable[[ModelConfig, tuple[int, ...]], Graph]
@@ -49,12 +38,14 @@ class Decoder:
 
     def embed(self) -> Value:
         config, graph, names = self.config, self.graph, self.config.names
-        x = graph.apply(Embed(self.table(names.embedding, config.vocab_size)))
+        x = graph.apply(op.Embed(self.table(names.embedding, config.vocab_size)))
         if config.embedding_scale != 1:
-            x = graph.apply(Scale(config.embedding_scale), x)
+            x = graph.apply(op.Scale(config.embedding_scale), x)
         if names.positions:
-            positions = Embed(self.table(names.positions, config.context_length), by_position=True)
-            x = graph.apply(Add(), x, graph.apply(positions))
+            positions = op.Embed(
+                self.table(names.positions, config.context_length), by_position=True
+            )
+            x = graph.apply(op.Add(), x, graph.apply(positions))
         return x
 
     def layers(self, x: Value, start: int, stop: int) -> Value:
@@ -68,8 +59,8 @@ class Decoder:
             narrows = last and FINAL not in shown and ATTENTION not in shown
             y = self.norm(x, layer.norms.before_mixer, prefix)
             y = self.attention(y, layer, prefix, narrows, entropies=last and ATTENTION in shown)
-            x = graph.apply(SelectLogitRows(), x) if narrows else x
-            x = graph.apply(Add(), x, self.norm(y, layer.norms.after_mixer, prefix))
+            x = graph.apply(op.SelectLogitRows(), x) if narrows else x
+            x = graph.apply(op.Add(), x, self.norm(y, layer.norms.after_mixer, prefix))
             x = self.mlp_block(x, layer, prefix)
         return x
 
@@ -79,8 +70,8 @@ class Decoder:
         if FINAL in self._shown:
             graph.states[FINAL] = x
         head = self.table(names.embedding if config.tied else names.head, config.vocab_size)
-        x = x if x.logit_rows_only else graph.apply(SelectLogitRows(), x)
-        return graph.apply(Linear(head), x)
+        x = x if x.logit_rows_only else graph.apply(op.SelectLogitRows(), x)
+        return graph.apply(op.Linear(head), x)
 
     def attention(
         self,
@@ -102,8 +93,8 @@ class Decoder:
         if own.rope:
             query, key = graph.apply(own.rope, query), graph.apply(own.rope, key)
         if narrows:
-            query = graph.apply(SelectLogitRows(), query)
-        attend = Attend(cache, *graph.add_cache_layer(cache), own.scale, entropies)
+            query = graph.apply(op.SelectLogitRows(), query)
+        attend = op.Attend(cache, *graph.add_cache_layer(cache), own.scale, entropies)
         x = graph.apply(attend, query, key, value)
         if entropies:
             x, graph.states[ATTENTION] = x.split(query.width, own.heads)
@@ -117,12 +108,12 @@ class Decoder:
         widths = [mlp.intermediate_size] * len(names.mlp_in)
         y = self.norm(x, layer.norms.before_mlp, prefix)
         y = self.linear(y, [prefix + name for name in names.mlp_in], widths, mlp.bias)
-        y = self.graph.apply(Activate(mlp.activation), *y.split(*widths))
+        y = self.graph.apply(op.Activate(mlp.activation), *y.split(*widths))
         y = self.linear(y, [prefix + names.mlp_out], [x.width], mlp.bias)
-        return self.graph.apply(Add(), x, self.norm(y, layer.norms.after_mlp, prefix))
+        return self.graph.apply(op.Add(), x, self.norm(y, layer.norms.after_mlp, prefix))
 
-    def table(self, name: str, entries: int) -> Matrix:
-        return Matrix(((name, entries),), self.config.hidden_size, sensitive=True)
+    def table(self, name: str, entries: int) -> op.Matrix:
+        return op.Matrix(((name, entries),), self.config.hidden_size, sensitive=True)
 
     def norm(self, x: Value, name: str | None, prefix: str = "", size: int | None = None) -> Value:
         """Adds the norm of this name, or nothing if there is no name."""
@@ -130,16 +121,18 @@ class Decoder:
             return x
         config, full = self.config, self.config.layer_norm
         settings = config.norm_epsilon, full, full, config.norm_offset
-        return self.graph.apply(Norm(prefix + name, size or x.width, *settings), x)
+        return self.graph.apply(op.Norm(prefix + name, size or x.width, *settings), x)
 
     def linear(self, x: Value, names: Sequence[str], widths: Sequence[int], bias: bool) -> Value:
         stored_widths = widths if len(names) > 1 else [sum(widths)]
         parts = tuple(zip(names, stored_widths, strict=True))
-        y = self.graph.apply(Linear(Matrix(parts, x.width, self.config.names.transposed), bias), x)
+        y = self.graph.apply(
+            op.Linear(op.Matrix(parts, x.width, self.config.names.transposed), bias), x
+        )
         if not (self._adapter and any(name in self._adapter.text_updates for name in names)):
             return y
         pieces = zip(y.split(*stored_widths), names, strict=True)
-        return self.graph.apply(Concatenate(), *(self._updated(x, *piece) for piece in pieces))
+        return self.graph.apply(op.Concatenate(), *(self._updated(x, *piece) for piece in pieces))
 
     def _updated(self, x: Value, y: Value, name: str) -> Value:
         assert self._adapter
@@ -147,5 +140,5 @@ class Decoder:
             return y
         for part, outputs in (("down", update.down.shape[0]), ("up", y.width)):
             parts = ((update_name(self._adapter, name, part), outputs),)
-            x = self.graph.apply(Linear(Matrix(parts, x.width, exact=True)), x)
-        return self.graph.apply(Add(update.scale), y, x)
+            x = self.graph.apply(op.Linear(op.Matrix(parts, x.width, exact=True)), x)
+        return self.graph.apply(op.Add(update.scale), y, x)

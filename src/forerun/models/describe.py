@@ -63,17 +63,13 @@ def describe(stored: Config) -> ModelConfig:
     kv_heads = config.size("num_key_value_heads", heads)
     if heads % kv_heads:
         config.invalid("num_key_value_heads", f"a divisor of the {heads} attention heads")
-    activation = _ACTIVATIONS.get(str(config.get("hidden_act", "silu"))) or config.refuse(
-        "hidden_act"
-    )
+    if not (activation := _ACTIVATIONS.get(str(config.get("hidden_act", "silu")))):
+        config.refuse("hidden_act")
     inner = config.size("intermediate_size", 4 * hidden_size)
     mlp = MlpConfig(inner, activation, config.flag("mlp_bias"))
     context, kinds = config.size("max_position_embeddings", 2048), _layer_types(config)
-    rotary = {
-        kind: rope_settings_for(kind, original, config)
-        for kind in (_FULL, _SLIDING)
-        if not family.names.positions
-    }
+    rotating = () if family.names.positions else (_FULL, _SLIDING)
+    rotary = {kind: rope_settings_for(kind, original, config) for kind in rotating}
     ropes = {kind: read_rope(settings, head_dim, context) for kind, settings in rotary.items()}
     slides = config.get("sliding_window") is not None and config.flag("use_sliding_window", True)
     windows = {_FULL: 0, _SLIDING: config.size("sliding_window") if slides else 0}

@@ -61,9 +61,9 @@ class Graph:
         return list({op.matrix: None for op in operations if isinstance(op, MatrixOperation)})
 
     def tensor_shapes(self) -> dict[str, tuple[int, ...]]:
-        vectors = (
-            vector for step in self.steps for vector in step.operation.stored_vectors().items()
-        )
-        return {name: (size,) for name, size in vectors} | {
-            f"{name}.weight": (size, m.inputs) for m in self.matrices for name, size in m.parts
-        }
+        shapes: dict[str, tuple[int, ...]] = {}
+        for step in self.steps:
+            shapes |= {name: (size,) for name, size in step.operation.stored_vectors().items()}
+        for matrix in self.matrices:
+            shapes |= {f"{name}.weight": (size, matrix.inputs) for name, size in matrix.parts}
+        return shapes

@@ -9,22 +9,11 @@ from dataclasses import dataclass, replace
 from forerun.common.errors import ForerunError
 from forerun.formats.config import Config
 from forerun.formats.heads import medusa_blocks
+from forerun.models import operations as op
 from forerun.models.config import LayerConfig, ModelConfig
 from forerun.models.decoder import Decoder
 from forerun.models.describe import describe
 from forerun.models.graph import FINAL, Graph, Value
-from forerun.models.operations import (
-    Activate,
-    Add,
-    Concatenate,
-    Embed,
-    Input,
-    Linear,
-    Matrix,
-    Norm,
-    Scale,
-    SelectLogitRows,
-)
 
 # The names under which a head borrows the target's matrices.
 TARGET_EMBEDDING, TARGET_OUTPUT = "target.embedding", "target.output"
@@ -78,21 +67,20 @@ def check_config(kind: str, config: Config, target: TargetShape) -> None:
 
 
 def _check(config: Config, width_key: str, target: TargetShape) -> None:
-    require_match(
-        config.owner, "hidden size", config.size(width_key, target.hidden_size), target.hidden_size
-    )
+    hidden_size = config.size(width_key, target.hidden_size)
+    require_match(config.owner, "hidden size", hidden_size, target.hidden_size)
     vocabulary = config.size("vocab_size", target.vocab_size)
     require_match(config.owner, "vocabulary", vocabulary, target.vocab_size)
 
 
-def _matrix(name: str, outputs: int, inputs: int, sensitive: bool = False) -> Matrix:
-    return Matrix(((name, outputs),), inputs, sensitive=sensitive)
+def _matrix(name: str, outputs: int, inputs: int, sensitive: bool = False) -> op.Matrix:
+    return op.Matrix(((name, outputs),), inputs, sensitive=sensitive)
 
 
 def _finish(graph: Graph, state: Value, scored: Value, output: str, count: int) -> Graph:
     graph.states[FINAL] = state
-    linear = Linear(_matrix(output, count, scored.width, sensitive=True))
-    graph.logits = graph.apply(linear, graph.apply(SelectLogitRows(), scored))
+    linear = op.Linear(_matrix(output, count, scored.width, sensitive=True))
+    graph.logits = graph.apply(linear, graph.apply(op.SelectLogitRows(), scored))
     return graph
 
 
@@ -103,16 +91,18 @@ def _mlp(config: Config, stored: Container[str], target: TargetShape) -> Design:
 
     def stage(depth: int) -> Graph:
         graph, own = Graph(), 0 if tied else depth
-        state = graph.apply(Input(inner if depth else target.hidden_size))
+        state = graph.apply(op.Input(inner if depth else target.hidden_size))
         if depth == 0 and config.flag("scale_input"):
-            state = graph.apply(Norm(None, state.width, 1e-6), state)
-            state = graph.apply(Scale(0.5**0.5), state)
+            state = graph.apply(op.Norm(None, state.width, 1e-6), state)
+            state = graph.apply(op.Scale(0.5**0.5), state)
         projection = _matrix(f"proj.{min(depth, 1) if tied else depth}", inner, state.width)
-        token = graph.apply(Embed(_matrix(f"emb.{own}", target.vocab_size, inner, sensitive=True)))
-        state = graph.apply(Linear(projection), state)
-        state = graph.apply(Add(mlp_embedding_scale(count, inner)), state, token)
-        state = graph.apply(Norm(f"ln.{own}", inner, 1e-6, bias=True), state)
-        state = graph.apply(Activate("gelu"), state)
+        token = graph.apply(
+            op.Embed(_matrix(f"emb.{own}", target.vocab_size, inner, sensitive=True))
+        )
+        state = graph.apply(op.Linear(projection), state)
+        state = graph.apply(op.Add(mlp_embedding_scale(count, inner)), state, token)
+        state = graph.apply(op.Norm(f"ln.{own}", inner, 1e-6, bias=True), state)
+        state = graph.apply(op.Activate("gelu"), state)
         return _finish(graph, state, state, f"head.{own}", target.vocab_size)
 
     return Design((FINAL,), [stage(depth) for depth in range(count)])
@@ -124,10 +114,10 @@ def _medusa(config: Config, stored: Container[str], target: TargetShape) -> Desi
 
     def stage(head: int) -> Graph:
         graph = Graph()
-        x = state = graph.apply(Input(target.hidden_size))
+        x = state = graph.apply(op.Input(target.hidden_size))
         for name in (f"{head}.{block}.linear" for block in range(blocks)):
-            linear = Linear(_matrix(name, x.width, x.width), f"{name}.bias" in stored)
-            x = graph.apply(Add(), x, graph.apply(Activate("silu"), graph.apply(linear, x)))
+            linear = op.Linear(_matrix(name, x.width, x.width), f"{name}.bias" in stored)
+            x = graph.apply(op.Add(), x, graph.apply(op.Activate("silu"), graph.apply(linear, x)))
         output = f"{head}.{blocks}" if f"{head}.{blocks}.weight" in stored else TARGET_OUTPUT
         return _finish(graph, state, x, output, target.vocab_size)
 
@@ -150,11 +140,11 @@ def _own_config(owner: str, values: object) -> ModelConfig:
 
 def _embedded(decoder: Decoder, stored: Container[str], target: TargetShape) -> Value:
     name = "embed_tokens" if "embed_tokens.weight" in stored else TARGET_EMBEDDING
-    return decoder.graph.apply(Embed(decoder.table(name, target.vocab_size)))
+    return decoder.graph.apply(op.Embed(decoder.table(name, target.vocab_size)))
 
 
 def _block(decoder: Decoder, residual: Value, x: Value, prefix: str, layer: LayerConfig) -> Value:
-    x = decoder.graph.apply(Add(), residual, decoder.attention(x, layer, prefix))
+    x = decoder.graph.apply(op.Add(), residual, decoder.attention(x, layer, prefix))
     return decoder.mlp_block(x, layer, prefix)
 
 
@@ -163,7 +153,9 @@ def _eagle(config: Config, stored: Container[str], target: TargetShape) -> Desig
     biased = "layers.0.self_attn.q_proj.bias" in stored
     decoder = Decoder(_own_config(config.owner, config.values), Graph())
     graph, width = decoder.graph, target.hidden_size
-    x = graph.apply(Concatenate(), _embedded(decoder, stored, target), graph.apply(Input(width)))
+    x = graph.apply(
+        op.Concatenate(), _embedded(decoder, stored, target), graph.apply(op.Input(width))
+    )
     x = decoder.linear(x, ["fc"], [width], "fc.bias" in stored)
     for index, layer in enumerate(decoder.config.layers):
         prefix, mixer = f"layers.{index}.", replace(layer.mixer, qkv_bias=biased)
@@ -181,23 +173,24 @@ def _eagle3(config: Config, stored: Container[str], target: TargetShape) -> Desi
     hidden_state_layers = _eagle3_layers(config, target.layers)
 
     encoder = Decoder(own, Graph())
-    x = encoder.graph.apply(Input(len(hidden_state_layers) * target.hidden_size))
+    x = encoder.graph.apply(op.Input(len(hidden_state_layers) * target.hidden_size))
     if config.flag("norm_before_fc"):
         x = encoder.norm(x, "input_norm")
     if config.flag("fc_norm"):
         parts = enumerate(x.split(*[target.hidden_size] * len(hidden_state_layers)))
-        x = encoder.graph.apply(Concatenate(), *(encoder.norm(p, f"fc_norm.{k}") for k, p in parts))
+        x = encoder.graph.apply(
+            op.Concatenate(), *(encoder.norm(p, f"fc_norm.{k}") for k, p in parts)
+        )
     encoder.graph.states[FINAL] = encoder.linear(x, ["fc"], [own.hidden_size], False)
 
     decoder = Decoder(own, Graph())
     graph = decoder.graph
-    state = graph.apply(Input(own.hidden_size))
+    state = graph.apply(op.Input(own.hidden_size))
     normed = decoder.norm(state, "midlayer.hidden_norm")
     token = decoder.norm(_embedded(decoder, stored, target), "midlayer.input_layernorm")
     residual = normed if config.flag("norm_before_residual") else state
-    x = _block(
-        decoder, residual, graph.apply(Concatenate(), token, normed), "midlayer.", *own.layers
-    )
+    x = graph.apply(op.Concatenate(), token, normed)
+    x = _block(decoder, residual, x, "midlayer.", own.layers[0])
     scored = decoder.norm(x, "norm")
     count = config.size("draft_vocab_size", target.vocab_size)
     _finish(graph, scored if config.flag("norm_output") else x, scored, "lm_head", count)

@@ -42,7 +42,7 @@ class Operation:
 
     def kernel(self) -> Kernel:
         """Returns the name of the native operation, and the numbers that it takes."""
-        raise NotImplementedError
+        return type(self).__name__.lower(), []
 
     def width(self, operands: list[int]) -> int:
         """Returns the width of the result, given those of the operands."""
@@ -68,9 +68,6 @@ class Input(Operation):
 
     size: int
 
-    def kernel(self) -> Kernel:
-        return "input", []
-
     def width(self, operands: list[int]) -> int:
         return self.size
 
@@ -89,9 +86,6 @@ class Embed(MatrixOperation):
 @dataclass(frozen=True)
 class Linear(MatrixOperation):
     bias: bool = False
-
-    def kernel(self) -> Kernel:
-        return "linear", []
 
     def width(self, operands: list[int]) -> int:
         return self.matrix.outputs

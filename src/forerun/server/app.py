@@ -33,11 +33,7 @@ _PAGE_HEADERS = {
 
 
 def make_app(
-    llm: LLM,
-    model: str,
-    max_queue: int,
-    api_keys: Sequence[str] = (),
-    origins: Sequence[str] = (),
+    llm: LLM, model: str, max_queue: int, api_keys: Sequence[str] = (), origins: Sequence[str] = ()
 ) -> FastAPI:
     service = service_of(llm)
     service.engine.cache.expect_many_conversations()

@@ -118,10 +118,8 @@ class Speculator(TrainableHead):
         self._spread = float((self.embedding[:4096] - self._centre).std())
         for name, size in (("first", 0.5), ("later", 0.5), ("token", 0.7), ("out", 0.3)):
             self.trained[name] = _random(self.hidden_size, self.hidden_size, size)
-        self.trained["gain"], self.trained["bias"] = (
-            torch.ones(self.hidden_size),
-            torch.zeros(self.hidden_size),
-        )
+        self.trained["gain"] = torch.ones(self.hidden_size)
+        self.trained["bias"] = torch.zeros(self.hidden_size)
 
     def tensors(self, read: Tensor, scored: Tensor) -> dict[str, Tensor]:
         own, scales = self.trained, self.final_scales

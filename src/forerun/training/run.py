@@ -104,10 +104,8 @@ class _Run:
                 return False
             (output,) = model.forward([ForwardInput.chain(sequence, tokens, len(reply))], (FINAL,))
             sequence.release()
-            found, stored = (
-                torch.from_numpy(output.states[FINAL]),
-                text.states[:, -model.hidden_size :],
-            )
+            found = torch.from_numpy(output.states[FINAL])
+            stored = text.states[:, -model.hidden_size :]
             if found.shape != stored.shape:
                 return False
             errors = (found - stored).norm(dim=1) / found.norm(dim=1)

@@ -68,12 +68,8 @@ class PagedSequence(KVSequence):
                 table.append(pool.take())
 
     def pages(self) -> dict[Hashable, int]:
-        return {
-            (pool, page): pool.page_bytes
-            for pool, table in self.tables.items()
-            for page in table
-            if page != _FREED
-        }
+        held = ((pool, page) for pool, table in self.tables.items() for page in table)
+        return {(pool, page): pool.page_bytes for pool, page in held if page != _FREED}
 
     def longest_fork(self, length: int) -> int:
         # A freed page rules out each prefix that ends in it, or whose window reaches back to it.

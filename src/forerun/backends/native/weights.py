@@ -72,9 +72,8 @@ def pack(matrices: list[Matrix], tensors: Tensors, weights: str, machine: Machin
     with ThreadPoolExecutor(machine.pool.size) as threads:
         try:
             tasks = {m: threads.submit(packed, m, _parts(m, tensors)) for m in matrices}
-            return Weights(
-                weights, {m: task.result() for m, task in tasks.items()}, tensors, machine
-            )
+            results = {matrix: task.result() for matrix, task in tasks.items()}
+            return Weights(weights, results, tensors, machine)
         finally:
             threads.shutdown(cancel_futures=True)
 

@@ -117,15 +117,11 @@ class TorchGraph(Model):
 
         given = np.concatenate([rows.vectors for rows in batch if rows.vectors is not None])
         vectors = torch.from_numpy(given).to(self._example)
-        scored = torch.zeros_like(packed.tokens).bool().index_fill_(0, packed.logit_rows, 1)
-        feed = Feed(
-            packed.tokens[None], vectors[None], packed.positions[None], scored[None], recall
-        )
+        mask = torch.zeros_like(packed.tokens).bool().index_fill_(0, packed.logit_rows, 1)
+        feed = Feed(packed.tokens[None], vectors[None], packed.positions[None], mask[None], recall)
         tables = [to_host(table) for table in evaluate(self._graph, self._weights, feed)]
         logits = tables.pop(0) if self._graph.logits else np.zeros((0, 0), np.float32)
-        states = {
-            layer_id: table[0] for layer_id, table in zip(self._graph.states, tables, strict=True)
-        }
+        states = {layer: table[0] for layer, table in zip(self._graph.states, tables, strict=True)}
         return split_outputs(batch, logits, states)
 
 

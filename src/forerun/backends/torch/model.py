@@ -69,9 +69,8 @@ class TorchModel(Model):
             raise ForerunError(f"the model has {hazard} since it was loaded: load it again")
         sequence = self.new_sequence()
         try:
-            logits = self.forward([ForwardInput.chain(sequence, probe_tokens(self.vocab_size), 1)])[
-                0
-            ].logits
+            probe = ForwardInput.chain(sequence, probe_tokens(self.vocab_size), 1)
+            logits = self.forward([probe])[0].logits
         finally:
             sequence.release()
         writes = [(p.data_ptr(), p.is_inference() or p._version) for p in self.module.parameters()]
@@ -94,20 +93,17 @@ class TorchModel(Model):
             inputs["logits_to_keep"] = logit_rows
         if ATTENTION in hidden_state_layers:
             inputs["output_attentions"] = True
-        layers = [layer_id for layer_id in hidden_state_layers if layer_id != ATTENTION]
+        layers = [n for n in hidden_state_layers if n != ATTENTION]
         with torch.no_grad(), self._eager() if ATTENTION in hidden_state_layers else nullcontext():
             result = self.module(
                 input_ids=tokens[None], use_cache=True, output_hidden_states=bool(layers), **inputs
             )
         logits = result.logits[0] if self._picks_rows else result.logits[0, logit_rows]
-        states = {
-            layer_id: result.hidden_states[-1 if layer_id == FINAL else layer_id][0]
-            for layer_id in layers
-        }
+        states = {n: result.hidden_states[-1 if n == FINAL else n][0] for n in layers}
         if ATTENTION in hidden_state_layers:
             nats = torch.special.entr(result.attentions[-1][0].float()).sum(-1)
             states[ATTENTION] = nats.T / math.log(2)
-        return to_host(logits), {layer_id: to_host(state) for layer_id, state in states.items()}
+        return to_host(logits), {n: to_host(state) for n, state in states.items()}
 
     @contextmanager
     def _eager(self) -> Iterator[None]:
@@ -154,9 +150,8 @@ class TreeModel(TorchModel):
         sequence, tokens = self.new_sequence(), probe_tokens(self.vocab_size)
         try:
             self.forward([ForwardInput.chain(sequence, tokens[:3], 0)])
-            packed = PackedPass(
-                self.slots, [ForwardInput.chain(sequence, tokens[3:], 3)], self.device
-            )
+            rows = ForwardInput.chain(sequence, tokens[3:], 3)
+            packed = PackedPass(self.slots, [rows], self.device)
             gap = [3] * min(self.context_length, 4096)
             packed.columns = np.insert(packed.columns, gap, 0)
             packed.visible = np.insert(packed.visible, gap, False, axis=1)
@@ -254,9 +249,7 @@ class ChainModel(TorchModel):
         for rows in batch:
             assert isinstance(rows.sequence, ChainSequence)
             tokens = torch.tensor(rows.tokens, device=self.device)
-            logit_rows = torch.arange(
-                len(tokens) - rows.num_logits, len(tokens), device=self.device
-            )
+            logit_rows = torch.arange(len(tokens)).to(tokens)[len(tokens) - rows.num_logits :]
             inputs: dict[str, Any] = {"cache": rows.sequence.cache}
             if "position_ids" in self._parameters:  # as `generate` does: RoBERTa's own start at 2
                 start = len(rows.sequence.tokens) + len(rows.sequence.pending)

@@ -151,11 +151,8 @@ def _place(pool: SlotPool, rows: ForwardInput) -> tuple[Indices, NDArray[np.bool
     """Gives the rows slots. Returns the sequence's slots, and which of them each new row sees."""
     sequence = rows.sequence
     assert isinstance(sequence, SlotSequence)
-    parents, committed, count = (
-        sequence.parents + rows.parents,
-        len(sequence.tokens),
-        len(rows.tokens),
-    )
+    parents = sequence.parents + rows.parents
+    committed, count = len(sequence.tokens), len(rows.tokens)
     ancestors = np.eye(len(parents), dtype=bool)
     for row, parent in enumerate(parents):
         if parent >= 0:

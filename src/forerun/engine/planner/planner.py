@@ -169,16 +169,14 @@ class Planner:
         self, drafter: DrafterStats, req: RequestState, tokens_per_s: float, sequences: int
     ) -> bool:
         settings, stats = self._settings, self._stats_of(req)
-        passes = min(
-            settings.expected_share * req.remaining / stats.speedup.value, settings.horizon
-        )
+        passes = settings.expected_share * req.remaining / stats.speedup.value
+        passes = min(passes, settings.horizon)
         # In a batch it is seldom asked about each request, and must prefill on to stay ready.
         tokens = self.drafters.backlog(drafter.index, req.context) + passes * (sequences > 1)
         # Whatever it has gained before, dear rows leave it little.
         price = tokens_per_s * row_price(self.costs.curve(), sequences, settings)
-        profit = min(
-            stats.scope.profit[drafter].value, settings.max_profit * max(1 - price, 0) ** 2
-        )
+        most = settings.max_profit * max(1 - price, 0) ** 2
+        profit = min(stats.scope.profit[drafter].value, most)
         return profit * passes > tokens_per_s * tokens * drafter.prefill_s.value
 
     def _catch_up(self, drafter: DrafterStats, req: RequestState, limit: int) -> float:
@@ -209,11 +207,10 @@ class Planner:
             ):
                 stakes[scope], asked[scope] = stake, [draft for draft in own if draft.frontier]
         drafts, cost = [draft for own in asked.values() for draft in own], drafter.call_s.value
-        expected = sum(scope.efficiency[drafter].value * stakes[scope] for scope in asked)
-        at_a_root = any(0 in draft.frontier for draft in drafts)
-        if expected <= tokens_per_s * cost and not (
-            at_a_root and cost <= drafter.exploration_budget
-        ):
+        # No scope's stake counts against another's, or their texts would shape each other's drafts.
+        expected = sum(max(scope.efficiency[drafter].value, 0) * stakes[scope] for scope in asked)
+        explores = cost <= drafter.exploration_budget and any(0 in d.frontier for d in drafts)
+        if not (explores or (drafts and expected >= tokens_per_s * cost)):
             return {}
 
         before = {scope: sum(d.surplus(bars[scope]) for d in own) for scope, own in asked.items()}
