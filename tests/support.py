@@ -43,7 +43,7 @@ SIZES = {
 
 # Two sliding layers, a full one, and another sliding one.
 GEMMA = {"num_hidden_layers": 4, "sliding_window_pattern": 3, "sliding_window": 16}
-GEMMA |= {"head_dim": 20, "query_pre_attn_scalar": 9, "max_position_embeddings": 2048}
+GEMMA |= {"head_dim": 20, "query_pre_attn_scalar": 90, "max_position_embeddings": 2048}
 
 
 def tiny_model(family="llama", seed=0, **settings):
@@ -62,7 +62,7 @@ def tiny_model(family="llama", seed=0, **settings):
 def randomised(model):
     # transformers starts biases at 0 and norms at 1, which would hide a missing one.
     for name, weight in model.requires_grad_(False).named_parameters():
-        is_gain = weight.ndim == 1 and "bias" not in name and weight.any()  # Gemma's add the 1
+        is_gain = weight.ndim == 1 and "bias" not in name
         weight.normal_(float(is_gain), 0.15)
     return model.eval()
 

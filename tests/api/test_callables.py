@@ -32,6 +32,7 @@ def test_a_function_drafts(gpt2, function):
     "result", [[-1], [1.5], 7, "text", [[1]], {"a": 1}, object(), ZeroDivisionError]
 )
 @pytest.mark.usefixtures("always_drafting")
+@pytest.mark.drafter_fallback
 def test_nonsense_from_a_drafter_costs_a_warning(tiny, result, caplog):
     def wayward(tokens):
         tokens.clear()

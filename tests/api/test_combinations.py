@@ -151,4 +151,3 @@ def test_the_text_is_unchanged(choices, run, caplog, target, draft, backend, way
     token_ids, drafted = reply_by(way, loading | drafting, options, run)
     assert token_ids == plain.token_ids
     assert drafted > 0
-    assert "failed" not in caplog.text

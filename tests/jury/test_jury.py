@@ -128,8 +128,8 @@ def test_samples_fit_the_combined_distribution(tmp_path, rule):
 
 
 def test_a_jury_of_one_is_plain_decoding(tiny):
-    model, names = load_jury(tiny.source, [], tiny.placement, "stored")
-    jury = eager(replace(tiny, model=model, members=names, rule=Rule("product")))
+    alone = load_jury(tiny.source, [], tiny.placement, "stored", Rule("product"))
+    jury = eager(replace(tiny, model=alone.model, jury=alone))
     for seed in range(5):
         options = {"seed": seed, "max_tokens": 40, "repetition_penalty": 1.3, "logit_bias": {3: 2}}
         assert (
