@@ -137,7 +137,7 @@ def reply_by(way, loading, options, run):
 
 
 @pytest.mark.parametrize(list(FACTORS), pairwise())
-def test_the_text_is_unchanged(choices, run, caplog, target, draft, backend, way):
+def test_the_text_is_unchanged(choices, run, target, draft, backend, way):
     loading, options = choices[0][target], {"temperature": 0, "max_tokens": 14}
     if (target, backend) != ("function", "native"):
         loading = loading | {"backend": backend}

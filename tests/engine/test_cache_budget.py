@@ -29,7 +29,7 @@ def preemptions(monkeypatch):
     seen, preempt = [], Engine._preempt
 
     def record(engine, req):
-        seen.extend([req] if req in engine.requests and req.stats.tokens else [])
+        seen.extend([req] if req in engine.requests else [])
         preempt(engine, req)
 
     monkeypatch.setattr(Engine, "_preempt", record)
@@ -81,6 +81,25 @@ def test_the_pages_of_the_target_and_its_draft_stay_within_the_budget(tiny_folde
     replies = run_together(llm, [random_ids(200, n) for n in range(16)], count, max_tokens=150)
     assert 1000 < max(held) <= 1500
     assert all(bool(reply.stats.accepted) == drafts for reply in replies)
+
+
+@pytest.mark.parametrize("budget", [700, 1000, 1250, 1500])
+@pytest.mark.parametrize("window", [None, 200])
+def test_a_request_is_not_started_only_to_be_preempted(tmp_path, preemptions, window, budget):
+    folder = save_tiny(tmp_path, "mistral", sliding_window=window, max_position_embeddings=1024)
+    loaded = load_target(folder, threads=1)
+    llm = eager(loaded, cache_bytes=budget * loaded.model.bytes_per_token)
+    run_together(llm, [random_ids(420, n) for n in range(4)], max_tokens=20)
+    assert not preemptions
+
+
+def test_a_preempted_request_waits_for_another_to_end(tiny, preemptions):
+    """These seem to share their prompt, but the drafter needs each to compute it."""
+    reader = LookupDrafter()
+    reader.reads, reader.reusable = (-1,), lambda context: 0
+    llm = eager(tiny, reader, chain=0, cache_bytes=900 * tiny.model.bytes_per_token)
+    run_together(llm, [random_ids(400)] * 3, max_tokens=60)
+    assert 0 < len(preemptions) <= 3
 
 
 def test_eight_requests_that_share_a_prompt_are_charged_for_it_once(tmp_path):

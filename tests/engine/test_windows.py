@@ -112,3 +112,36 @@ def test_no_history_of_forks_preemptions_and_evictions_changes_a_text(gemma):
 
     check()
     assert min(seen["reused"], seen["rejected"]) > 5
+
+
+def test_a_system_prompt_stays_forkable_once_two_texts_have_branched_from_it(gemma):
+    """With no room for prompts' ends, the second request must compute it again, but not the
+    third."""
+    engine_of(llm := eager(gemma)).cache.target.idle_bytes = 600 * gemma.model.bytes_per_token
+    texts = [[*SYSTEM, n, *random_ids(900, n)] for n in range(4)]
+    cached = [llm.generate(text, max_tokens=1).stats.cached_tokens for text in texts]
+    assert cached == [0, 0, len(SYSTEM), len(SYSTEM)]
+
+
+def test_a_lone_requests_pages_behind_the_window_give_way_to_the_budget(gemma):
+    budget, sizes = 800 * gemma.model.bytes_per_token, []
+    llm = eager(gemma, cache_bytes=budget)
+    run_together(llm, [random_ids(1900)], lambda e: sizes.append(e.cache.size()), max_tokens=9)
+    assert max(sizes) <= budget
+
+
+def test_a_prefix_that_was_sent_alone_outlives_the_text_that_went_on_from_it(gemma):
+    engine_of(llm := eager(gemma)).cache.target.idle_bytes = 700 * gemma.model.bytes_per_token
+    texts = SYSTEM, [*SYSTEM, 1, *random_ids(900)], random_ids(200, 5), [*SYSTEM, 2, 3]
+    cached = [llm.generate(text, max_tokens=1).stats.cached_tokens for text in texts]
+    assert cached == [0, len(SYSTEM), 0, len(SYSTEM)]
+
+
+def test_conversations_that_cannot_be_shortened_meet_no_cliff(tmp_path):
+    settings = {"sliding_window": 256, "max_position_embeddings": 1024}
+    loaded = load_target(save_tiny(tmp_path, "mistral", **settings))
+    llm, texts = eager(loaded), [[n, *random_ids(639, n)] for n in range(16)]
+    each = 320 * loaded.model.bytes_per_token + 640 * 43  # a window's pages, and Python's share
+    engine_of(llm).cache.target.idle_bytes = 15 * each
+    turns = [[llm.generate(t, max_tokens=1).stats.cached_tokens for t in texts] for _ in range(6)]
+    assert sum(map(bool, turns[4] + turns[5])) >= 16

@@ -8,6 +8,7 @@ import peft
 import pytest
 import torch
 from safetensors import safe_open
+from safetensors.torch import load_file, save_file
 from support import (
     GEMMA,
     GPT2,
@@ -172,13 +173,21 @@ def test_a_published_gemma_3_config_leaves_out_its_defaults(multimodal, tmp_path
     np.testing.assert_allclose(found, expected, atol=1e-4, rtol=0)
 
 
-def test_an_adapter_of_a_multimodal_model_applies_to_its_text_model(multimodal, tmp_path):
+@pytest.mark.parametrize("backend", ["native", "torch"])
+@pytest.mark.parametrize("prefix", ["model.language_model.", "language_model.model."])
+def test_an_adapter_of_a_multimodal_model_applies_to_its_text_model(
+    multimodal, tmp_path, backend, prefix
+):
     reference, folder = multimodal
     save_adapter(tmp_path, folder, layers_to_transform=None)  # the vision tower has q_proj too
     adapted = peft.PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(folder), tmp_path)
     expected = expected_logits(adapted)
     assert np.abs(expected - expected_logits(reference)).max() > 0.1
-    found = logits_of(load_target(tmp_path, backend="native").model, IDS)
+    tensors = load_file(file := tmp_path / "adapter_model.safetensors")
+    save_file(
+        {name.replace("model.language_model.", prefix): t for name, t in tensors.items()}, file
+    )
+    found = logits_of(load_target(tmp_path, backend=backend, device="cpu").model, IDS)
     np.testing.assert_allclose(found, expected, atol=1e-4, rtol=0)
 
 

@@ -46,7 +46,7 @@ class Handle(ExitStack):
         """Returns the next event or failure, or None after a timeout or a cancellation."""
         if timeout != 0:
             self._caller.check_blocking()
-        self._start(freed=0)
+        self.start()
         try:
             entry = None if self._cancelled else self._events.get(timeout=timeout)
         except queue.Empty:
@@ -93,7 +93,7 @@ class Handle(ExitStack):
 
     def _listen(self, index: int, event: Event | Exception) -> None:
         if isinstance(event, Exception) or event.reply:
-            self._start(freed=1)  # on the engine's thread, so that the next request misses no pass
+            self.start(freed=1)  # on the engine's thread, so that the next request misses no pass
         elif not self._stream:
             return
         self._put((index, event))
@@ -103,7 +103,8 @@ class Handle(ExitStack):
         with suppress(RuntimeError):  # the event loop has closed
             self._wake()
 
-    def _start(self, freed: int) -> None:
+    def start(self, freed: int = 0) -> None:
+        """Submits as many waiting requests as may run, after `freed` others have ended."""
         with self._lock:
             count = min(self._free_slots + freed, len(self._waiting))
             self._free_slots += freed - count

@@ -108,6 +108,7 @@ class Service:
                         results[entry[0]] = entry[1]
                     else:
                         handle.add(entry[0], entry[1])
+                        handle.start()  # the next request may be slow to arrive
                 elif handle.unfinished and (ended := handle.get()):
                     last = ended[1].reply if isinstance(ended[1], Event) else ended[1]
                     if isinstance(last, MachineError) or not isinstance(last, Reply | ForerunError):

@@ -17,8 +17,8 @@ Floats = NDArray[np.float32]
 Layers = tuple[int, ...]  # hidden states: i for those that enter layer i, FINAL or ATTENTION
 
 
-# Any sequence can be forked this many tokens before its end, since a chat template may write the
-# end of a reply differently in the next turn.
+# A sequence frees no page that a fork within this many tokens of its end would need, since a chat
+# template may write the end of a reply differently in the next turn.
 FORK_SLACK = 32
 
 
@@ -89,6 +89,10 @@ class Output:
     failure: Exception | None = None  # of this sequence alone
 
 
+def pages_for(slots: int) -> int:
+    return -(-slots // PAGE_SLOTS)
+
+
 def probe_tokens(vocab_size: int) -> list[int]:
     """Returns a few tokens from all over the vocabulary, for trying a model out."""
     return [vocab_size * seventh // 7 for seventh in range(1, 7)]
@@ -148,7 +152,7 @@ class Model(ABC):
             rows.sequence.release()
 
     def cache_bytes(self, tokens: int) -> int:
-        """Returns about how much a sequence's KV cache grows when it gets this many more tokens."""
+        """Returns about how many bytes of KV cache a sequence of this many tokens needs."""
         return tokens * self.bytes_per_token
 
     def check_hidden_state_layers(self, layers: Layers, reader: str) -> None:

@@ -4,8 +4,9 @@ from bisect import bisect_left
 from collections import Counter
 from collections.abc import Hashable, Iterable
 from operator import attrgetter
+from random import Random
 
-from forerun.backends.model import FORK_SLACK, PAGE_SLOTS, KVSequence, Model
+from forerun.backends.model import FORK_SLACK, PAGE_SLOTS, KVSequence, Model, pages_for
 
 # Finished sequences stay for later requests: the newest always, older ones within this limit.
 IDLE_BYTES = 256 << 20
@@ -13,6 +14,7 @@ IDLE_BYTES = 256 << 20
 _BYTES_PER_TOKEN, _BYTES_PER_SEQUENCE = 40, 1024
 _SHARE_EVICTED = 8  # one eviction frees one in this many of a sequence's pages, and at least one
 _MAX_BRANCH_POINTS = 2  # for each sequence, since each one holds a window's pages
+_WIDER_SEARCH = 16  # neighbours on each side to try, if the nearest have freed the window's pages
 _TOKENS = attrgetter("tokens")
 
 
@@ -45,7 +47,7 @@ class PrefixCache:
         self._sorted: dict[Hashable, list[KVSequence]] = {}
         self._unnarrowed: dict[KVSequence, None] = {}  # idle ones that have all their fork points
         self._idle_pages: Counter[Hashable] = Counter()
-        self._idle_size = 0
+        self._idle_size, self._random = 0, Random(0)
 
     def open(self, tokens: list[int], origin: Hashable, limit: int | None = None) -> KVSequence:
         """Starts a sequence for these tokens, reusing at most `limit` of them and never the
@@ -54,15 +56,16 @@ class PrefixCache:
         common = _matches(wanted, self._live_of(origin) + self._neighbours(wanted, origin))
         longest = max(common.values(), default=0)
         if all(held.longest_fork(length) < longest for held, length in common.items()):
-            common |= _matches(wanted, self._sorted.get(origin, []))  # a window is in the way
+            common |= _matches(wanted, self._neighbours(wanted, origin, _WIDER_SEARCH))
         source = max(common, key=lambda held: held.longest_fork(common[held]), default=None)
         length = source.longest_fork(common[source]) if source else 0
         sequence = source.fork(length) if source and length else self.model.new_sequence()
 
         # Behind a window, it stays forkable where texts have branched, as after a system prompt.
-        inherited = source.fork_points[:-1] if source else []
+        inherited = source.fork_points[:-1] if source else []  # the last is its prompt's end
         branches = {span for span in inherited if span[1] <= length}
-        if any(PAGE_SLOTS <= n == longest < len(s.tokens) - FORK_SLACK for s, n in common.items()):
+        prompt_ends = (s.fork_points[-1][1] for s, n in common.items() if n == longest)
+        if PAGE_SLOTS <= longest <= max(prompt_ends, default=0):  # not a reply's continuation
             branches.add((longest, longest))
         sequence.fork_points = [*sorted(branches)[:_MAX_BRANCH_POINTS], self._end_span(len(tokens))]
 
@@ -77,6 +80,7 @@ class PrefixCache:
         self._live[sequence] = None
 
     def close(self, sequence: KVSequence, reusable: bool = True) -> None:
+        """Ends a live sequence. It stays idle for later requests if it is reusable."""
         origin = self._live.pop(sequence)
         if origin is None or not reusable or not sequence.tokens:
             return sequence.release()
@@ -109,31 +113,41 @@ class PrefixCache:
         return sum(own) + idle * self._idle_size
 
     def narrow_live(self) -> None:
+        """Has the live sequences free the pages behind their windows that they can do without."""
         for sequence in self._live:
             _narrow(sequence)
 
     def evict(self, spared: KVSequence | None = None) -> bool:
-        """Frees some of the idle pages. Returns False if there are none, or only those `spared`.
+        """Frees some of the idle pages. Returns False if there are none, or only those `spared`."""
+        size = self._idle_size
+        while self._idle_size == size:
+            if held := next((s for s in self._unnarrowed if s is not spared), None):
+                del self._unnarrowed[held]  # pages behind a window go first
+                self._count(held, -1)
+                _narrow(held)
+                self._count(held, 1)
+            elif held := next((s for s in self._idle if s is not spared), None):
+                self._shorten(held)
+            else:
+                return False
+        return True
 
-        Pages behind a window go first. Then the sequences give up their ends in turn, since
-        dropping the oldest whole would leave nothing to conversations that take turns and do not
-        quite fit.
+    def _shorten(self, sequence: KVSequence) -> None:
+        """Cuts off an idle sequence's end, and sends it to the back of the queue.
+
+        Dropping the oldest whole would leave nothing to conversations that take turns and do not
+        quite fit. Where a window forces a deeper cut, the cut is made that much less often.
         """
-        if held := next((s for s in self._unnarrowed if s is not spared), None):
-            del self._unnarrowed[held]
-            self._count(held, -1)
-            _narrow(held)
-            self._count(held, 1)
-        elif held := next((s for s in self._idle if s is not spared), None):
-            origin, pages = self._idle[held], -(-len(held.tokens) // PAGE_SLOTS)
-            length = held.longest_fork((pages - -(-pages // _SHARE_EVICTED)) * PAGE_SLOTS)
-            self._remove(held)
+        origin, pages = self._idle.pop(sequence), pages_for(len(sequence.tokens))
+        self._idle[sequence], cut = origin, -(-pages // _SHARE_EVICTED)
+        length = sequence.longest_fork((pages - cut) * PAGE_SLOTS)
+        if self._random.randrange(pages - length // PAGE_SLOTS) < cut:
+            self._remove(sequence)
             if length:
-                shorter = held.fork(length)
-                shorter.fork_points = held.fork_points
+                shorter = sequence.fork(length)
+                shorter.fork_points = sequence.fork_points
                 self._insert(shorter, origin)
-            held.release()
-        return held is not None
+            sequence.release()
 
     def _end_span(self, length: int) -> tuple[int, int]:
         """Returns the fork points at a prompt's end, as many as the idle limit allows.
@@ -182,10 +196,10 @@ class PrefixCache:
     def _live_of(self, origin: Hashable) -> list[KVSequence]:
         return [held for held, own in self._live.items() if own == origin]
 
-    def _neighbours(self, tokens: list[int], origin: Hashable) -> list[KVSequence]:
+    def _neighbours(self, tokens: list[int], origin: Hashable, each: int = 1) -> list[KVSequence]:
         alike = self._sorted.get(origin, [])
         at = bisect_left(alike, tokens, key=_TOKENS)
-        return alike[max(at - 1, 0) : at + 1]
+        return alike[max(at - each, 0) : at + each]
 
 
 def _matches(tokens: list[int], sequences: Iterable[KVSequence]) -> dict[KVSequence, int]:

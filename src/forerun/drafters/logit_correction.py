@@ -39,7 +39,7 @@ class LogitCorrection:
 
     @property
     def lacks_last(self) -> bool:
-        """Whether the draft has yet to say what it expected in the last token's place."""
+        """Whether the draft model's logits for the last emitted token are still missing."""
         return self._unpaired is not None
 
     def pair_last(self, logits: Floats) -> None:

@@ -23,7 +23,7 @@ class MultiHeadDrafter(Drafter):
     by_levels = scoped = True
 
     def __init__(self, stages: list[Model], reads_tokens: bool) -> None:
-        """A head that reads no tokens has the same to say at every node of a depth."""
+        """Takes a model for each depth. One that reads no tokens runs once for all its nodes."""
         self.max_depth = len(stages)
         self._stages = stages
         self._reads_tokens = reads_tokens

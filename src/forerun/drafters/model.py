@@ -29,7 +29,7 @@ class _State:
 
 
 class ModelDrafter(CachingDrafter):
-    """Scores its whole vocabulary, since trimming that loses more tokens than it saves time."""
+    """Drafts from a model's whole vocabulary: trimming it loses more tokens than it saves time."""
 
     def __init__(self, model: Model) -> None:
         super().__init__(model)

@@ -40,26 +40,35 @@ class CacheManager:
         """Returns whether these requests have room to go on, and a new one to start."""
         room = self.budget - self._reserved(running)
         if new:
-            shared = self.target.shared_with_live(new.context.tokens, new.context.scope)
-            tokens = len(new.context.tokens) - shared + min(new.remaining, _ROOM_TO_GROW)
-            room -= self._growth(tokens)
+            tokens = new.context.tokens
+            shared = tokens[: new.request.max_cached_tokens]
+            own = len(tokens) - self.target.shared_with_live(shared, new.context.scope)
+            room -= self._bytes(own + _ROOM_FOR_A_PASS + min(new.remaining, _ROOM_TO_GROW))
         if self._live_size() > room:
-            for cache in self._caches:
-                cache.narrow_live()
+            self._narrow_live()
             return self._live_size() <= room
         return True
 
     def make_room(self, running: list[RequestState]) -> None:
         """Evicts idle pages, from each cache in turn, until the running requests have room."""
         room = self.budget - self._reserved(running)
-        while self.size() > room and sum(cache.evict() for cache in self._caches):
-            pass
+        while self.size() > room:
+            if not sum(cache.evict() for cache in self._caches):
+                return self._narrow_live()
 
     def _live_size(self) -> int:
         return sum(cache.size(idle=False) for cache in self._caches)
 
-    def _reserved(self, running: list[RequestState]) -> int:
-        return sum(self._growth(max(r.num_uncomputed_tokens, _ROOM_FOR_A_PASS)) for r in running)
+    def _narrow_live(self) -> None:
+        for cache in self._caches:
+            cache.narrow_live()
 
-    def _growth(self, tokens: int) -> int:
+    def _reserved(self, running: list[RequestState]) -> int:
+        """Returns the bytes that these requests need for the rest of their prompts, or for a
+        pass."""
+        lengths = ((len(req.context.tokens), req.num_uncomputed_tokens) for req in running)
+        growths = (self._bytes(length) - self._bytes(length - left) for length, left in lengths)
+        return sum(max(growth, self._bytes(_ROOM_FOR_A_PASS)) for growth in growths)
+
+    def _bytes(self, tokens: int) -> int:
         return sum(cache.model.cache_bytes(tokens) for cache in self._caches)

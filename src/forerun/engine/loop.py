@@ -30,6 +30,7 @@ class Engine:
         self.requests: list[RequestState] = []
         self.stepping: list[RequestState] = []  # those that a failure of the current step concerns
         self._most_running = MAX_RUNNING  # fewer, after memory has run out
+        self._preempting = False  # no request starts until one ends, or it would be preempted too
         self._arrivals: list[RequestState] = []
         self._version: Hashable = None
 
@@ -41,6 +42,7 @@ class Engine:
     def cancel(self, req: RequestState) -> None:
         if req in self.requests:
             self.requests.remove(req)
+            self._preempting = False
             self._most_running = self._most_running + 1 if self.requests else MAX_RUNNING
             try:
                 if req.sequence:
@@ -105,7 +107,9 @@ class Engine:
             running[-1] not in allowed or (running[1:] and not self.cache.fits(running))
         ):
             self._preempt(running.pop())
-        return schedule(allowed, self.cache, self.drafters.reusable)
+            self._preempting = True
+        reqs = running if self._preempting and running else allowed
+        return schedule(reqs, self.cache, self.drafters.reusable)
 
     def _preempt(self, req: RequestState, reusable: bool = True) -> None:
         """Takes a request's KV cache away. If the request goes on, that is computed again."""

@@ -55,6 +55,8 @@ class Request:
 
 
 class RequestState:
+    """Holds a request's tokens, KV cache and statistics while the engine runs it."""
+
     def __init__(self, request: Request, listener: Listener, context_length: int) -> None:
         options, prompt = request.options, request.prompt
         self.request = request

@@ -29,7 +29,7 @@ class TargetShape:
 
 @dataclass(frozen=True)
 class Design:
-    """A head's graphs, and the target's hidden states that side by side make its first state."""
+    """Holds a head's graphs, and says which of the target's hidden states are its input."""
 
     hidden_state_layers: tuple[int, ...]
     stages: list[Graph]  # one per depth; or, if it attends to the text, one for all depths

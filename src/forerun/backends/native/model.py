@@ -9,9 +9,17 @@ from typing import Any
 import numpy as np
 
 from forerun import _native
-from forerun.backends.model import ForwardInput, Layers, Model, Output, probe_tokens, split_outputs
+from forerun.backends.model import (
+    ForwardInput,
+    Layers,
+    Model,
+    Output,
+    pages_for,
+    probe_tokens,
+    split_outputs,
+)
 from forerun.backends.native.machine import Machine
-from forerun.backends.native.pages import PagedSequence, PagePool, pages_for
+from forerun.backends.native.pages import PagedSequence, PagePool
 from forerun.backends.native.program import compile_graph
 from forerun.backends.native.weights import Weights, pack, require_memory
 from forerun.backends.source import Source
@@ -64,7 +72,7 @@ class NativeGraph(Model):
         for rows in batch:
             sequence = rows.sequence
             assert isinstance(sequence, PagedSequence)
-            sequence.make_room(len(rows.tokens))
+            sequence.reserve(len(rows.tokens))
             pages, parents = list(sequence.tables.values()), sequence.parents + rows.parents
             segments.append((pages, len(sequence.tokens), parents, rows.tokens, rows.num_logits))
         vectors = [rows.vectors for rows in batch if rows.vectors is not None]

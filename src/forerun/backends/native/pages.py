@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Hashable
 
 from forerun import _native
-from forerun.backends.model import FORK_SLACK, PAGE_SLOTS, KVSequence
+from forerun.backends.model import FORK_SLACK, PAGE_SLOTS, KVSequence, pages_for
 from forerun.common.errors import ForerunError
 from forerun.models.operations import CacheSpec
 
@@ -17,11 +17,9 @@ _FREED = -1  # in a page table, for a page that the window has left behind
 _SPARE_PAGES = 2
 
 
-def pages_for(slots: int) -> int:
-    return -(-slots // PAGE_SLOTS)
-
-
 class PagePool:
+    """Allocates the pages of one group of layers, and counts the sequences that hold each."""
+
     def __init__(self, spec: CacheSpec, layers: int, half: bool) -> None:
         self.cache = _native.Cache(layers, spec.kv_heads, spec.head_dim, spec.window, half)
         self.window, self.page_bytes = spec.window, self.cache.page_bytes
@@ -56,7 +54,8 @@ class PagedSequence(KVSequence):
         self.tables = tables
         self.clamped: set[int] = set()  # pending rows whose keys or values overflowed the cache
 
-    def make_room(self, rows: int) -> None:
+    def reserve(self, rows: int) -> None:
+        """Gets pages for this many more rows, and copies a shared page that they would write."""
         used = len(self.tokens) + len(self.pending)
         for pool, table in self.tables.items():
             last = used // PAGE_SLOTS

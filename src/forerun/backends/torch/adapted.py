@@ -11,7 +11,7 @@ import torch
 from forerun.backends.model import ForwardInput, KVSequence, Layers, Model, Output
 from forerun.backends.torch.model import TorchModel
 from forerun.formats.lora import Adapter
-from forerun.formats.tensors import Tensor
+from forerun.formats.tensors import Tensor, text_model
 
 
 class AdaptedModel(Model):
@@ -19,8 +19,8 @@ class AdaptedModel(Model):
         self._base = base
         self.copy_properties(base)
         self._hooks = []
-        modules = dict(base.module.named_modules())
-        for name, update in adapter.updates.items():
+        modules = text_model(dict(base.module.named_modules()))
+        for name, update in adapter.text_updates.items():
             weight = getattr(modules.get(name), "weight", None)
             shape = [update.up.shape[0], update.down.shape[1]]
             shape = shape[::-1] if type(modules.get(name)).__name__ == "Conv1D" else shape

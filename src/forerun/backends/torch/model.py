@@ -145,8 +145,8 @@ class TreeModel(TorchModel):
         return SlotSequence(self.slots, [], np.zeros(0, np.int64))
 
     def agrees_with(self, expected: Floats) -> bool:
-        """Tries the probe with many masked slots between its rows. Models that go by a slot's index
-        rather than by its position (ALiBi, GPT-Neo's local layers) fail this."""
+        """Returns whether the probe's logits hold with many masked slots between its rows. Models
+        that go by a slot's index rather than its position (ALiBi, GPT-Neo's local layers) fail."""
         sequence, tokens = self.new_sequence(), probe_tokens(self.vocab_size)
         try:
             self.forward([ForwardInput.chain(sequence, tokens[:3], 0)])
@@ -182,24 +182,22 @@ class TreeModel(TorchModel):
 
 
 class ChainSequence(KVSequence):
-    def __init__(self, tokens: list[int], cache: DynamicCache) -> None:
+    def __init__(self, tokens: list[int], cache: DynamicCache, bytes_per_token: int) -> None:
         super().__init__(tokens)
-        self.cache = cache
+        self.cache, self._bytes_per_token = cache, bytes_per_token
 
     def _commit(self, path: list[int]) -> None:
         if len(path) < len(self.pending):
             self.cache.crop(len(path) - len(self.pending))
 
     def fork(self, length: int) -> "ChainSequence":
-        fork = ChainSequence(self.tokens[:length], DynamicCache())
+        fork = ChainSequence(self.tokens[:length], DynamicCache(), self._bytes_per_token)
         for layer, (keys, values) in self.keys_and_values().items():
             fork.cache.update(keys[:, :, :length], values[:, :, :length], layer)
         return fork
 
     def pages(self) -> dict[Hashable, int]:
-        return {
-            self: sum(part.nbytes for layer in self.keys_and_values().values() for part in layer)
-        }
+        return {self: len(self.tokens) * self._bytes_per_token}
 
     def release(self) -> None:
         self.cache = DynamicCache()
@@ -223,10 +221,12 @@ class ChainModel(TorchModel):
     """A model that makes its own masks, so that each sequence needs a call to itself."""
 
     takes_trees = False
+    bytes_per_token = 0  # until `probe` has measured it
 
     def new_sequence(self) -> ChainSequence:
         # With no config it keeps every row, so that any can be rolled back.
-        return ChainSequence([], DynamicCache(config=self._config if self.hazard else None))
+        cache = DynamicCache(config=self._config if self.hazard else None)
+        return ChainSequence([], cache, self.bytes_per_token)
 
     def run_plainly(self, hazard: str) -> None:
         """Stops drafting: the model gets a whole prompt in one call, and then a token at a time."""

@@ -60,7 +60,7 @@ def wrap(module: Any, name: str) -> TorchModel:
 
 
 def _lookahead_in(chains: ChainModel, expected: Floats) -> str | None:
-    """Tries the probe with another last token. A pass of the same shape rounds the same way."""
+    """Names the hazard if changing the probe's last token changes an earlier row's logits."""
     tokens = probe_tokens(chains.vocab_size)
     found = chains.probe([*tokens[:-1], tokens[0]])
     causal = chains.is_close(np.nan_to_num(found[:2]), np.nan_to_num(expected[:2]))

@@ -18,7 +18,7 @@ _AGREEMENT = 0.5  # added to a score for each further drafter that proposed the 
 
 @dataclass(slots=True)
 class Weight:
-    """A parameter that learns by Newton steps. Capping its evidence makes it forget."""
+    """A parameter that learns by Newton steps. A cap on its evidence lets old data fade."""
 
     value: float
     evidence: float

@@ -67,9 +67,10 @@ Chosen = dict[RequestState, list[int]]
 def select(
     drafts: Drafts, prices: list[float], takes_trees: bool, settings: Settings
 ) -> tuple[Chosen, float]:
-    """Returns the k best nodes that maximise Σ path_prob - prices[k], and what another would need.
+    """Returns the k best nodes, for the k that maximises Σ path_prob - prices[k].
 
-    No child is likelier than its parent, so the best nodes always form trees.
+    It also returns the path_prob that a further node would need to join them. No child is likelier
+    than its parent, so the best nodes always form trees.
     """
     ranked: list[tuple[float, int, RequestState]] = []
     for req, draft in drafts.items():
