@@ -64,11 +64,13 @@ class CacheManager:
             cache.narrow_live()
 
     def _reserved(self, running: list[RequestState]) -> int:
-        """Returns the bytes that these requests need for the rest of their prompts, or for a
-        pass."""
-        lengths = ((len(req.context.tokens), req.num_uncomputed_tokens) for req in running)
-        growths = (self._bytes(length) - self._bytes(length - left) for length, left in lengths)
-        return sum(max(growth, self._bytes(_ROOM_FOR_A_PASS)) for growth in growths)
+        """Returns the bytes that these requests need for the rest of their prompts and a pass."""
+        total, least = 0, self._bytes(_ROOM_FOR_A_PASS)  # a full window still takes new pages
+        for req in running:
+            length = len(req.context.tokens)
+            computed = self._bytes(length - req.num_uncomputed_tokens)
+            total += max(self._bytes(length + _ROOM_FOR_A_PASS) - computed, least)
+        return total
 
     def _bytes(self, tokens: int) -> int:
         return sum(cache.model.cache_bytes(tokens) for cache in self._caches)
