@@ -47,7 +47,7 @@ def test_preempted_requests_go_on_as_they_would_have(tiny, preemptions, accept):
 
     expected = replies()
     assert not preemptions
-    assert replies(cache_bytes=700 * tiny.model.bytes_per_token) == expected
+    assert replies(cache_bytes=1400 * tiny.model.bytes_per_token) == expected
     assert preemptions
 
 
