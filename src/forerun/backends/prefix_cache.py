@@ -50,8 +50,7 @@ class PrefixCache:
         self._idle_size, self._random = 0, Random(0)
 
     def open(self, tokens: list[int], origin: Hashable, limit: int | None = None) -> KVSequence:
-        """Starts a sequence for these tokens, reusing at most `limit` of them and never the
-        last."""
+        """Starts a sequence that reuses at most `limit` of these tokens, and never the last."""
         wanted = tokens[:-1][:limit] if self.model.shares_prefixes else []
         common = _matches(wanted, self._live_of(origin) + self._neighbours(wanted, origin))
         longest = max(common.values(), default=0)

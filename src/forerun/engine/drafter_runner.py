@@ -59,8 +59,7 @@ class DrafterRunner:
         self._call(index, [context], lambda d: d.catch_up(context, tokens))
 
     def propose(self, index: int, drafts: Sequence[Draft]) -> None:
-        """Asks for all drafts at once. If that fails, it asks for each alone to find the
-        culprit."""
+        """Asks for all drafts at once, and after a failure for each alone, to find the culprit."""
         contexts = [draft.context for draft in drafts]
         failed = self._call(index, contexts, lambda d: [d.propose(list(drafts))]) is None
         for draft in drafts if failed and drafts[1:] else ():

@@ -78,7 +78,8 @@ def select(
         ranked += [(*node, req) for node in own[: req.request.options.max_draft_tokens]]
     ranked.sort(key=lambda entry: entry[:2])
 
-    # Every size is tried, since costs rise in steps.
+    # Every size is tried, since costs rise in steps. In a batch that arithmetic limits, this
+    # overrates a token a little: it only ends one reply early, leaving the last passes half empty.
     count, best, gained = 0, -prices[0], 0.0
     for size, (negated, _, _) in enumerate(ranked[: len(prices) - 1], 1):
         gained -= negated
