@@ -1,16 +1,19 @@
-"""A model's source, which is a checkpoint's files or a loaded transformers model."""
+"""A model's source, which is a checkpoint's files, a GGUF file or a loaded transformers model."""
 
 import os
 from dataclasses import dataclass, replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from forerun.common.errors import ForerunError, log
 from forerun.common.textfiles import read_json_object
 from forerun.formats.config import Config
+from forerun.formats.gguf import Gguf
 from forerun.formats.hub import Checkpoint, locate
 from forerun.formats.lora import Adapter
 from forerun.formats.tensors import Tensors, tensor_from_torch
+from forerun.models import gguf_layout
 from forerun.tokenizer.tokenizer import Tokenizer
 
 
@@ -23,6 +26,7 @@ class Source:
     name: str
     config: Config
     checkpoint: Checkpoint | None = None
+    gguf: Gguf | None = None
     module: Any = None
     given_tokenizer: Any = None
     adapter: Adapter | None = None  # on top of the rest, which is its base
@@ -51,6 +55,8 @@ class Source:
     def tokenizer(self) -> Tokenizer | None:
         if self.given_tokenizer is not None:
             return Tokenizer.of(self.given_tokenizer)
+        if self.gguf:
+            return None
         if self.checkpoint:
             return Tokenizer.read(*self.checkpoints)
         # A loaded model may say where it came from.
@@ -66,6 +72,8 @@ class Source:
 
     def generation_config(self) -> Config:
         """Reads the generation config, which older checkpoints keep in config.json."""
+        if self.gguf:
+            return Config(self.name, {})
         if self.checkpoint is None:
             owner = f"{self.name}'s generation_config"
             values = self.module.generation_config.to_diff_dict()
@@ -76,6 +84,8 @@ class Source:
         return Config(owner, {"eos_token_id": self.config.get("eos_token_id"), **values})
 
     def tensors(self) -> Tensors:
+        if self.gguf:
+            return Tensors(self.name, gguf_layout.read_tensors(self.gguf, self.config))
         if self.checkpoint:
             return Tensors.read(self.name, self.checkpoint.weight_files())
         state = self.module.state_dict()
@@ -92,5 +102,8 @@ def read_member(model: Any, option: str, revision: str | None = None) -> Source 
         raise ForerunError(
             f"{option} must be a Hugging Face id, a folder or a loaded model, not {model!r:.60}"
         )
+    if os.path.isfile(path := os.path.expanduser(model)):
+        gguf = Gguf.read(str(model), Path(path))
+        return Source(gguf.name, gguf_layout.read_config(gguf), gguf=gguf)
     checkpoint = locate(str(os.fspath(model)), revision)
     return Adapter.read(checkpoint) or Source(checkpoint.name, Config.read(checkpoint), checkpoint)

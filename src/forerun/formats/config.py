@@ -15,9 +15,13 @@ class UnsupportedModelError(ForerunError):
 
 
 class Config:
-    def __init__(self, owner: str, values: Mapping[str, Any]) -> None:
+    def __init__(
+        self, owner: str, values: Mapping[str, Any], implied: Mapping[str, Any] | None = None
+    ) -> None:
+        """`implied` has what follows from the file's format, and overrides the family's own way."""
         self.owner = owner
         self.values = values
+        self.implied = implied or {}
 
     @classmethod
     def read(cls, checkpoint: Checkpoint) -> "Config":

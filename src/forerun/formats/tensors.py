@@ -1,6 +1,6 @@
-"""Reads safetensors files a slice at a time, so that loading never holds a second copy.
+"""Reads tensors a slice at a time, so that loading never holds a second copy.
 
-The safetensors library checks each file. Its numpy interface has no bf16, so we read the bytes.
+The safetensors library checks its own files. Its numpy interface has no bf16, so we read the bytes.
 """
 
 import json
@@ -13,16 +13,19 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
+from gguf import GGMLQuantizationType, dequantize, quant_shape_to_byte_shape
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
 from forerun.common.errors import ForerunError, first_line, log
 
-# Our name for each float type, and the numpy type that carries it.
-_FLOATS = {"F32": ("f32", "<f4"), "F16": ("f16", "<f2"), "BF16": ("bf16", "<u2")}
+FLOAT_TYPES = ("F32", "F16", "BF16")
+QUANTISED_TYPES = (  # GGUF's types of block that the kernels have
+    *("Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K"),
+    *("IQ4_NL", "IQ4_XS", "MXFP4"),
+)
 
-
-_TYPES = {**{name: kind for name, (_, kind) in _FLOATS.items()}, "I64": "<i8", "I32": "<i4"}
+_NUMPY_TYPES = {"F32": "<f4", "F16": "<f2", "BF16": "<u2", "I64": "<i8", "I32": "<i4"}
 _TORCH_TYPES = {
     "float32": "F32",
     "float16": "F16",
@@ -44,14 +47,21 @@ class Tensor:
 
     @property
     def format(self) -> str:
-        return _FLOATS[self.dtype][0]
+        return self.dtype if self.is_quantised else self.dtype.lower()
+
+    @property
+    def is_quantised(self) -> bool:
+        return self.dtype in QUANTISED_TYPES
 
     def rows(self, start: int = 0, stop: int | None = None) -> NDArray[Any]:
-        """Returns a slice of the first axis, in the stored type. bf16 comes as uint16."""
+        """Returns a slice of the first axis, as stored: bf16 as uint16, and blocks as bytes."""
         return self.read(start, self.shape[0] if stop is None else min(stop, self.shape[0]))
 
     def floats(self, start: int = 0, stop: int | None = None) -> NDArray[np.float32]:
         values = self.rows(start, stop)
+        if self.is_quantised:
+            with np.errstate(all="ignore"):
+                return np.asarray(dequantize(values, GGMLQuantizationType[self.dtype]), np.float32)
         if self.dtype == "BF16":
             return (values.astype(np.uint32) << 16).view(np.float32)
         return values.astype(np.float32, copy=False)
@@ -91,7 +101,7 @@ class Tensors:
         tensor = self.find(name)
         if tensor is None:
             raise ForerunError(f"{self.owner} lacks the tensor {name} that its config calls for")
-        if tensor.dtype not in _FLOATS:
+        if tensor.dtype not in FLOAT_TYPES and not (tensor.is_quantised and len(shape) == 2):
             raise ForerunError(
                 f"{self.owner} stores {name} as {tensor.dtype}: use an f32, f16 or bf16 checkpoint"
             )
@@ -123,10 +133,16 @@ def notice_unused(owner: str, names: Iterable[str]) -> None:
         )
 
 
+def stored_tensor(path: Path, offset: int, dtype: str, shape: tuple[int, ...]) -> Tensor:
+    return Tensor(dtype, shape, partial(_read_rows, path, offset, dtype, shape))
+
+
 def _read_rows(
     path: Path, offset: int, dtype: str, shape: tuple[int, ...], start: int, stop: int
 ) -> NDArray[Any]:
-    values = np.empty((stop - start, *shape[1:]), _TYPES[dtype])
+    if dtype in QUANTISED_TYPES:
+        shape = quant_shape_to_byte_shape(shape, GGMLQuantizationType[dtype])
+    values = np.empty((stop - start, *shape[1:]), _NUMPY_TYPES.get(dtype, "u1"))
     try:
         with path.open("rb") as file:
             file.seek(offset + start * math.prod(shape[1:]) * values.itemsize)
@@ -140,10 +156,8 @@ def _read_rows(
 
 def _index(path: Path) -> dict[str, Tensor]:
     def tensor(entry: dict[str, Any]) -> Tensor:
-        layout = entry["dtype"], tuple(entry["shape"])
-        return Tensor(
-            *layout, partial(_read_rows, path, 8 + size + entry["data_offsets"][0], *layout)
-        )
+        offset = 8 + size + entry["data_offsets"][0]
+        return stored_tensor(path, offset, entry["dtype"], tuple(entry["shape"]))
 
     try:
         with safe_open(path, framework="numpy"), path.open("rb") as file:

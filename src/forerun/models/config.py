@@ -18,7 +18,6 @@ class TensorNames:
     mlp_out: str = "mlp.down_proj"
     final_norm: str = "model.norm"
     head: str = "lm_head"
-    transposed: bool = False  # the layers' matrices are stored [input, output]
 
 
 @dataclass(frozen=True)
@@ -66,6 +65,7 @@ class ModelConfig:
     hidden_size: int
     embedding_scale: float
     tied: bool
+    transposed: bool  # the layers' matrices are stored [input, output]
     norm_epsilon: float
     norm_offset: float  # added to each norm's weight
     layer_norm: bool  # LayerNorm with a bias, in place of RMSNorm

@@ -126,9 +126,7 @@ class Decoder:
     def linear(self, x: Value, names: Sequence[str], widths: Sequence[int], bias: bool) -> Value:
         stored_widths = widths if len(names) > 1 else [sum(widths)]
         parts = tuple(zip(names, stored_widths, strict=True))
-        y = self.graph.apply(
-            op.Linear(op.Matrix(parts, x.width, self.config.names.transposed), bias), x
-        )
+        y = self.graph.apply(op.Linear(op.Matrix(parts, x.width, self.config.transposed), bias), x)
         if not (self._adapter and any(name in self._adapter.text_updates for name in names)):
             return y
         pieces = zip(y.split(*stored_widths), names, strict=True)

@@ -56,7 +56,7 @@ def describe(stored: Config) -> ModelConfig:
     given = {**values, **{new: values[own] for own, new in family.aliases.items() if own in values}}
     # As in transformers, a family ignores the options of other families.
     known = {key: given[key] for key in (*_COMMON, *family.options) if key in given}
-    config = Config(original.owner, {**family.options, **known, **family.fixed})
+    config = Config(original.owner, {**family.options, **known, **family.fixed, **stored.implied})
 
     hidden_size, heads = config.size("hidden_size"), config.size("num_attention_heads")
     head_dim = config.size("head_dim", hidden_size // heads)
@@ -70,7 +70,8 @@ def describe(stored: Config) -> ModelConfig:
     context, kinds = config.size("max_position_embeddings", 2048), _layer_types(config)
     rotating = () if family.names.positions else (_FULL, _SLIDING)
     rotary = {kind: rope_settings_for(kind, original, config) for kind in rotating}
-    ropes = {kind: read_rope(settings, head_dim, context) for kind, settings in rotary.items()}
+    divisors = config.get("rope_divisors", 1)
+    ropes = {kind: read_rope(own, head_dim, context, divisors) for kind, own in rotary.items()}
     slides = config.get("sliding_window") is not None and config.flag("use_sliding_window", True)
     windows = {_FULL: 0, _SLIDING: config.size("sliding_window") if slides else 0}
     scale = config.positive("query_pre_attn_scalar", head_dim) ** -0.5
@@ -95,6 +96,7 @@ def describe(stored: Config) -> ModelConfig:
         hidden_size=hidden_size,
         embedding_scale=hidden_size**0.5 if config.flag("scales_embedding") else 1.0,
         tied=config.flag("tie_word_embeddings"),
+        transposed=config.flag("transposed"),
         norm_epsilon=config.positive("rms_norm_eps", 1e-6),
         norm_offset=float(config.flag("norm_adds_one")),
         layer_norm=config.flag("layer_norm"),

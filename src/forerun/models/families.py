@@ -15,6 +15,10 @@ class Family:
     options: Mapping[str, Any] = field(default_factory=dict)
     fixed: Mapping[str, Any] = field(default_factory=dict)  # what the config cannot change
     aliases: Mapping[str, str] = field(default_factory=dict)  # the family's name: the common one
+    gguf: str | None = None  # its general.architecture in a GGUF file, which is llama for Mistral
+    gguf_interleaves_rope: bool = (
+        False  # there, row 2i of a head of Q or K is i, and 2i + 1 its pair
+    )
 
 
 _QK_NORMS = ("self_attn.q_norm", "self_attn.k_norm")
@@ -28,7 +32,11 @@ _QWEN = {
 }
 
 FAMILIES = {
-    "llama": Family(options={"attention_bias": False, "mlp_bias": False}),
+    "llama": Family(
+        options={"attention_bias": False, "mlp_bias": False},
+        gguf="llama",
+        gguf_interleaves_rope=True,
+    ),
     "mistral": Family(
         options={
             "max_position_embeddings": 131072,
@@ -37,10 +45,11 @@ FAMILIES = {
             "layer_types": None,
         }
     ),
-    "qwen2": Family(options=_QWEN, fixed={"qkv_bias": True}),
+    "qwen2": Family(options=_QWEN, fixed={"qkv_bias": True}, gguf="qwen2"),
     "qwen3": Family(
         norms=Norms(qk=_QK_NORMS),
         options={**_QWEN, "head_dim": 128, "attention_bias": False},
+        gguf="qwen3",
     ),
     "olmo2": Family(
         norms=Norms(
@@ -52,6 +61,7 @@ FAMILIES = {
             qk_per_head=False,
         ),
         options={"attention_bias": False, "rms_norm_eps": 1e-5},
+        gguf="olmo2",
     ),
     "gemma3_text": Family(
         norms=Norms(
@@ -82,6 +92,7 @@ FAMILIES = {
         },
         fixed={"norm_adds_one": True, "scales_embedding": True},
         aliases={"hidden_activation": "hidden_act"},
+        gguf="gemma3",
     ),
     "gpt2": Family(
         TensorNames(
@@ -93,7 +104,6 @@ FAMILIES = {
             mlp_in=("mlp.c_fc",),
             mlp_out="mlp.c_proj",
             final_norm="transformer.ln_f",
-            transposed=True,
         ),
         Norms(before_mixer="ln_1", before_mlp="ln_2"),
         options={
@@ -104,7 +114,8 @@ FAMILIES = {
             "scale_attn_weights": True,
             "scale_attn_by_inverse_layer_idx": False,
         },
-        fixed={"attention_bias": True, "mlp_bias": True, "layer_norm": True},
+        fixed={"attention_bias": True, "mlp_bias": True, "layer_norm": True, "transposed": True},
+        gguf="gpt2",
         aliases={
             "n_embd": "hidden_size",
             "n_inner": "intermediate_size",

@@ -8,7 +8,7 @@ result would depend on how many rows share its pass.
 import math
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from forerun.formats.config import MAX_SIZE, Config
 from forerun.models.operations import Rope
@@ -60,7 +60,8 @@ def _settings(config: Config, context: int) -> Config:
     return Config(config.owner, {**inherited, **given})
 
 
-def read_rope(config: Config, head_dim: int, context: int) -> Rope:
+def read_rope(config: Config, head_dim: int, context: int, divisors: ArrayLike) -> Rope:
+    """`divisors` slow the pairs down, which is how a GGUF file states Llama 3's scaling."""
     rope = _settings(config, context)
     if rope.get("partial_rotary_factor", 1) != 1:
         rope.refuse("partial_rotary_factor")
@@ -74,6 +75,7 @@ def read_rope(config: Config, head_dim: int, context: int) -> Rope:
     # Rounded as transformers does, since the error grows with the position.
     exponents = np.arange(0, head_dim, 2, dtype=np.float32) / np.float32(head_dim)
     plain = 1 / (theta ** exponents.astype(np.float64)).astype(np.float32)
+    plain /= np.asarray(divisors, np.float32)
     scale = 1.0
     match rope.get("rope_type"):
         case "default":

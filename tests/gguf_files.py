@@ -1,0 +1,118 @@
+"""Writes tiny GGUF files as llama.cpp's converter lays them out. Importing this needs no torch."""
+
+import gguf
+import numpy as np
+from gguf import GGMLQuantizationType, GGUFValueType
+
+# Where each block keeps its f16 scales.
+_SCALES = {"Q4_1": (0, 2), "Q5_1": (0, 2), "Q4_K": (0, 2), "Q5_K": (0, 2), "Q2_K": (80, 82)}
+_SCALES |= {"Q3_K": (108,), "Q6_K": (208,), "MXFP4": ()}
+_ARCHITECTURES = {"mistral": "llama", "gemma3_text": "gemma3"}
+
+
+def dequantised(stored, dtype):
+    return gguf.dequantize(stored, GGMLQuantizationType[dtype]).astype(np.float32)
+
+
+def random_blocks(dtype, outputs, inputs, random, size=0.05):
+    """Random bytes with scales that make weights of about this size. gguf cannot make K types."""
+    weights, block_bytes = gguf.GGML_QUANT_SIZES[GGMLQuantizationType[dtype]]
+    blocks = random.integers(0, 256, (outputs * inputs // weights, block_bytes), np.uint8)
+
+    def set_scales(scale):
+        signs = random.choice([-1, 1], (len(blocks), 1))
+        for at in _SCALES.get(dtype, (0,)):
+            values = scale * signs * random.uniform(0.5, 1.5, signs.shape)
+            blocks[:, at : at + 2] = values.astype("<f2").view(np.uint8)
+
+    if dtype == "MXFP4":
+        blocks[:, 0] = 125 + int(np.log2(size)) + random.integers(0, 3, len(blocks))
+    set_scales(1)
+    set_scales(size / dequantised(blocks[:1000], dtype).std())
+    return blocks.reshape(outputs, -1)
+
+
+def write_gguf(path, keys, tensors=None, **writing):
+    """`keys` has general.architecture. `tensors` maps names to arrays, or to (array, type)."""
+    writer = gguf.GGUFWriter(path, keys["general.architecture"], **writing)
+    for key, value in keys.items():
+        if value is None or key == "general.architecture":
+            continue
+        if type(value) is int:
+            writer.add_uint32(key, value)
+        else:
+            writer.add_key_value(key, value, GGUFValueType.get_type(value))
+    for name, tensor in (tensors or {}).items():
+        array, dtype = tensor if isinstance(tensor, tuple) else (tensor, None)
+        writer.add_tensor(name, array, raw_dtype=dtype and GGMLQuantizationType[dtype])
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path
+
+
+def _keys(config, architecture):
+    head_dim = getattr(config, "head_dim", None)
+    rope = getattr(config, "rope_parameters", None) or {}
+    full = rope.get("full_attention", rope)
+    scaled = full.get("rope_type") in ("linear", "yarn")
+    inner = getattr(config, "intermediate_size", None) or 4 * config.hidden_size
+    keys = {
+        "block_count": config.num_hidden_layers,
+        "context_length": config.max_position_embeddings,
+        "embedding_length": config.hidden_size,
+        "feed_forward_length": inner,
+        "attention.head_count": config.num_attention_heads,
+        "attention.head_count_kv": getattr(config, "num_key_value_heads", None),
+        "attention.key_length": head_dim,
+        "attention.value_length": head_dim,
+        "attention.layer_norm_rms_epsilon": getattr(config, "rms_norm_eps", None),
+        "attention.layer_norm_epsilon": getattr(config, "layer_norm_epsilon", None),
+        "rope.freq_base": full.get("rope_theta"),
+        "rope.freq_base_swa": rope.get("sliding_attention", {}).get("rope_theta"),
+        "rope.scaling.type": full["rope_type"] if scaled else None,
+        "rope.scaling.factor": full["factor"] if scaled else None,
+    }
+    if full.get("rope_type") == "yarn":
+        keys["rope.scaling.original_context_length"] = full["original_max_position_embeddings"]
+    if architecture == "gemma3":
+        keys["attention.sliding_window"] = config.sliding_window
+    return {f"{architecture}.{key}": value for key, value in keys.items()}
+
+
+def gguf_contents(model, type_of=lambda name, inputs: "F32", seed=0):
+    """Returns the keys and tensors of a transformers model's file. A matrix whose type is quantised
+    gets random blocks, and the model's own weights become their values."""
+    import torch
+
+    config, random = model.config, np.random.default_rng(seed)
+    architecture = _ARCHITECTURES.get(config.model_type, config.model_type)
+    (number,) = (key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
+    names, tensors = gguf.get_tensor_name_map(number, config.num_hidden_layers), {}
+    for original, weight in model.named_parameters():
+        name = names.get_name(original, try_suffixes=(".weight", ".bias"))
+        if architecture == "gpt2" and name.startswith("blk.") and weight.ndim == 2:
+            weight = weight.T
+        dtype = type_of(name, weight.shape[1]) if weight.ndim == 2 else "F32"
+        if dtype in ("F32", "F16", "BF16"):
+            stored = gguf.quantize(weight.numpy().copy(), GGMLQuantizationType[dtype])
+        else:
+            stored = random_blocks(dtype, *weight.shape, random)
+        weight.copy_(torch.from_numpy(dequantised(stored, dtype)))
+        if architecture == "gemma3" and name.endswith("norm.weight"):
+            stored = stored + 1
+        if architecture == "llama" and name.split(".")[-2] in ("attn_q", "attn_k"):
+            halves = stored.reshape(-1, 2, config.head_dim // 2, *stored.shape[1:])
+            stored = halves.swapaxes(1, 2).reshape(stored.shape)
+        tensors[name] = np.ascontiguousarray(stored), dtype
+    if (rope := getattr(config, "rope_parameters", None) or {}).get("rope_type") == "llama3":
+        plain = rope["rope_theta"] ** -(np.arange(0, config.head_dim, 2) / config.head_dim)
+        tensors["rope_freqs.weight"] = np.float32(plain / model.model.rotary_emb.inv_freq.numpy())
+    return {"general.architecture": architecture, **_keys(config, architecture)}, tensors
+
+
+def save_gguf(path, model, type_of=lambda name, inputs: "F32", keys=None, **writing):
+    """Saves a transformers model. `keys` adds to the metadata, such as a tokenizer."""
+    own, tensors = gguf_contents(model, type_of)
+    return write_gguf(path, own | (keys or {}), tensors, **writing)
