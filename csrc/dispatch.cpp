@@ -9,7 +9,8 @@
 namespace forerun {
 
 extern const Kernels kernels_portable, kernels_avx2, kernels_avx512, kernels_avx512_vnni,
-    kernels_avx512_bf16, kernels_neon, kernels_neon_dot;
+    kernels_neon, kernels_neon_dot;
+extern const FormatKernels bf16_dot, compressed_bf16_dot;
 
 namespace {
 
@@ -25,7 +26,12 @@ std::vector<InstructionSet> detect() {
                       __builtin_cpu_supports("avx512dq");
   const bool vnni = avx512 && __builtin_cpu_supports("avx512vnni");
   const bool bf16 = vnni && __builtin_cpu_supports("avx512bf16");
-  if (bf16) sets.push_back({"avx512_bf16", &kernels_avx512_bf16});
+  if (bf16) {
+    static Kernels kernels = kernels_avx512_vnni;
+    kernels.formats[int(Format::bf16)] = bf16_dot;
+    kernels.formats[int(Format::compressed_bf16)] = compressed_bf16_dot;
+    sets.push_back({"avx512_bf16", &kernels});
+  }
   if (vnni) sets.push_back({"avx512_vnni", &kernels_avx512_vnni});
   if (avx512) sets.push_back({"avx512", &kernels_avx512});
   if (avx2) sets.push_back({"avx2", &kernels_avx2});

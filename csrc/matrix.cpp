@@ -82,9 +82,10 @@ void gather(const Source& source, int output, int input, float* values) {
 
 Matrix::Matrix(const Kernels& kernels, Format format, int outputs, int inputs)
     : kernels_(kernels.formats[int(format)]),
+      format_(format),
       outputs_(checked_dimension(outputs)),
       inputs_(checked_dimension(inputs)),
-      blocks_(divide_up(inputs, kBlock)),
+      blocks_(divide_up(inputs, kernels_.block_length)),
       panel_bytes_(blocks_ * kernels_.block_bytes),
       data_(Buffer::lasting(round_up(outputs, kGroup) / kPanel * panel_bytes_)) {}
 
@@ -92,6 +93,7 @@ bool Matrix::fill(int first, const Source& source) {
   require(first >= 0 && first % kPanel == 0 && source.outputs >= 0 &&
               source.outputs <= outputs_ - first && source.inputs == inputs_,
           "the weights do not fit the matrix");
+  require(kernels_.pack, "weights are not rounded to a block type");
   require(source.format <= Format::bf16, "weights are read from f32, f16 or bf16");
   const auto gather_block = source.format == Format::f32   ? gather<float, from_f32>
                             : source.format == Format::f16 ? gather<uint16_t, from_f16>
@@ -107,11 +109,32 @@ bool Matrix::fill(int first, const Source& source) {
   return true;
 }
 
+void Matrix::fill_blocks(int first, int outputs, std::span<const uint8_t> stored) {
+  require(kernels_.repack, "the matrix does not hold blocks");
+  const size_t block_bytes = kBlockTypes[int(format_) - int(Format::first_block_type)].bytes;
+  const size_t row_bytes = blocks_ * block_bytes;
+  require(first >= 0 && first % kPanel == 0 && outputs >= 0 && outputs <= outputs_ - first &&
+              inputs_ % kernels_.block_length == 0 && stored.size() == outputs * row_bytes,
+          "the weights do not fit the matrix");
+  static constexpr uint8_t kZeros[kLongestBlock] = {};  // a scale of 0 in every type
+  for (int output = 0; output < outputs; output += kPanel) {
+    for (int index = 0; index < blocks_; ++index) {
+      const uint8_t* lanes[kPanel];
+      for (int lane = 0; lane < kPanel; ++lane) {
+        const size_t at = (output + lane) * row_bytes + index * block_bytes;
+        lanes[lane] = output + lane < outputs ? &stored[at] : kZeros;
+      }
+      kernels_.repack(lanes, block((first + output) / kPanel, index));
+    }
+  }
+}
+
 void Matrix::read(int output, float* values) const {
+  const int length = kernels_.block_length;
   for (int index = 0; index < blocks_; ++index) {
-    float part[kBlock];
+    float part[kLongestBlock];
     kernels_.unpack(block(output / kPanel, index), output % kPanel, part);
-    std::copy_n(part, std::min(kBlock, inputs_ - index * kBlock), values + index * kBlock);
+    std::copy_n(part, std::min(length, inputs_ - index * length), values + index * length);
   }
 }
 
@@ -129,7 +152,8 @@ void Matrix::multiply(Rows in, Rows out, int rows, Buffer& scratch, ThreadPool& 
 
   const size_t fitting =
       slab_bytes(rows) / std::max(block_stride, kGroupPanels * kernels_.block_bytes);
-  const int slabs = divide_up(blocks_, std::max(int(fitting), 8));
+  const int slabs =
+      divide_up(blocks_, std::max(int(fitting), kLongestBlock / kernels_.block_length));
   const int groups = divide_up(outputs_, kGroup);
   for (int slab = 0; slab < slabs; ++slab) {
     const int begin = int(int64_t{blocks_} * slab / slabs);

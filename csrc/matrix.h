@@ -1,6 +1,8 @@
 // A weight matrix, packed in the order that the kernels read it.
 #pragma once
 
+#include <span>
+
 #include "buffer.h"
 #include "kernels/api.h"
 #include "thread_pool.h"
@@ -37,6 +39,9 @@ class Matrix {
   // False if the format cannot hold the values, which only happens to compressed_bf16.
   [[nodiscard]] bool fill(int first, const Source& source);
 
+  // The same for a BlockType, from the stored blocks of `outputs` whole outputs.
+  void fill_blocks(int first, int outputs, std::span<const uint8_t> stored);
+
   // One output's weights: an embedding lookup.
   void read(int output, float* values) const;
 
@@ -49,6 +54,7 @@ class Matrix {
   }
 
   const FormatKernels& kernels_;
+  Format format_;
   int outputs_;
   int inputs_;
   int blocks_;

@@ -63,9 +63,18 @@ void add(Program& program, const std::string& name, View out, std::vector<View> 
   program.add(name, arguments);
 }
 
-// numpy has no bf16, so those values arrive as uint16.
+// numpy has no bf16, so those values arrive as uint16. Stored blocks arrive as bytes.
 bool fill(Matrix& matrix, int first, nb::ndarray<nb::ro, nb::ndim<2>, nb::device::cpu> values) {
   const nb::dlpack::dtype type = values.dtype(), f16{uint8_t(nb::dlpack::dtype_code::Float), 16, 1};
+  if (type == nb::dtype<uint8_t>()) {
+    require(values.stride(1) == 1 &&
+                (values.shape(0) == 1 || values.stride(0) == int64_t(values.shape(1))),
+            "the blocks have gaps");
+    const std::span stored(static_cast<const uint8_t*>(values.data()), values.size());
+    nb::gil_scoped_release unlocked;
+    matrix.fill_blocks(first, dimension(values.shape(0)), stored);
+    return true;
+  }
   const bool is_f32 = type == nb::dtype<float>();
   require(is_f32 || type == f16 || type == nb::dtype<uint16_t>(), "unknown type of weights");
   const Source source{
@@ -102,19 +111,23 @@ auto run(Program& program, std::vector<SegmentTuple> tuples, std::vector<In<floa
 }
 
 void bind_storage(nb::module_& m) {
-  nb::enum_<Format>(m, "Format")
-      .value("f32", Format::f32)
-      .value("f16", Format::f16)
-      .value("bf16", Format::bf16)
-      .value("compressed_bf16", Format::compressed_bf16)
-      .value("int8", Format::int8)
-      .value("int4", Format::int4);
+  auto formats = nb::enum_<Format>(m, "Format")
+                     .value("f32", Format::f32)
+                     .value("f16", Format::f16)
+                     .value("bf16", Format::bf16)
+                     .value("compressed_bf16", Format::compressed_bf16)
+                     .value("int8", Format::int8)
+                     .value("int4", Format::int4);
+  for (int i = 0; i < kBlockTypeCount; ++i) {
+    formats.value(kBlockTypes[i].name, Format(int(Format::first_block_type) + i));
+  }
 
   nb::class_<Matrix>(m, "Matrix")
       .def(nb::new_([](const std::string& kernels, Format format, int outputs, int inputs) {
         return std::make_shared<Matrix>(kernels_named(kernels), format, outputs, inputs);
       }))
       .def_prop_ro("bytes", &Matrix::bytes)
+      .def_prop_ro("outputs", &Matrix::outputs)
       .def("fill", fill);
 
   nb::class_<Cache>(m, "Cache")

@@ -109,12 +109,13 @@ Program::Operation Program::embed(const Arguments& a) {
   };
 }
 
-// Multiplies the operand by the matrix, and adds the vector if there is one.
+// Multiplies the operand by the matrix, and adds the vector if there is one. It also overwrites up
+// to kGroup columns past `out`, so the parts of one register are computed from left to right.
 Program::Operation Program::linear(const Arguments& a) {
   require_counts(a, 1, 0);
   const View out = a.out, x = a.operands[0];
-  require(a.matrix && out.offset == 0 && out.width == a.matrix->outputs() &&
-              x.width == a.matrix->inputs() && logit_rows_only(out) == logit_rows_only(x) &&
+  require(a.matrix && out.width == a.matrix->outputs() && x.width == a.matrix->inputs() &&
+              logit_rows_only(out) == logit_rows_only(x) &&
               (a.vectors.empty() || a.vectors[0].size() == size_t(out.width)),
           "a matmul's operands do not fit");
   return [=, this, add = row_kernel("add").run](Run& run) {

@@ -16,8 +16,9 @@ Program::Program(const Kernels& kernels, std::shared_ptr<ThreadPool> pool, Cache
 
 int Program::add_register(int width, bool logit_rows_only) {
   const std::lock_guard guard(mutex_);
-  // The extra cache line keeps the rows of a tile out of each other's cache sets.
-  const size_t stride = round_up(checked_dimension(width), kGroup) + kPanel;
+  // A matmul writes whole groups from any column. The odd cache line keeps the rows of a tile out
+  // of each other's cache sets.
+  const size_t stride = round_up(checked_dimension(width), kGroup) + kGroup + kPanel;
   registers_.push_back({width, logit_rows_only, stride, Buffer()});
   return int(registers_.size()) - 1;
 }

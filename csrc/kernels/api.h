@@ -5,10 +5,12 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "block_types.h"
+
 namespace forerun {
 
 // A matrix is stored as panels of 16 outputs, one per vector lane. A panel is a run of blocks,
-// each covering 32 inputs. Four panels make a group, the unit of work of one thread.
+// each covering 32 inputs or a multiple. Four panels make a group, the unit of work of one thread.
 constexpr int kPanel = 16;
 constexpr int kBlock = 32;
 constexpr int kGroupPanels = 4;
@@ -17,8 +19,9 @@ constexpr int kGroup = kPanel * kGroupPanels;
 constexpr int kPageSlots = 64;   // positions in a page of the KV cache
 constexpr int kMaxQueries = 48;  // queries that share one read of a head's keys and values
 
-enum class Format { f32, f16, bf16, compressed_bf16, int8, int4 };
-constexpr int kFormatCount = 6;
+// The formats from `first_block_type` on are those of kBlockTypes.
+enum class Format { f32, f16, bf16, compressed_bf16, int8, int4, first_block_type };
+constexpr int kFormatCount = int(Format::first_block_type) + kBlockTypeCount;
 
 // One group of outputs times a run of input blocks, for all rows.
 struct Matmul {
@@ -34,11 +37,14 @@ struct Matmul {
 };
 
 struct FormatKernels {
+  int block_length;  // in inputs
   size_t block_bytes;
   size_t input_bytes;
   // values: [kBlock inputs][kPanel outputs]. False if the format cannot hold them.
   bool (*pack)(const float* values, uint8_t* block);
-  // One output's kBlock weights.
+  // In place of `pack` for a BlockType: takes a stored block for each of kPanel outputs.
+  void (*repack)(const uint8_t* const* stored, uint8_t* block);
+  // One output's weights in a block.
   void (*unpack)(const uint8_t* block, int lane, float* values);
   // Turns one row into input blocks, `stride` bytes apart.
   void (*prepare)(const float* row, int width, uint8_t* blocks, size_t stride);

@@ -6,8 +6,8 @@
 // dot products leave idle, and give the same bits as Bf16.
 #pragma once
 
-#ifdef FORERUN_BF16
 struct CompressedBf16 {
+  static constexpr int kLength = kBlock;
   static constexpr int kTable = 16;
   static constexpr int kExceptions = 5;
   static constexpr int kLines = kBlock * kPanel / 64;  // of low bytes; each makes two of Bf16's
@@ -166,7 +166,3 @@ struct CompressedBf16 {
 
 template <>
 constexpr bool kDecodes<CompressedBf16> = true;
-#else
-// Without the bf16 dot product a few rows are bound by arithmetic, and decoding would add to it.
-using CompressedBf16 = Bf16;
-#endif

@@ -1,7 +1,7 @@
-// The weight formats. Each says how a block of 32 inputs by 16 outputs is stored, what a row's 32
-// inputs are turned into, and how one block is added to a tile of R rows by V vectors of outputs.
-// An output is one lane, summed in input order whatever the tile: that is why a row's result does
-// not depend on the other rows.
+// The float weight formats. A format says how a block of kLength inputs by 16 outputs is stored,
+// what a row's inputs are turned into, and how one block is added to a tile of R rows by V vectors
+// of outputs. An output is one lane, summed in input order whatever the tile: that is why a row's
+// result does not depend on the other rows.
 #pragma once
 
 // One block in each of a tile's panels.
@@ -84,6 +84,7 @@ INLINE void add_products(Floats (&sums)[R][V], Weights weights, Input input) {
 }
 
 struct FloatInputs {
+  static constexpr int kLength = kBlock;
   struct Input {
     float x[kBlock];
   };
@@ -169,6 +170,7 @@ struct Bf16Layout {
 #ifdef FORERUN_BF16
 // The bf16 dot product does twice the work per instruction, on inputs rounded to bf16.
 struct Bf16 : Bf16Layout {
+  static constexpr int kLength = kBlock;
   struct Input {
     uint16_t x[kBlock];
   };

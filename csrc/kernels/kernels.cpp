@@ -16,7 +16,8 @@ namespace {
 // clang-format off
 #include "simd.h"
 #include "formats.h"
-#include "compressed.h"
+#include "block_layout.h"
+#include "blocks.h"
 #include "quantized.h"
 #include "matmul.h"
 #include "attention.h"
@@ -37,19 +38,33 @@ int32_t read(const uint8_t* data, size_t bytes, int streams, size_t prefetch) {
   return any;
 }
 
+template <int Index>
+constexpr BlockType kBlockType = kBlockTypes[Index];
+
+// Calls itself with one more index, until it has those of all block types.
+template <int... Index>
+constexpr Kernels all_kernels() {
+  if constexpr (sizeof...(Index) < kBlockTypeCount) {
+    return all_kernels<Index..., sizeof...(Index)>();
+  } else {
+    // Only bf16.cpp compresses: elsewhere a few rows are bound by arithmetic, which it would add
+    // to.
+    return {{format_kernels<F32>(), format_kernels<F16>(), format_kernels<Bf16>(),
+             format_kernels<Bf16>(), format_kernels<Int8>(), format_kernels<Int4>(),
+             format_kernels<Quantized<kBlockType<Index>>>()...},
+            store_slot,
+            attend,
+            kRowKernels,
+            rotate,
+            top_k,
+            log_sum_exp,
+            read};
+  }
+}
+
 }  // namespace
 
 extern const Kernels FORERUN_KERNELS;
-const Kernels FORERUN_KERNELS = {
-    {format_kernels<F32>(), format_kernels<F16>(), format_kernels<Bf16>(),
-     format_kernels<CompressedBf16>(), format_kernels<Int8>(), format_kernels<Int4>()},
-    store_slot,
-    attend,
-    kRowKernels,
-    rotate,
-    top_k,
-    log_sum_exp,
-    read,
-};
+constinit const Kernels FORERUN_KERNELS = all_kernels();
 
 }  // namespace forerun

@@ -18,6 +18,19 @@ constexpr int kTileRows = kAccumulators / (kPanelVectors < 2 ? 2 : kPanelVectors
 // With several row tiles, those of four vectors' width need the fewest instructions per product.
 constexpr int kSharedTileRows = kTileRows < 6 ? kTileRows : 6;
 
+template <class Format>
+constexpr bool kExpands = requires { typename Format::ForManyRows; };
+
+// The tallest tile that decodes quantised blocks by itself. Each height and type is a kernel to
+// compile, so tall ones exist only where the products are quick enough for decoding to matter.
+#if defined(FORERUN_PORTABLE)
+constexpr int kDecodingRows = 0;
+#elif defined(FORERUN_VNNI)
+constexpr int kDecodingRows = kTileRows;
+#else
+constexpr int kDecodingRows = kSharedTileRows;
+#endif
+
 constexpr int kPrefetchBytes = 6144;  // in flight, over all of a tile's panels
 
 struct RowTile {
@@ -28,7 +41,8 @@ struct RowTile {
 
 template <class Format, int R>
 __attribute__((noinline)) void multiply_tile(const Matmul& task, RowTile tile) {
-  constexpr int P = kDecodes<Format> ? 2 : tile_panels(R), V = P * kPanelVectors;
+  constexpr bool kNarrow = kDecodes<Format> || (kExpands<Format> && R > 2);
+  constexpr int P = min(tile_panels(R), kNarrow ? 2 : kGroupPanels), V = P * kPanelVectors;
   constexpr int kLead = (kPrefetchBytes / P + Format::kBytes - 1) / Format::kBytes;  // blocks
   const size_t stride = task.out_stride;
   const int rows = task.rows;
@@ -76,38 +90,88 @@ INLINE void with_constant(int n, Body body) {
   if constexpr (Limit > 1) with_constant<Limit - 1>(n, body);
 }
 
-template <class Format>
-void multiply(const Matmul& task) {
-  const int most = task.rows <= kTileRows || kDecodes<Format> ? kTileRows : kSharedTileRows;
+// Cuts the rows into even tiles of at most Most, and calls before(tile) ahead of each.
+template <class Format, int Most, class Before>
+INLINE void multiply_tiles(const Matmul& task, int most, Before before) {
   const int count = (task.rows + most - 1) / most;
   for (int index = 0, row = 0; index < count; ++index) {
     int rows = (task.rows - row) / (count - index);
     // 2 and 5 beat 3 and 4 by 8% on AVX2, where three rows fill the registers.
     if (kTileRows == 6 && task.rows == 7 && index == 0) rows = 2;
-    with_constant<kTileRows>(rows, [&](auto r) {
-      multiply_tile<Format, decltype(r)::value>(task, {row, index, count});
-    });
+    const RowTile tile{row, index, count};
+    before(tile);
+    with_constant<Most>(rows,
+                        [&](auto r) { multiply_tile<Format, decltype(r)::value>(task, tile); });
     row += rows;
+  }
+}
+
+// Expands a stretch of the group's blocks, small enough to stay in the first-level cache, and runs
+// all row tiles on that.
+template <class Format>
+void multiply_expanded(const Matmul& task) {
+  using Plain = typename Format::ForManyRows;
+  constexpr int kStretch = kLongestBlock / Format::kLength;
+  constexpr size_t kPanelBytes = kStretch * Plain::kBytes, kPacked = kStretch * Format::kBytes;
+  alignas(64) uint8_t expanded[kGroupPanels * kPanelBytes];
+  for (int first = 0; first < task.blocks; first += kStretch) {
+    const int blocks = min(kStretch, task.blocks - first);
+    const uint8_t* packed = task.weights + first * Format::kBytes;
+    for (int panel = 0; panel < kGroupPanels; ++panel) {
+      for (int i = 0; i < blocks; ++i) {
+        Format::expand(packed + panel * task.panel_bytes + i * Format::kBytes,
+                       expanded + panel * kPanelBytes + i * Plain::kBytes);
+      }
+    }
+    const uint8_t* ahead = first + blocks < task.blocks ? packed + kPacked : task.next;
+    const uint8_t* input = task.input + size_t(first) * task.rows * sizeof(typename Format::Input);
+    multiply_tiles<Plain, kSharedTileRows>(
+        {expanded, expanded, kPanelBytes, input, blocks, task.rows, task.out, task.out_stride,
+         task.resume || first > 0},
+        kSharedTileRows, [&](RowTile tile) {
+          for (size_t at = tile.index * kLine; at < kPacked + kLine; at += tile.count * kLine) {
+            UNROLL for (int p = 0; p < kGroupPanels; ++p) {
+              prefetch_line(ahead + p * task.panel_bytes + at);
+            }
+          }
+        });
+  }
+}
+
+template <class Format>
+void multiply(const Matmul& task) {
+  if constexpr (kExpands<Format>) {
+    if (task.rows > 3 * kDecodingRows) return multiply_expanded<Format>(task);
+    if constexpr (kDecodingRows)
+      multiply_tiles<Format, kDecodingRows>(task, kDecodingRows, [](RowTile) {});
+  } else {
+    const int most = task.rows <= kTileRows || kDecodes<Format> ? kTileRows : kSharedTileRows;
+    multiply_tiles<Format, kTileRows>(task, most, [](RowTile) {});
   }
 }
 
 template <class Format>
 void prepare(const float* row, int width, uint8_t* blocks, size_t stride) {
-  for (int k = 0; k < width; k += kBlock, blocks += stride) {
-    auto& input = *reinterpret_cast<typename Format::Input*>(blocks);
-    if (width - k >= kBlock) {
-      Format::prepare(row + k, input);
-    } else {
-      float padded[kBlock] = {};
+  for (int k = 0; k < width; k += Format::kLength, blocks += stride) {
+    float padded[Format::kLength];
+    const bool whole = width - k >= Format::kLength;
+    if (!whole) {
+      __builtin_memset(padded, 0, sizeof padded);
       __builtin_memcpy(padded, row + k, (width - k) * sizeof(float));
-      Format::prepare(padded, input);
     }
+    Format::prepare(whole ? row + k : padded, *reinterpret_cast<typename Format::Input*>(blocks));
   }
 }
 
 template <class Format>
 constexpr FormatKernels format_kernels() {
-  return {Format::kBytes,  sizeof(typename Format::Input),
-          Format::pack,    Format::unpack,
-          prepare<Format>, multiply<Format>};
+  FormatKernels kernels{Format::kLength, Format::kBytes,  sizeof(typename Format::Input),
+                        nullptr,         nullptr,         Format::unpack,
+                        prepare<Format>, multiply<Format>};
+  if constexpr (requires { Format::pack; }) {
+    kernels.pack = Format::pack;
+  } else {
+    kernels.repack = Format::repack;
+  }
+  return kernels;
 }

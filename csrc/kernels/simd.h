@@ -3,9 +3,13 @@
 //   fma, add_product, any_greater
 //   load_f16, store_f16, load_u16   16 bits per lane in memory
 //   load_i8_pairs, add_pairs        per lane, two int8 weights times two int16 inputs
-//   add_nibbles, finish_nibbles     per lane, four bytes in 0..15 times four int8 inputs; the
-//                                   running sum has a form of its own (one block's worth fits),
-//                                   which finish_nibbles turns into int32
+//   load_u8, store_i8               8 bits per lane in memory
+//   look_up                         replaces each byte in 0..15 by its entry in a table
+//   add_bytes                       per lane, four int8 weights plus kByteZero times four int8
+//   inputs multiply_nibbles, add_nibbles   the same for weights in 0..63. The running sum has a
+//   form of its negate_nibbles, finish_nibbles  own, which finish_nibbles turns into int32. It may
+//   wrap around,
+//                                   but each half of its products must end within 16 bits.
 #pragma once
 
 #define INLINE inline __attribute__((always_inline))
@@ -25,11 +29,12 @@
 #include "simd_neon.h"
 #endif
 
+constexpr int kLine = 64;  // bytes of a cache line, which are four for each output of a panel
 constexpr int kPanelVectors = kPanel / kLanes;
 constexpr float kInfinity = __builtin_inff();
 
 template <class T>
-INLINE T min(T a, T b) {
+constexpr INLINE T min(T a, T b) {
   return b < a ? b : a;
 }
 

@@ -29,9 +29,35 @@ INLINE void add_product(Floats& sum, Floats w, Floats x) {
 INLINE void add_pairs(Ints& sum, Ints w, Ints x) {
   asm("vpaddd %1, %0, %0" : "+x"(sum) : "x"(_mm256_madd_epi16((__m256i)w, (__m256i)x)));
 }
+INLINE Ints multiply_nibbles(Ints w, Ints x) {
+  return (Ints)_mm256_maddubs_epi16((__m256i)w, (__m256i)x);
+}
 INLINE void add_nibbles(Ints& sum, Ints w, Ints x) {
-  asm("vpaddw %1, %0, %0" : "+x"(sum) : "x"(_mm256_maddubs_epi16((__m256i)w, (__m256i)x)));
+  asm("vpaddw %1, %0, %0" : "+x"(sum) : "x"(multiply_nibbles(w, x)));
 }
 INLINE Ints finish_nibbles(Ints sum) {
   return (Ints)_mm256_madd_epi16((__m256i)sum, _mm256_set1_epi16(1));
+}
+INLINE Ints negate_nibbles(Ints sum) {
+  return (Ints)_mm256_sub_epi16(_mm256_setzero_si256(), (__m256i)sum);
+}
+
+// maddubs would saturate on whole unsigned bytes, so the inputs take the weights' signs.
+constexpr int kByteZero = 0;
+INLINE void add_bytes(Ints& sum, Ints w, Ints x) {
+  const Ints pairs = multiply_nibbles((Ints)_mm256_abs_epi8((__m256i)w),
+                                      (Ints)_mm256_sign_epi8((__m256i)x, (__m256i)w));
+  asm("vpaddd %1, %0, %0" : "+x"(sum) : "x"(finish_nibbles(pairs)));
+}
+
+INLINE Ints load_u8(const void* p) {
+  return (Ints)_mm256_cvtepu8_epi32(_mm_loadl_epi64((const __m128i*)p));
+}
+INLINE void store_i8(void* p, Ints x) {
+  const __m128i words =
+      _mm_packs_epi32(_mm256_castsi256_si128((__m256i)x), _mm256_extracti128_si256((__m256i)x, 1));
+  _mm_storel_epi64((__m128i*)p, _mm_packs_epi16(words, words));
+}
+INLINE Ints look_up(const uint8_t* table, Ints bytes) {
+  return (Ints)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load_128(table)), (__m256i)bytes);
 }

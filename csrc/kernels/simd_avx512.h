@@ -33,7 +33,13 @@ INLINE void add_pairs(Ints& sum, Ints w, Ints x) {
 INLINE void add_nibbles(Ints& sum, Ints w, Ints x) {
   asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(w), "v"(x));  // w is the unsigned operand
 }
+INLINE Ints multiply_nibbles(Ints w, Ints x) {
+  return (Ints)_mm512_dpbusd_epi32(_mm512_setzero_si512(), (__m512i)w, (__m512i)x);
+}
 INLINE Ints finish_nibbles(Ints sum) { return sum; }
+INLINE Ints negate_nibbles(Ints sum) { return -sum; }
+constexpr int kByteZero = 128;
+INLINE void add_bytes(Ints& sum, Ints w, Ints x) { add_nibbles(sum, w, x); }
 INLINE void add_bf16_pairs(Floats& sum, Ints w, Ints x) {
   asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(w), "v"(x));
 }
@@ -41,10 +47,34 @@ INLINE void add_bf16_pairs(Floats& sum, Ints w, Ints x) {
 INLINE void add_pairs(Ints& sum, Ints w, Ints x) {
   asm("vpaddd %1, %0, %0" : "+v"(sum) : "v"(_mm512_madd_epi16((__m512i)w, (__m512i)x)));
 }
+INLINE Ints multiply_nibbles(Ints w, Ints x) {
+  return (Ints)_mm512_maddubs_epi16((__m512i)w, (__m512i)x);
+}
 INLINE void add_nibbles(Ints& sum, Ints w, Ints x) {
-  asm("vpaddw %1, %0, %0" : "+v"(sum) : "v"(_mm512_maddubs_epi16((__m512i)w, (__m512i)x)));
+  asm("vpaddw %1, %0, %0" : "+v"(sum) : "v"(multiply_nibbles(w, x)));
 }
 INLINE Ints finish_nibbles(Ints sum) {
   return (Ints)_mm512_madd_epi16((__m512i)sum, _mm512_set1_epi16(1));
 }
+INLINE Ints negate_nibbles(Ints sum) {
+  return (Ints)_mm512_sub_epi16(_mm512_setzero_si512(), (__m512i)sum);
+}
+
+// maddubs would saturate on whole unsigned bytes, so the inputs take the weights' signs.
+constexpr int kByteZero = 0;
+INLINE void add_bytes(Ints& sum, Ints w, Ints x) {
+  const __m512i signed_x = _mm512_mask_sub_epi8((__m512i)x, _mm512_movepi8_mask((__m512i)w),
+                                                _mm512_setzero_si512(), (__m512i)x);
+  const Ints pairs = multiply_nibbles((Ints)_mm512_abs_epi8((__m512i)w), (Ints)signed_x);
+  asm("vpaddd %1, %0, %0" : "+v"(sum) : "v"(finish_nibbles(pairs)));
+}
 #endif
+
+INLINE __m128i load_128(const void* p) { return _mm_loadu_si128((const __m128i*)p); }
+INLINE Ints load_u8(const void* p) { return (Ints)_mm512_cvtepu8_epi32(load_128(p)); }
+INLINE void store_i8(void* p, Ints x) {
+  _mm_storeu_si128((__m128i*)p, _mm512_cvtepi32_epi8((__m512i)x));
+}
+INLINE Ints look_up(const uint8_t* table, Ints bytes) {
+  return (Ints)_mm512_shuffle_epi8(_mm512_broadcast_i32x4(load_128(table)), (__m512i)bytes);
+}

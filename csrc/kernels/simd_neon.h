@@ -44,4 +44,9 @@ INLINE void add_nibbles(Ints& sum, Ints w, Ints x) {
   sum = vpadalq_s16(sum, vpaddq_s16(low, high));
 #endif
 }
-INLINE Ints finish_nibbles(Ints sum) { return sum; }
+
+INLINE Ints look_up(const uint8_t* table, Ints bytes) {
+  return (Ints)vqtbl1q_u8(vld1q_u8(table), (uint8x16_t)bytes);
+}
+
+#include "simd_signed.h"

@@ -59,4 +59,12 @@ INLINE void add_pairs(Ints& sum, Ints w, Ints x) {
 INLINE void add_nibbles(Ints& sum, Ints w, Ints x) {
   for (int from = 0; from < 32; from += 8) sum += field(w, from, 8) * field(x, from, 8);
 }
-INLINE Ints finish_nibbles(Ints sum) { return sum; }
+
+inline Ints look_up(const uint8_t* table, Ints bytes) {
+  using Bytes = uint8_t __attribute__((vector_size(16)));
+  Bytes found = (Bytes)bytes;
+  for (int i = 0; i < 16; ++i) found[i] = table[found[i]];
+  return (Ints)found;
+}
+
+#include "simd_signed.h"

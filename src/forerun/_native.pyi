@@ -21,11 +21,14 @@ class Format(enum.Enum):
     compressed_bf16 = 3
     int8 = 4
     int4 = 5
+    # and a member for each of GGUF's block types, such as Q4_K
 
 class Matrix:
     def __init__(self, kernels: str, format: Format, outputs: int, inputs: int, /) -> None: ...
     @property
     def bytes(self) -> int: ...
+    @property
+    def outputs(self) -> int: ...
     def fill(self, first: int, values: NDArray[Any], /) -> bool: ...
 
 class Cache:

@@ -93,7 +93,7 @@ def test_the_trunk_and_the_weights_are_held_once(base, adapters):
     (jury,) = load_target(adapters[0], jurors=adapters[1:]).model.parts
     assert jury.bytes_per_token == one.bytes_per_token * (2 + 3 * 2) / 4
     assert (
-        sum(m.bytes for key, m in jury._weights.matrices.items() if not key.exact)
+        sum(m.bytes for key, (m,) in jury._weights.matrices.items() if not key.exact)
         == one.weight_bytes
     )
 

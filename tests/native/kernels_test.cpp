@@ -111,6 +111,45 @@ double relative_error(const std::vector<float>& found, const std::vector<float>&
   return std::sqrt(error / size);
 }
 
+// The Python tests tie the portable kernels' weights to the gguf package's.
+void check_blocks(const Kernels& kernels, int index) {
+  constexpr int kOutputs = 70, kInputs = 512, kRows = 40, kStride = 2 * kGroup;
+  const BlockType& type = kBlockTypes[index];
+  std::mt19937 random(2);
+  std::vector<uint8_t> stored(kOutputs * kInputs / type.length * type.bytes);
+  for (uint8_t& byte : stored) byte = uint8_t(random());
+  for (size_t at = 0; at < stored.size(); at += type.bytes) {
+    if (type.kind == Scale::power_of_two) stored[at] = uint8_t(125 + random() % 4);
+    if (type.kind == Scale::f16) stored[at + type.d + 1] = 0x30;
+    if (type.m >= 0) stored[at + type.m + 1] = 0xb0;
+  }
+  const auto format = Format(int(Format::first_block_type) + index);
+  Matrix matrix(kernels, format, kOutputs, kInputs);
+  Matrix portable(*instruction_sets().back().kernels, format, kOutputs, kInputs);
+  for (Matrix* each : {&matrix, &portable}) each->fill_blocks(0, kOutputs, stored);
+
+  std::vector<float> in(kRows * kInputs), all(kRows * kStride), some(all), exact(all);
+  for (float& x : in) x = float(random() % 2001) - 1000;
+  for (int output = 0; output < kOutputs; ++output) {
+    std::vector<float> found(kInputs), expected(kInputs);
+    matrix.read(output, found.data());
+    portable.read(output, expected.data());
+    expect(found == expected, "dequantised weights");
+    for (int row = 0; row < kRows; ++row) {
+      exact[row * kStride + output] =
+          float(std::inner_product(found.begin(), found.end(), &in[row * kInputs], 0.0));
+    }
+  }
+  ThreadPool pool(2);
+  Buffer scratch;
+  matrix.multiply({in.data(), kInputs}, {all.data(), kStride}, kRows, scratch, pool);
+  expect(relative_error(all, exact) < 0.01, "accuracy of blocks");
+  for (int rows = 1; rows <= 13; ++rows) {
+    matrix.multiply({in.data(), kInputs}, {some.data(), kStride}, rows, scratch, pool);
+    expect(std::memcmp(some.data(), all.data(), rows * kStride * sizeof(float)) == 0, "few rows");
+  }
+}
+
 void check_sampling(const Kernels& kernels) {
   std::vector<float> logits(101);
   for (size_t i = 0; i < logits.size(); ++i) logits[i] = float(i * 37 % 101) / 10;
@@ -134,12 +173,13 @@ int main() {
   check_pool();
   // The Python tests tie the portable f32 kernels to transformers.
   const auto exact = check_identity(*instruction_sets().back().kernels, Format::f32);
-  constexpr double kErrors[kFormatCount] = {1e-5, 3e-3, 2e-2, 2e-2, 3e-2, 0.35};
+  constexpr double kErrors[] = {1e-5, 3e-3, 2e-2, 2e-2, 3e-2, 0.35};
   for (const InstructionSet& set : instruction_sets()) {
-    for (int format = 0; format < kFormatCount; ++format) {
+    for (int format = 0; format < int(Format::first_block_type); ++format) {
       const auto logits = check_identity(*set.kernels, Format(format));
       expect(relative_error(logits, exact) < kErrors[format], "accuracy");
     }
+    for (int index = 0; index < kBlockTypeCount; ++index) check_blocks(*set.kernels, index);
     check_sampling(*set.kernels);
     std::printf("%s\n", std::string(set.name).c_str());
   }

@@ -57,7 +57,8 @@ def test_the_address_and_undefined_behaviour_sanitizers_find_nothing(tmp_path):
         "LD_PRELOAD": " ".join(libraries),
         "ASAN_OPTIONS": "detect_leaks=0:allocator_may_return_null=1",
     }
-    names = "native/test_kernels", "formats/test_damaged_files", "common/test_textfiles"
+    names = "native/test_kernels", "native/test_blocks", "common/test_textfiles"
+    names += "formats/test_damaged_files", "formats/test_damaged_gguf"
     tests = [ROOT / f"tests/{name}.py" for name in names]
     assert " passed" in output_of(tools / "pytest", "-s", *tests, env=environment, cwd=tmp_path)
 
@@ -83,7 +84,7 @@ def test_older_processors_meet_no_newer_instruction():
     for cpu, sets in (("Nehalem", []), ("Haswell", ["avx2"])):
         assert output_of("qemu-x86_64", "-cpu", cpu, program).split() == [*sets, "portable"]
     # The linker could swap a weak symbol for another instruction set's copy.
-    objects = list((ROOT / "build/x86/CMakeFiles").rglob("kernels.cpp.o"))
+    objects = list((ROOT / "build/x86/CMakeFiles").glob("kernels_*/**/*.o"))
     assert len(objects) == 5
     assert " W " not in output_of("nm", *objects)
 

@@ -5,29 +5,21 @@ import contextlib
 from pathlib import Path
 
 import numpy as np
+import programs
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from programs import POOL, SETS
 
 from forerun import _native
 from forerun._native import Cache, Format, Matrix, Program, ThreadPool, View
 from forerun.backends.native.machine import default_kernels
 
-SETS = _native.instruction_sets()
-POOL = ThreadPool(2)
-
 
 def multiply(kernels, kind, weights, rows):
-    outputs, inputs = weights.shape
-    matrix, cache = Matrix(kernels, kind, outputs, inputs), Cache(1, 1, 2, 0, False)
+    matrix = Matrix(kernels, kind, *weights.shape)
     assert matrix.fill(0, weights)
-    program = Program(kernels, POOL, [cache])
-    x, y = (View(program.add_register(n, False), 0, n) for n in (inputs, outputs))
-    program.add("input", x)
-    program.add("linear", y, [x], matrix=matrix)
-    program.add("output", y)
-    pages, count = [cache.allocate(), cache.allocate()], len(rows)
-    return program.run([([pages], 0, list(range(-1, count - 1)), [0] * count, 0)], [rows])[0]
+    return programs.multiply(kernels, matrix, rows)
 
 
 @pytest.mark.parametrize("kernels", SETS)

@@ -37,9 +37,12 @@ class Placement:
         cls, source: Source, backend: str, device: str | None, weights: str, threads: int | None
     ) -> "Placement":
         machine = Machine.detect(threads)
-        if backend == "native":
+        if source.gguf and backend == "torch":
+            raise ForerunError(f"{source.name} is a GGUF file, which only the native back end runs")
+        if backend == "native" or source.gguf:
             if device not in (None, "cpu"):
-                raise ForerunError(f"the native back end runs on the cpu, not on {device!r:.40}")
+                what = "a GGUF file" if source.gguf else "the native back end"
+                raise ForerunError(f"{what} runs on the cpu, not on {device!r:.40}")
             return cls(machine, None)
         if source.module is not None:
             if device is not None or weights != "stored":
@@ -69,6 +72,10 @@ class Placement:
         self, weights: str | None, source: Source | None = None
     ) -> tuple["Placement", str]:
         """Returns a drafter's placement and weights. On a CPU the default is native int8."""
+        if source and source.gguf:
+            return replace(self, device=None), weights or (
+                "stored" if source.is_quantised else "int8"
+            )
         # Not int4, which loses more accepted tokens than it saves time.
         native = source is None or _native_refusal(source) is None
         weights = weights or ("int8" if self.device in (None, "cpu") and native else "stored")
@@ -89,7 +96,7 @@ class Placement:
     def check(self, source: Source, weights: str, option: str) -> None:
         """Refuses a model by its config alone, before any large download."""
         if self.device is None:
-            require_memory(decoder_graph(describe(source.config)), source.config, weights, option)
+            require_memory(decoder_graph(describe(source.config)), source, weights, option)
             if source.module is not None:
                 from forerun.backends.torch.hazards import hazard_in
 

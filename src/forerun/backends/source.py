@@ -51,6 +51,10 @@ class Source:
             each for each in (self.checkpoint, self.adapter and self.adapter.checkpoint) if each
         ]
 
+    @property
+    def is_quantised(self) -> bool:
+        return bool(self.gguf and any(t.is_quantised for t in self.gguf.tensors.values()))
+
     @cached_property
     def tokenizer(self) -> Tokenizer | None:
         if self.given_tokenizer is not None:

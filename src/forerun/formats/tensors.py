@@ -13,17 +13,20 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
-from gguf import GGMLQuantizationType, dequantize, quant_shape_to_byte_shape
+from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, dequantize, quant_shape_to_byte_shape
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
+from forerun import _native
 from forerun.common.errors import ForerunError, first_line, log
 
 FLOAT_TYPES = ("F32", "F16", "BF16")
-QUANTISED_TYPES = (  # GGUF's types of block that the kernels have
-    *("Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K"),
-    *("IQ4_NL", "IQ4_XS", "MXFP4"),
-)
+# GGUF's types of block that the kernels have, with their bits per weight.
+QUANTISED_TYPES = {
+    kind.name: 8 * block_bytes / length
+    for kind, (length, block_bytes) in GGML_QUANT_SIZES.items()
+    if kind.name in _native.Format.__members__
+}
 
 _NUMPY_TYPES = {"F32": "<f4", "F16": "<f2", "BF16": "<u2", "I64": "<i8", "I32": "<i4"}
 _TORCH_TYPES = {

@@ -62,7 +62,9 @@ _UNIMPLEMENTED = {
 # Types that we lack, by the start of their names, and the nearest mix that works.
 _INSTEAD = {"IQ1": "Q2_K", "IQ2": "Q2_K", "TQ": "Q2_K", "Q1": "Q2_K", "IQ3": "Q3_K_M"}
 _NOT_TEXT = ("v.", "mm.", "a.")  # Ollama keeps the vision and audio towers in the same file
+_KINDS = ("weight", "bias")
 _ROPE_DIVISORS = "rope_freqs.weight"
+_IGNORED = (_ROPE_DIVISORS, ".attn_rot_embd")
 
 
 def read_config(gguf: Gguf) -> Config:
@@ -113,14 +115,17 @@ def read_config(gguf: Gguf) -> Config:
 
 
 def read_tensors(gguf: Gguf, config: Config) -> dict[str, Tensor]:
-    """Returns the text model's tensors under the checkpoint's names, with rows in its order."""
+    """Returns the text model's tensors under the checkpoint's names, with rows in its order.
+
+    A converter writes only what the model uses, so a tensor that we do not know is refused.
+    """
     model, family = describe(config), FAMILIES[config.get("model_type")]
     outer, inner = _tensor_names(model, family)
     tensors = {}
     for name, tensor in gguf.tensors.items():
         stem, _, kind = name.rpartition(".")
         found = re.fullmatch(r"blk\.(\d{1,4})\.(\w+)", stem)
-        if found and found[2] in inner and int(found[1]) < len(model.layers):
+        if found and found[2] in inner and kind in _KINDS and int(found[1]) < len(model.layers):
             own, prefix = model.layers[int(found[1])].mixer, model.names.layer.format(found[1])
             head_dim, parts = own.cache.head_dim, [tensor]
             widths = [n * head_dim for n in (own.heads, own.cache.kv_heads, own.cache.kv_heads)]
@@ -130,8 +135,12 @@ def read_tensors(gguf: Gguf, config: Config) -> dict[str, Tensor]:
                 if family.gguf_interleaves_rope and original in model.names.qkv[:2]:
                     part = _unpermuted(part, head_dim)
                 tensors[f"{prefix}{original}.{kind}"] = part
-        elif not name.startswith((*_NOT_TEXT, _ROPE_DIVISORS)):
-            tensors[f"{outer[stem]}.{kind}" if stem in outer else name] = tensor
+        elif not (name.startswith(_NOT_TEXT) or name.endswith(_IGNORED)):
+            if stem not in outer or kind not in _KINDS:
+                raise UnsupportedModelError(
+                    f"{gguf.name} has the tensor {name!r:.80}, which Forerun does not implement"
+                )
+            tensors[f"{outer[stem]}.{kind}"] = tensor
     return tensors
 
 

@@ -23,17 +23,17 @@ from forerun.backends.native.pages import PagedSequence, PagePool
 from forerun.backends.native.program import compile_graph
 from forerun.backends.native.weights import Weights, pack, require_memory
 from forerun.backends.source import Source
-from forerun.common.errors import ForerunError
+from forerun.common.errors import ForerunError, log
 from forerun.formats.lora import Adapter
-from forerun.formats.tensors import Tensor, Tensors, notice_unused, text_model
+from forerun.formats.tensors import QUANTISED_TYPES, Tensor, Tensors, notice_unused, text_model
 from forerun.models.config import ModelConfig
 from forerun.models.decoder import GraphBuilder, update_name
 from forerun.models.describe import describe
 from forerun.models.graph import Graph
 
 _PROBE_TOKENS = 3
-# As a share of the logits' spread. With int4, any change of rounding moves them by about 0.04.
-_MOST_CACHE_ERROR, _MOST_WITH_INT4 = 0.03, 0.15
+# As a share of the logits' spread. With 8-bit inputs, any change of rounding moves them by 0.04.
+_MOST_CACHE_ERROR, _MOST_WITH_8_BIT_INPUTS = 0.03, 0.15
 
 
 class NativeGraph(Model):
@@ -46,7 +46,7 @@ class NativeGraph(Model):
         self._compile((), graph)
         self.weights = weights.format
         self.bytes_per_token = sum(pool.page_bytes for pool in self.pools) // _native.PAGE_SLOTS
-        self.weight_bytes = sum(matrix.bytes for matrix in weights.matrices.values())
+        self.weight_bytes = weights.bytes
         threads = weights.machine.pool.size
         self.busy_rows = max(Model.busy_rows, 4 * threads)
         self.backend = f"native {weights.machine.kernels}, {threads} thread{'s' * (threads > 1)}"
@@ -104,9 +104,14 @@ class NativeModel(NativeGraph):
         adapters: Sequence[Adapter | None],
     ) -> None:
         config = describe(source.config)
+        if source.is_quantised and weights not in ("stored", "f32"):
+            log.warning(
+                f"{source.name} is quantised already, so {option} {weights} leaves it as it is"
+            )
+            weights = "stored"
         outline = build(config, ())
         updates = _update_tensors(adapters, outline, source.name)
-        require_memory(outline, source.config, weights, option)
+        require_memory(outline, source, weights, option)
         tensors = Tensors(source.name, {**text_model(source.tensors().by_name), **updates})
         self._build, self._config = build, replace(config, tied=_really_tied(config, tensors))
         graph = build(self._config, ())
@@ -114,6 +119,8 @@ class NativeModel(NativeGraph):
             packed = pack(graph.matrices, tensors, weights, machine)
             half = packed.format != "f32" and _suits_an_f16_cache(graph, packed, config)
             super().__init__(graph, packed, half)
+        if source.gguf and packed.format in QUANTISED_TYPES:
+            self.weights = source.gguf.recipe or packed.format
         tied = [f"{config.names.head}.weight"] * self._config.tied
         notice_unused(source.name, tensors.unused([*graph.tensor_shapes(), *tied]))
         self.vocab_size, self.context_length = config.vocab_size, config.context_length
@@ -122,8 +129,8 @@ class NativeModel(NativeGraph):
     def with_graph(self, build: GraphBuilder) -> Model:
         """Returns a model that runs another graph on the same weights, with its own cache."""
         other = copy.copy(self)
-        other._build = build
         NativeGraph.__init__(other, build(self._config, ()), self._weights, self._half)
+        other._build, other.weights = build, self.weights
         return other
 
     def tables(self) -> tuple[Tensor, Tensor]:
@@ -164,7 +171,8 @@ def _suits_an_f16_cache(graph: Graph, weights: Weights, config: ModelConfig) -> 
         if sequence.clamped:
             return False
     with np.errstate(all="ignore"):
-        most = _MOST_WITH_INT4 if model.weights == "int4" else _MOST_CACHE_ERROR
+        coarse = weights.format in ("int4", *QUANTISED_TYPES)
+        most = _MOST_WITH_8_BIT_INPUTS if coarse else _MOST_CACHE_ERROR
         return not (logits[0] - logits[1]).std() > most * logits[1].std()
 
 
@@ -186,7 +194,9 @@ def _explained(name: str, option: str) -> Iterator[None]:
     try:
         yield
     except MemoryError:
-        raise ForerunError(f"{name} ran out of memory: try {option} int4") from None
+        raise ForerunError(
+            f"{name} ran out of memory: try {option} int4, or a smaller file"
+        ) from None
     except ValueError as error:
         raise ForerunError(f"{name} cannot be run: {error}") from None
 

@@ -1,18 +1,19 @@
 """Packs a checkpoint's matrices for the kernels, straight into their final place."""
 
+import math
+from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any
+from itertools import groupby
 
 import numpy as np
-from numpy.typing import NDArray
 
 from forerun import _native
 from forerun.backends.native.machine import Machine, available_memory
+from forerun.backends.source import Source
 from forerun.common.errors import ForerunError
-from forerun.formats.config import Config
-from forerun.formats.tensors import Tensor, Tensors
+from forerun.formats.tensors import QUANTISED_TYPES, Tensor, Tensors
 from forerun.models.graph import Graph
 from forerun.models.operations import Matrix
 
@@ -26,64 +27,77 @@ _SLICE_VALUES = 1 << 18  # small enough to be packed while it is still in the pr
 class Weights:
     """A checkpoint's tensors, with its matrices packed for one machine's kernels."""
 
-    format: str
-    matrices: dict[Matrix, _native.Matrix]
+    format: str  # that of most weights
+    matrices: dict[Matrix, list[_native.Matrix]]  # one for each run of parts of the same format
     tensors: Tensors
     machine: Machine
 
+    @property
+    def bytes(self) -> int:
+        return sum(run.bytes for runs in self.matrices.values() for run in runs)
 
-def require_memory(graph: Graph, config: Config, weights: str, option: str) -> None:
-    """Refuses a model that would not fit in memory, from its config alone."""
+
+def require_memory(graph: Graph, source: Source, weights: str, option: str) -> None:
+    """Refuses a model that would not fit in memory, from its config or its GGUF header alone."""
+    config, available = source.config, available_memory()
     stored = _STORED.get(str(config.get("dtype", config.get("torch_dtype"))), "f32")
+    tensors = source.tensors() if source.gguf else None
 
     def needed(choice: str) -> float:
-        bits = sum(m.outputs * m.inputs * _BITS[_format(m, choice, stored)] for m in graph.matrices)
+        bits = 0.0
+        for matrix in graph.matrices:
+            for name, outputs in matrix.parts:
+                part = tensors and tensors.find(f"{name}.weight")
+                kind = _format(matrix, choice, part.format if part else stored)
+                bits += outputs * matrix.inputs * (_BITS.get(kind) or QUANTISED_TYPES[kind])
         return bits / 8 + _WORKING_BYTES
 
-    available = available_memory()
-    if needed(weights) > available:
-        fitting = next((c for c in ("bf16", "int8", "int4") if needed(c) <= available), None)
-        remedy = (
-            f"{option} {fitting} would fit, in {needed(fitting) / 1e9:.1f} GB"
-            if fitting
-            else f"even {option} int4 needs {needed('int4') / 1e9:.1f} GB: choose a smaller model"
-        )
-        raise ForerunError(
-            f"{config.owner} needs {needed(weights) / 1e9:.1f} GB of memory and "
-            f"{available / 1e9:.1f} GB is available: {remedy}"
-        )
+    if needed(weights) <= available:
+        return
+    choices = ("stored",) if source.is_quantised else ("bf16", "int8", "int4")
+    if fitting := next((choice for choice in choices if needed(choice) <= available), None):
+        remedy = f"{option} {fitting} would fit, in {needed(fitting) / 1e9:.1f} GB"
+    elif source.is_quantised:
+        remedy = f"choose a file of at most {max(0, available - _WORKING_BYTES) / 1e9:.1f} GB"
+    else:
+        remedy = f"even {option} int4 needs {needed('int4') / 1e9:.1f} GB: choose a smaller model"
+    raise ForerunError(
+        f"{config.owner} needs {needed(weights) / 1e9:.1f} GB of memory and "
+        f"{available / 1e9:.1f} GB is available: {remedy}"
+    )
 
 
 def pack(matrices: list[Matrix], tensors: Tensors, weights: str, machine: Machine) -> Weights:
-    # This also checks every shape, before any allocation.
-    formats = {part.format for m in matrices for part in _parts(m, tensors) if not m.exact}
-    if weights == "stored":  # the narrowest format that holds all the matrices exactly
-        weights = formats.pop() if len(formats) == 1 else "f32"
-
-    def packed(matrix: Matrix, parts: list[Tensor]) -> _native.Matrix:
-        plain = _format(matrix, weights)
-        for name in ("compressed_bf16", plain) if plain == "bf16" else (plain,):
-            kind = _native.Format[name]
-            result = _native.Matrix(machine.kernels, kind, matrix.outputs, matrix.inputs)
-            if all(result.fill(first, values) for first, values in _slices(matrix, parts)):
-                break
-        return result
+    """Packs the matrices. The parts of one are fused as far as their formats agree."""
+    runs, sizes = {}, Counter[str]()
+    for matrix in matrices:  # this also checks every shape, before any allocation
+        parts = [(_format(matrix, weights, p.format), p) for p in _parts(matrix, tensors)]
+        grouped = groupby(parts, lambda entry: entry[0])
+        runs[matrix] = [(kind, [part for _, part in run]) for kind, run in grouped]
+        for kind, part in () if matrix.exact else parts:
+            sizes[kind if part.is_quantised or weights == "stored" else weights] += math.prod(
+                part.shape
+            )
 
     with ThreadPoolExecutor(machine.pool.size) as threads:
         try:
-            tasks = {m: threads.submit(packed, m, _parts(m, tensors)) for m in matrices}
-            results = {matrix: task.result() for matrix, task in tasks.items()}
-            return Weights(weights, results, tensors, machine)
+            tasks = {
+                matrix: [threads.submit(_packed, matrix, *run, machine.kernels) for run in own]
+                for matrix, own in runs.items()
+            }
+            results = {matrix: [task.result() for task in own] for matrix, own in tasks.items()}
+            return Weights(max(sizes, key=sizes.__getitem__), results, tensors, machine)
         finally:
             threads.shutdown(cancel_futures=True)
 
 
-def _format(matrix: Matrix, weights: str, stored: str = "f32") -> str:
-    if matrix.exact:
+def _format(matrix: Matrix, weights: str, stored: str) -> str:
+    """Returns the format that a stored tensor is packed in. Blocks are never rounded again."""
+    if matrix.exact or weights == "f32":
         return "f32"
-    if weights == "int4" and matrix.sensitive:
-        return "int8"
-    return stored if weights == "stored" else weights
+    if weights == "stored" or stored in QUANTISED_TYPES:
+        return stored
+    return "int8" if weights == "int4" and matrix.sensitive else weights
 
 
 def _parts(matrix: Matrix, tensors: Tensors) -> list[Tensor]:
@@ -91,16 +105,27 @@ def _parts(matrix: Matrix, tensors: Tensors) -> list[Tensor]:
     return [tensors.get(f"{name}.weight", *(n, matrix.inputs)[::step]) for name, n in matrix.parts]
 
 
-def _slices(matrix: Matrix, parts: list[Tensor]) -> Iterator[tuple[int, NDArray[Any]]]:
+def _packed(matrix: Matrix, kind: str, parts: list[Tensor], kernels: str) -> _native.Matrix:
+    outputs = sum(part.shape[matrix.transposed] for part in parts)
+    for name in ("compressed_bf16", kind) if kind == "bf16" else (kind,):
+        result = _native.Matrix(kernels, _native.Format[name], outputs, matrix.inputs)
+        if all(result.fill(first, values) for first, values in _slices(matrix, kind, parts)):
+            break
+    return result
+
+
+def _slices(matrix: Matrix, kind: str, parts: list[Tensor]) -> Iterator[tuple[int, np.ndarray]]:
     """Yields runs of whole panels, each with the number of its first output."""
-    if matrix.transposed or any(outputs % _native.PANEL for _, outputs in matrix.parts[:-1]):
+    keeps_blocks = kind in QUANTISED_TYPES
+    if matrix.transposed or any(part.shape[0] % _native.PANEL for part in parts[:-1]):
         # A panel would span the whole tensor, or two of them. Only small models are like this.
-        whole = [part.floats().T if matrix.transposed else part.floats() for part in parts]
-        yield 0, whole[0] if len(whole) == 1 else np.concatenate(whole)
+        whole = [part.rows() if keeps_blocks else part.floats() for part in parts]
+        yield 0, whole[0].T if matrix.transposed else np.concatenate(whole)
         return
     step = max(1, _SLICE_VALUES // matrix.inputs // _native.PANEL) * _native.PANEL
     first = 0
     for part in parts:
+        read = part.floats if part.is_quantised and not keeps_blocks else part.rows
         for start in range(0, part.shape[0], step):
-            yield first + start, part.rows(start, start + step)
+            yield first + start, read(start, start + step)
         first += part.shape[0]

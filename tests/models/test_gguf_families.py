@@ -1,0 +1,196 @@
+"""A GGUF file gives the logits that transformers gives with the same weights, or is refused."""
+
+import numpy as np
+import pytest
+import torch
+from gguf_files import gguf_contents, save_gguf, write_gguf
+from support import GEMMA, logits_of, random_ids, tiny_model
+
+import forerun
+from forerun import _native
+from forerun.api.loading import load_target
+
+IDS = random_ids(50)
+SCALED = {"rope_theta": 5000.0, "factor": 8.0, "original_max_position_embeddings": 64}
+LLAMA_3 = {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+GEMMA_3 = GEMMA | {"num_hidden_layers": 7, "sliding_window_pattern": 6, "head_dim": 32}
+GEMMA_3 |= {"query_pre_attn_scalar": 32}
+FAMILIES = {
+    "llama": {},
+    "mistral": {"sliding_window": None},
+    "qwen2": {},
+    "qwen3": {"head_dim": 32},
+    "olmo2": {},
+    "gemma3_text": GEMMA_3,
+    "gpt2": {},
+}
+VARIANTS = {
+    **{family: (family, settings) for family, settings in FAMILIES.items()},
+    "tied": ("llama", {"tie_word_embeddings": True}),
+    "biases": ("llama", {"attention_bias": True, "mlp_bias": True}),
+    "llama 3": ("llama", {"rope_parameters": SCALED | LLAMA_3}),
+    "linear": ("llama", {"rope_parameters": {"rope_type": "linear", "factor": 4.0}}),
+    "yarn": ("qwen2", {"rope_parameters": SCALED | {"rope_type": "yarn"}}),
+}
+# What llama-quantize gives most matrices, the values and some down projections, and the head.
+MIXES = {
+    "Q4_K_M": ("Q4_K", "Q6_K", "Q6_K"),
+    "Q3_K_M": ("Q3_K", "Q5_K", "Q6_K"),
+    "IQ4_XS": ("IQ4_XS", "Q5_K", "Q6_K"),
+    "Q2_K": ("Q2_K", "Q4_K", "Q6_K"),
+}
+FALLBACKS = {"Q4_K": "Q5_0", "Q5_K": "Q5_1", "Q6_K": "Q8_0", "IQ4_XS": "IQ4_NL"}
+
+
+def mix(name):
+    def type_of(tensor, inputs):
+        kind = 2 if not tensor.startswith("blk.") else "attn_v" in tensor or "0.ffn_down" in tensor
+        dtype = MIXES[name][kind]
+        return FALLBACKS.get(dtype, "Q4_0") if inputs % 256 else dtype
+
+    return type_of
+
+
+def wide_model(family, width=256):
+    inner = {} if family == "gpt2" else {"intermediate_size": 512, "num_key_value_heads": 2}
+    sizes = {"hidden_size": width, "num_attention_heads": 4, **FAMILIES[family], **inner}
+    return calmed(tiny_model(family, **sizes))
+
+
+def calmed(model):
+    """Gemma's random gains of 2 would blow any rounding up over its many layers."""
+    for name, weight in model.named_parameters() if "gemma" in model.config.model_type else ():
+        if "post_" in name or "_norm" in name:
+            weight -= 1.6 if "post_" in name else 1
+    return model
+
+
+def expected_logits(model):
+    logits = model(torch.tensor([IDS])).logits[0].numpy()
+    assert logits.std() > 0.5
+    return logits
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_float_files_match_transformers(variant, tmp_path, caplog):
+    reference = tiny_model(VARIANTS[variant][0], **VARIANTS[variant][1])
+    model = load_target(save_gguf(tmp_path / "m.gguf", reference)).model
+    np.testing.assert_allclose(logits_of(model, IDS), expected_logits(reference), atol=1e-4, rtol=0)
+    assert (model.weights, caplog.text) == ("f32", "")
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(("name", "width"), [*((name, 256) for name in MIXES), ("Q4_K_M", 192)])
+def test_mixes_match_transformers(family, name, width, tmp_path):
+    reference = wide_model(family, width)
+    path = save_gguf(tmp_path / "m.gguf", reference, mix(name))
+    expected = expected_logits(reference)
+    widened, kept = (load_target(path, weights).model for weights in ("f32", "stored"))
+    np.testing.assert_allclose(logits_of(widened, IDS), expected, atol=2e-4, rtol=0)
+    assert (logits_of(kept, IDS) - expected).std() < 0.05 * expected.std()
+    assert kept.weight_bytes < 1.05 * path.stat().st_size
+
+
+def test_parts_of_different_types_keep_their_columns_and_biases(tmp_path, monkeypatch):
+    sizes = {"hidden_size": 96, "head_dim": 10, "intermediate_size": 40}  # no part ends on a panel
+    reference = tiny_model(attention_bias=True, mlp_bias=True, **sizes)
+    types = {"attn_q": "Q4_0", "attn_k": "Q4_0", "attn_v": "BF16", "ffn_up": "MXFP4"}
+    path = save_gguf(
+        tmp_path / "m.gguf", reference, lambda n, _: types.get(n.split(".")[-2], "F16")
+    )
+    expected = expected_logits(reference)
+    for kernels in _native.instruction_sets():
+        monkeypatch.setenv("FORERUN_KERNELS", kernels)
+        assert (logits_of(load_target(path).model, IDS) - expected).std() < 0.02 * expected.std()
+
+
+def test_merged_and_split_files_give_the_same_bits(tmp_path):
+    keys, tensors = gguf_contents(wide_model("llama"), lambda name, inputs: "Q4_K")
+    whole = load_target(write_gguf(tmp_path / "whole.gguf", keys, tensors)).model
+    for layer in range(2):
+        parts = [tensors.pop(f"blk.{layer}.attn_{part}.weight")[0] for part in "qkv"]
+        tensors[f"blk.{layer}.attn_qkv.weight"] = np.concatenate(parts), "Q4_K"
+    write_gguf(tmp_path / "m.gguf", keys, tensors, split_max_tensors=9, small_first_shard=True)
+    split = load_target(tmp_path / "m-00001-of-00003.gguf").model
+    assert logits_of(split, IDS).tobytes() == logits_of(whole, IDS).tobytes()
+
+
+def test_quantised_weights_are_never_rounded_again(tmp_path, caplog):
+    path = save_gguf(
+        tmp_path / "m.gguf", wide_model("llama"), mix("Q4_K_M"), {"general.file_type": 15}
+    )
+    assert f"draft: {path} (Q4_K_M)" in forerun.load(path, draft=path).description
+    assert not caplog.text
+    stored, asked = (load_target(path, weights).model for weights in ("stored", "int4"))
+    assert logits_of(asked, IDS).tobytes() == logits_of(stored, IDS).tobytes()
+    assert asked.weights == "Q4_K_M"
+    assert "quantised already" in caplog.text
+
+
+def test_ollamas_gemma_3_has_its_rope_scaling_and_vision_tower_made_up_for(tmp_path, caplog):
+    ropes = {
+        "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 5000.0},
+        "sliding_attention": {"rope_type": "default", "rope_theta": 70.0},
+    }
+    sizes = GEMMA_3 | {"rope_parameters": ropes, "max_position_embeddings": 131072}
+    keys, tensors = gguf_contents(reference := tiny_model("gemma3_text", **sizes))
+    keys = {key: value for key, value in keys.items() if ".rope." not in key}
+    keys |= {"gemma3.rope.global.freq_base": 5000.0, "gemma3.rope.local.freq_base": 70.0}
+    keys |= {"gemma3.attention.head_count_kv": [2] * 7}
+    tensors["v.blk.0.attn_q.weight"] = np.ones((4, 4), np.float16)
+    model = load_target(write_gguf(tmp_path / "m.gguf", keys, tensors)).model
+    np.testing.assert_allclose(logits_of(model, IDS), expected_logits(reference), atol=1e-4, rtol=0)
+    assert not caplog.text
+
+
+def test_the_largest_gemma_3_scales_its_scores_by_its_width(tmp_path):
+    sizes = GEMMA_3 | {"num_hidden_layers": 62, "query_pre_attn_scalar": 72 // 6}
+    reference = calmed(tiny_model("gemma3_text", **sizes))
+    found = logits_of(load_target(save_gguf(tmp_path / "m.gguf", reference)).model, IDS)
+    np.testing.assert_allclose(found, expected_logits(reference), atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("keys", "tensors", "named"),
+    [
+        ({"general.architecture": "mamba"}, {}, "architecture 'mamba'"),
+        ({"llama.expert_count": 8}, {}, "expert_count"),
+        ({"llama.rope.dimension_count": 4}, {}, "rope.dimension_count"),
+        ({"llama.rope.scaling.type": "longrope"}, {}, "longrope"),
+        ({"llama.attention.sliding_window": 16}, {}, "sliding_window"),
+        ({"llama.attention.head_count_kv": [2, 3]}, {}, "num_key_value_heads"),
+        ({"llama.block_count": 3}, {}, "lacks the tensor"),
+        ({"llama.feed_forward_length": 96}, {}, "shape"),
+        ({"prism.hadamard.version": 1}, {}, "rotated"),
+        ({}, {"output.weight": (np.ones((2, 66), "u1"), "IQ2_XXS")}, "IQ2_XXS.*Q2_K file"),
+        ({}, {"output.weight": (np.ones((2, 110), "u1"), "IQ3_S")}, "IQ3_S.*Q3_K_M file"),
+        ({}, {"rope_freqs.weight": np.zeros(6, "f")}, "rope_freqs"),
+        ({}, {"token_embd.weight": None}, "no weights"),
+        ({}, {"blk.0.attn_q.scale": np.ones(1, "f")}, "blk.0.attn_q.scale"),
+    ],
+)
+def test_what_cannot_be_run_is_refused_by_name(tmp_path, keys, tensors, named):
+    own, stored = gguf_contents(tiny_model())
+    stored = {name: tensor for name, tensor in (stored | tensors).items() if tensor is not None}
+    with pytest.raises(forerun.ForerunError, match=named):
+        load_target(write_gguf(tmp_path / "m.gguf", own | keys, stored))
+
+
+@pytest.mark.parametrize("option", [{"backend": "torch"}, {"device": "cuda"}])
+def test_only_the_native_back_end_runs_a_gguf_file(tmp_path, option):
+    with pytest.raises(forerun.ForerunError, match="GGUF file"):
+        load_target(save_gguf(tmp_path / "m.gguf", tiny_model()), **option)
+
+
+def test_a_file_that_will_not_fit_is_refused_with_a_size(tmp_path, monkeypatch):
+    path = save_gguf(tmp_path / "m.gguf", wide_model("llama"), mix("Q4_K_M"))
+    monkeypatch.setattr("forerun.backends.native.weights._WORKING_BYTES", 0)
+    for share, weights, remedy in (
+        (0.9, "stored", "a file of at most"),
+        (2, "f32", "stored would"),
+    ):
+        room = share * path.stat().st_size
+        monkeypatch.setattr("forerun.backends.native.weights.available_memory", lambda n=room: n)
+        with pytest.raises(forerun.ForerunError, match=remedy):
+            load_target(path, weights)
+    assert load_target(path).model.weights == "Q4_K"
