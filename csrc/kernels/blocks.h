@@ -68,14 +68,12 @@ struct Groups {
                          Scales scale, Minimums minimum) {
     const auto own = LAMBDA(int r)->const Group& { return in[r].groups[group]; };
     Ints totals[R][V];
-    UNROLL for (int quad = 0; quad < S.length / 4; ++quad) {
-      if (quad == 0) {
-        UNROLL for (int r = 0; r < R; ++r) {
-          UNROLL for (int v = 0; v < V; ++v) {
-            totals[r][v] = S.has_zero ? splat_word(&own(r).start) : Ints{};
-          }
-        }
+    UNROLL for (int r = 0; r < R; ++r) {
+      UNROLL for (int v = 0; v < V; ++v) {
+        totals[r][v] = S.has_zero ? splat_word(&own(r).start) : Ints{};
       }
+    }
+    UNROLL for (int quad = 0; quad < S.length / 4; ++quad) {
       outer_product(
           totals, LAMBDA(int v) { return levels(v, quad); },
           LAMBDA(int r) { return splat_word(own(r).x + 4 * quad); },
@@ -164,6 +162,8 @@ struct Quantized : BlockLayout<T> {
     }
     _Pragma("GCC unroll 1") for (int run = 0; run < T.length / kBlock; ++run) {
       UNROLL for (int part = 0; part < kRunGroups; ++part) {
+        // Where the sums and the totals do not both fit in registers, the totals must.
+        if constexpr (2 * R * V > kAccumulators) asm("" : "+m"(sums));
         const int group = run * kRunGroups + part;
         const auto levels = LAMBDA(int v, int own_quad) {
           const int quad = part * kGroupQuads + own_quad;

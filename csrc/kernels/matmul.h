@@ -28,7 +28,7 @@ constexpr int kDecodingRows = 0;
 #elif defined(FORERUN_VNNI)
 constexpr int kDecodingRows = kTileRows;
 #else
-constexpr int kDecodingRows = kSharedTileRows;
+constexpr int kDecodingRows = kLanes == 8 ? 5 : 6;  // AVX2 has no registers for a sixth
 #endif
 
 constexpr int kPrefetchBytes = 6144;  // in flight, over all of a tile's panels
@@ -41,8 +41,9 @@ struct RowTile {
 
 template <class Format, int R>
 __attribute__((noinline)) void multiply_tile(const Matmul& task, RowTile tile) {
-  constexpr bool kNarrow = kDecodes<Format> || (kExpands<Format> && R > 2);
-  constexpr int P = min(tile_panels(R), kNarrow ? 2 : kGroupPanels), V = P * kPanelVectors;
+  constexpr int kNarrow = kPanelVectors == 1 ? 2 : 1;
+  constexpr int P = kDecodes<Format> || (kExpands<Format> && R > 2) ? kNarrow : tile_panels(R);
+  constexpr int V = P * kPanelVectors;
   constexpr int kLead = (kPrefetchBytes / P + Format::kBytes - 1) / Format::kBytes;  // blocks
   const size_t stride = task.out_stride;
   const int rows = task.rows;
@@ -97,7 +98,7 @@ INLINE void multiply_tiles(const Matmul& task, int most, Before before) {
   for (int index = 0, row = 0; index < count; ++index) {
     int rows = (task.rows - row) / (count - index);
     // 2 and 5 beat 3 and 4 by 8% on AVX2, where three rows fill the registers.
-    if (kTileRows == 6 && task.rows == 7 && index == 0) rows = 2;
+    if (Most == 6 && task.rows == 7 && index == 0) rows = 2;
     const RowTile tile{row, index, count};
     before(tile);
     with_constant<Most>(rows,
