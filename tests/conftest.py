@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 from hypothesis import HealthCheck, settings
+from stores import serving_hub
 from support import GPT2, SMOL, FreeRows, save_tiny
 
 from forerun.api.loading import load_target
@@ -75,6 +76,29 @@ def steady_clock(monkeypatch):
     """Training's time passes with work done, so a budget buys as many steps on a slow machine."""
     clock = SimpleNamespace(monotonic=count(0, 0.01).__next__)
     monkeypatch.setattr("forerun.training.run.time", clock)
+
+
+@pytest.fixture
+def own_hub(monkeypatch):
+    """A hub of our own, for this process."""
+    with serving_hub() as server:
+        url = f"http://127.0.0.1:{server.server_port}"
+        template = url + "/{repo_id}/resolve/{revision}/{filename}"
+        monkeypatch.setattr("huggingface_hub.constants.ENDPOINT", url)
+        monkeypatch.setattr("huggingface_hub.constants.HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
+        yield server
+
+
+@pytest.fixture
+def home(own_hub, monkeypatch, tmp_path):
+    """A home with no models, with the hub's cache in hub/. Tiny models may draft here."""
+    monkeypatch.setenv("HOME", str(folder := tmp_path / "home"))
+    monkeypatch.delenv("OLLAMA_MODELS", raising=False)
+    monkeypatch.setattr("forerun.formats.ollama.SERVICE_STORE", folder / "service")
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(folder / "hub"))
+    monkeypatch.setattr("forerun.api.siblings.MIN_PARAMETERS", 15_000)
+    return folder
 
 
 @pytest.fixture

@@ -1,59 +1,24 @@
 """Tests downloads against a hub of our own on the loopback interface."""
 
-import hashlib
 import json
 import os
 import subprocess
 import sys
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
+from stores import COMMIT, OLDER, files_in, serving_hub
 from support import save_tiny, slow, tiny_model, with_tokenizer
 
 from forerun.formats.config import Config
-from forerun.models.pairs import draft_for
-
-COMMIT, OLDER = "a" * 40, "b" * 40
-
-
-def files_in(folder):
-    return {path.name: path.read_bytes() for path in folder.iterdir()}
+from forerun.models.pairs import pair_for
 
 
 @pytest.fixture
 def hub(tiny_folder):
     """Serves models as some mirrors do: with no listing, and a bare 404 for a missing file."""
-
-    class Handler(BaseHTTPRequestHandler):
-        def do_GET(self):
-            server.paths.append(self.path)
-            status, headers, body = 404, {}, b""
-            name, _, place = self.path.removeprefix("/our/").partition("/resolve/")
-            revision, _, file = place.partition("/")
-            commit = {"main": COMMIT, "v1": OLDER}.get(revision, revision)
-            if file in server.files.get((name, commit), ()):
-                status, body = 200, server.files[name, commit][file]
-                headers = {"X-Repo-Commit": commit, "ETag": hashlib.sha256(body).hexdigest()}
-            elif place and (name, COMMIT) not in server.files:
-                status = 401
-                headers = {"X-Error-Code": "GatedRepo" if name == "gated" else "RepoNotFound"}
-            self.send_response(status)
-            for name, value in (headers | {"Content-Length": len(body)}).items():
-                self.send_header(name, value)
-            self.end_headers()
-            self.wfile.write(body * (self.command == "GET"))
-
-        do_HEAD = do_GET
-
-        def log_message(self, *arguments):
-            pass
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.paths, server.files = [], {("tiny", COMMIT): files_in(tiny_folder)}
-        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+    with serving_hub(lists=False) as server:
+        server.files["tiny", COMMIT] = files_in(tiny_folder)
         yield server
-        server.shutdown()
 
 
 @pytest.fixture
@@ -183,4 +148,12 @@ def test_auto_falls_back_to_lookup_with_a_notice(generate, tmp_path):
 def test_auto_picks_the_familys_smallest(kind, vocabulary, width, draft):
     values = {"model_type": kind, "vocab_size": vocabulary}
     values["n_embd" if kind == "gpt2" else "hidden_size"] = width
-    assert draft_for(Config("model", values), has_chat_template=True) == draft
+    pair = pair_for(Config("model", values))
+    assert (pair and pair.draft(chats=True)) == draft
+
+
+def test_auto_reads_a_multimodal_checkpoints_text_config():
+    values = {"model_type": "gemma3", "text_config": {"hidden_size": 2560}}  # as Gemma 3 4B's
+    assert pair_for(Config("model", values)).draft(chats=False) == "unsloth/gemma-3-270m"
+    values["text_config"]["hidden_size"] = 640
+    assert pair_for(Config("model", values)) is None

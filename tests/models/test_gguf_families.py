@@ -184,7 +184,7 @@ def test_only_the_native_back_end_runs_a_gguf_file(tmp_path, option):
 
 def test_a_file_that_will_not_fit_is_refused_with_a_size(tmp_path, monkeypatch):
     path = save_gguf(tmp_path / "m.gguf", wide_model("llama"), mix("Q4_K_M"))
-    monkeypatch.setattr("forerun.backends.native.weights._WORKING_BYTES", 0)
+    monkeypatch.setattr("forerun.backends.native.weights.WORKING_BYTES", 0)
     for share, weights, remedy in (
         (0.9, "stored", "a file of at most"),
         (2, "f32", "stored would"),

@@ -4,10 +4,12 @@ import filecmp
 import os
 import runpy
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from forerun.api import vocabularies
+from forerun.api.siblings import Siblings, is_sibling
 from forerun.backends.callables import Caller
 from forerun.backends.model import Model
 from forerun.backends.placement import Placement
@@ -24,7 +26,6 @@ from forerun.formats.heads import Head, head_kind, read_head
 from forerun.jury.drafter import juror_drafters
 from forerun.jury.target import Jury
 from forerun.models.head_graphs import TargetShape, check_config
-from forerun.models.pairs import draft_for
 from forerun.tokenizer.tokenizer import Tokenizer
 
 _BUILT_IN = {"lookup": LookupDrafter, "recycle": RecycleDrafter}
@@ -90,31 +91,42 @@ class Drafting:
         return {f"{head.name} ({head.kind}, {weights})": drafter}
 
     def _automatic(self) -> Named:
+        target, problem = self.source, None
         chats = bool(self.tokenizer and self.tokenizer.template)
-        if self.source and (name := draft_for(self.source.config, chats)):
+        for draft in Siblings().drafts(target, chats) if target else ():
             try:
-                return self._drafters(name) | {"lookup": LookupDrafter()}
+                source = Source.of(draft, "draft") if isinstance(draft, str) else draft
+                if target and isinstance(draft, str) and not is_sibling(target, source):
+                    continue
+                source = replace(source, given_tokenizer=self.draft_tokenizer)
+                return self._model(source, isinstance(draft, Source)) | {"lookup": LookupDrafter()}
             except ForerunError as error:
-                log.warning(f"drafting by lookup, since the usual draft cannot be had: {error}")
+                problem = f"the usual draft cannot be had: {error}"
+        if not problem and target and target.gguf:
+            problem = f"no much smaller model with the vocabulary of {target.name} was found"
+        if problem:
+            log.warning(f"drafting by lookup, since {problem}")
         return {"lookup": LookupDrafter(), "recycle": RecycleDrafter()}
 
-    def _model(self, source: Source) -> Named:
+    def _model(self, source: Source, same_ids: bool = False) -> Named:
         placement, weights = self.placement.for_draft(self.weights, source)
         ours = self.tokenizer
-        theirs = source.tokenizer if ours and not self._same_tokenizer_file(source) else None
+        theirs = source.tokenizer if ours and not (same_ids or self._same_ids(source)) else None
         model = placement.open(source, weights, "--draft-weights")
         name = f"{(source.adapter or source).name} ({model.weights})"
         if ours and theirs and theirs.vocabulary() != ours.vocabulary():
             return {f"{name} through text": RetokenizingDrafter(model, theirs, ours)}
         return {name: ModelDrafter(model)}
 
-    def _same_tokenizer_file(self, draft: Source) -> bool:
-        """Compares the tokenizers' files, which is far quicker than comparing vocabularies."""
+    def _same_ids(self, draft: Source) -> bool:
+        """Compares the tokenizers' files, which is far quicker than building the draft's."""
+        both = [each for each in (self.source, draft) if each and each.given_tokenizer is None]
+        if len(both) == 2 and any(each.gguf for each in both):
+            return vocabularies.agree(*map(vocabularies.sample_of, both))
         files = [
             file
-            for source in (self.source, draft)
-            if source and source.checkpoint and source.given_tokenizer is None
-            if (file := source.checkpoints[-1].file("tokenizer.json"))
+            for source in both
+            if source.checkpoint and (file := source.checkpoints[-1].file("tokenizer.json"))
         ]
         return len(files) == 2 and filecmp.cmp(files[0], files[1], shallow=False)
 

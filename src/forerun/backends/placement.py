@@ -9,9 +9,10 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from forerun.backends.model import Model
-from forerun.backends.native.machine import Machine, available_memory
+from forerun.backends.native.machine import Machine
 from forerun.backends.native.model import NativeModel, native_graphs
 from forerun.backends.native.weights import require_memory
+from forerun.backends.resources import available_memory
 from forerun.backends.source import Source
 from forerun.common.errors import ForerunError, MachineError, is_out_of_memory, log, missing_extra
 from forerun.formats.config import UnsupportedModelError

@@ -3,17 +3,23 @@
 import os
 from dataclasses import dataclass, replace
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
+from forerun.backends.resources import WORKING_BYTES, available_memory
 from forerun.common.errors import ForerunError, log
 from forerun.common.textfiles import read_json_object
 from forerun.formats.config import Config
 from forerun.formats.gguf import Gguf
+from forerun.formats.gguf_generation import read_generation_config
+from forerun.formats.gguf_hub import Limits
+from forerun.formats.gguf_names import locate_gguf
 from forerun.formats.hub import Checkpoint, locate
 from forerun.formats.lora import Adapter
+from forerun.formats.ollama_layers import OllamaLayers
+from forerun.formats.stores import StoredModel
 from forerun.formats.tensors import Tensors, tensor_from_torch
 from forerun.models import gguf_layout
+from forerun.tokenizer.gguf_vocabulary import GgufVocabulary
 from forerun.tokenizer.tokenizer import Tokenizer
 
 
@@ -27,6 +33,7 @@ class Source:
     config: Config
     checkpoint: Checkpoint | None = None
     gguf: Gguf | None = None
+    ollama: OllamaLayers | None = None  # set beside `gguf`, for a model from Ollama's store
     module: Any = None
     given_tokenizer: Any = None
     adapter: Adapter | None = None  # on top of the rest, which is its base
@@ -60,7 +67,7 @@ class Source:
         if self.given_tokenizer is not None:
             return Tokenizer.of(self.given_tokenizer)
         if self.gguf:
-            return None
+            return Tokenizer.from_gguf(self.gguf, self.ollama)
         if self.checkpoint:
             return Tokenizer.read(*self.checkpoints)
         # A loaded model may say where it came from.
@@ -77,7 +84,9 @@ class Source:
     def generation_config(self) -> Config:
         """Reads the generation config, which older checkpoints keep in config.json."""
         if self.gguf:
-            return Config(self.name, {})
+            vocabulary = GgufVocabulary.read(self.gguf)
+            ends = vocabulary.end_tokens() if vocabulary else []
+            return read_generation_config(self.gguf, self.ollama, ends)
         if self.checkpoint is None:
             owner = f"{self.name}'s generation_config"
             values = self.module.generation_config.to_diff_dict()
@@ -104,10 +113,26 @@ def read_member(model: Any, option: str, revision: str | None = None) -> Source 
         return Source(name, Config(name, model.config.to_dict()), module=model)
     if not isinstance(model, str | os.PathLike):
         raise ForerunError(
-            f"{option} must be a Hugging Face id, a folder or a loaded model, not {model!r:.60}"
+            f"{option} must be a Hugging Face id, a path or a loaded model, not {model!r:.60}"
         )
-    if os.path.isfile(path := os.path.expanduser(model)):
-        gguf = Gguf.read(str(model), Path(path))
-        return Source(gguf.name, gguf_layout.read_config(gguf), gguf=gguf)
-    checkpoint = locate(str(os.fspath(model)), revision)
+    name = str(os.fspath(model))
+    if found := locate_gguf(name, revision, download_limits()):
+        gguf = Gguf.read(name, found[0])
+        return Source(name, gguf_layout.read_config(gguf), gguf=gguf, ollama=found[1])
+    checkpoint = locate(name, revision)
     return Adapter.read(checkpoint) or Source(checkpoint.name, Config.read(checkpoint), checkpoint)
+
+
+def read_stored(model: StoredModel, gguf: Gguf | None = None) -> Source:
+    """Reads a model as it is on disk. A GGUF file is only skimmed, so it gives no tokenizer."""
+    if model.problem:
+        raise ForerunError(model.problem)
+    if not model.is_gguf:
+        checkpoint = Checkpoint(model.name, model.path, on_hub=False)
+        return Source(model.name, Config.read(checkpoint), checkpoint)
+    gguf = gguf or Gguf.read(model.name, model.path, skim=True)
+    return Source(model.name, gguf_layout.read_config(gguf), gguf=gguf, ollama=model.ollama)
+
+
+def download_limits() -> Limits:
+    return Limits(available_memory(), WORKING_BYTES, gguf_layout.ARCHITECTURES)

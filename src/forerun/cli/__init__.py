@@ -14,6 +14,8 @@ from forerun.cli.bench import bench
 from forerun.cli.chat import chat
 from forerun.cli.estimate import estimate
 from forerun.cli.generate import generate
+from forerun.cli.models import models
+from forerun.cli.pull import pull
 from forerun.cli.reason import reason
 from forerun.cli.serve import serve
 from forerun.cli.terminal import Notices, note
@@ -35,7 +37,7 @@ def _with_bare_flags(base: type[Any]) -> Any:
 
 _Group, _Command = map(_with_bare_flags, (TyperGroup, TyperCommand))
 app = typer.Typer(cls=_Group, add_completion=False, pretty_exceptions_enable=False)
-for command in (chat, generate, batch, serve, reason, bench, estimate, train):
+for command in (chat, generate, batch, serve, models, pull, reason, bench, estimate, train):
     app.command(cls=_Command)(command)
 
 

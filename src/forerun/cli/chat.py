@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from forerun.api.llm import service_of
 from forerun.cli import options
+from forerun.cli.arguments import ModelArgument, add_model
 from forerun.cli.conversation import Conversation
 from forerun.cli.replies import ReplyPrinter, explain_marks
 from forerun.cli.terminal import note
@@ -20,11 +21,13 @@ _BASE_MODEL_TOKENS = 100  # a base model seldom stops by itself
 def chat(
     loading: options.Loading,
     request: options.Request,
+    name: ModelArgument = None,
     system: options.System = None,
     raw: options.Raw = False,
     show_drafts: options.ShowDrafts = False,
 ) -> int:
     """Hold a conversation."""
+    add_model(loading, name)
     if raw and system is not None:
         raise ForerunError("--system needs a chat prompt, so not --raw")
     if "logprobs" in request:

@@ -4,7 +4,9 @@ The gguf package's reader takes seconds on a large vocabulary and trusts every c
 tables of types are used here.
 """
 
+import contextlib
 import math
+import mmap
 import os
 import re
 import struct
@@ -47,9 +49,12 @@ class Gguf:
     tensors: Mapping[str, Tensor]  # with shapes in numpy's order, so a matrix is [output, input]
 
     @classmethod
-    def read(cls, name: str, path: Path) -> "Gguf":
-        """Reads a file, or the first part of a split file and the parts that lie beside it."""
-        metadata, tensors = _read_part(path)
+    def read(cls, name: str, path: Path, skim: bool = False) -> "Gguf":
+        """Reads a file, or the first part of a split file and the parts that lie beside it.
+
+        Skimming is quicker, and leaves an array's strings empty unless they are `sampled`.
+        """
+        metadata, tensors = _read_part(path, skim)
         for key in ("general.type", "general.architecture"):
             if isinstance(kind := metadata.get(key), str) and kind in _NOT_MODELS:
                 raise ForerunError(
@@ -72,6 +77,20 @@ class Gguf:
         """The name of the file's mix of weight types, such as Q4_K_M, if it states a known one."""
         names = {kind.value: kind.name.partition("_")[2] for kind in LlamaFileType}
         return names.get(_whole(self.metadata, "general.file_type", -1)) or None
+
+
+def sampled(count: int) -> range:
+    """Returns the indices that skimming reads, in an array of `count` strings."""
+    return range(0, count, 1 if count <= 4096 else 61)
+
+
+def peek_architecture(path: Path) -> str | None:
+    """Returns a file's architecture if that is among its first keys, as it usually is."""
+    with contextlib.suppress(OSError), path.open("rb") as file:
+        pattern = rb"\x14\0{7}general\.architecture\x08\0{3}(.)\0{7}"
+        if found := re.search(pattern, start := file.read(4096), re.DOTALL):
+            return start[found.end() :][: ord(found[1])].decode("utf-8", "replace")
+    return None
 
 
 def _whole(metadata: Mapping[str, Any], key: str, default: int) -> int:
@@ -112,7 +131,7 @@ class _Entry(NamedTuple):
     shape: tuple[int, ...]
 
 
-def _read_part(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
+def _read_part(path: Path, skim: bool = False) -> tuple[dict[str, Any], dict[str, Tensor]]:
     try:
         if path.exists() and not path.is_file():  # opening a pipe would wait for ever
             raise ForerunError(f"{path} is not a file")
@@ -121,7 +140,7 @@ def _read_part(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
                 raise ForerunError(
                     f"{path} is not a GGUF file: give one, or the folder that holds config.json"
                 )
-            header = _Header(file)
+            header = _Header(file, skim)
             (version,) = header.numbers("I")
             if version not in (2, 3):
                 kind = "big-endian" if version and not version % 2**24 else f"version {version}"
@@ -138,10 +157,10 @@ def _read_part(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
 class _Header:
     """Parses what precedes the data. Every count is checked before anything is allocated."""
 
-    def __init__(self, file: BinaryIO) -> None:
+    def __init__(self, file: BinaryIO, skim: bool) -> None:
         self._file, self._size = file, os.fstat(file.fileno()).st_size
         self._end = min(self._size, MAX_METADATA_BYTES)
-        self._strings_left = MAX_STRINGS
+        self._strings_left, self._skim = MAX_STRINGS, skim
 
     def contents(self) -> tuple[dict[str, Any], list[_Entry], int]:
         """Returns the metadata, the tensors' entries, and where their data starts."""
@@ -184,6 +203,8 @@ class _Header:
         self._strings_left -= count
         if self._strings_left < 0:
             raise _DamageError(f"it claims more than {MAX_STRINGS:,} strings")
+        if self._skim and count > 1:
+            return self._sample(count)
         # This loop takes most of the time of opening a file, so it avoids method calls of ours.
         read, number, room = self._file.read, int.from_bytes, self._end - self._file.tell()
         strings = []
@@ -193,6 +214,23 @@ class _Header:
             if room < 0:
                 raise self._overrun()
             strings.append(read(length).decode("utf-8", "replace"))
+        return strings
+
+    def _sample(self, count: int) -> list[str]:
+        strings, indices, at = [""] * count, sampled(count), self._file.tell()
+        length_at = struct.Struct("<Q").unpack_from
+        with mmap.mmap(self._file.fileno(), self._end, access=mmap.ACCESS_READ) as data:
+            try:
+                for index in indices:
+                    text = data[at + 8 : at + 8 + length_at(data, at)[0]]
+                    strings[index] = text.decode("utf-8", "replace")
+                    for _ in range(min(indices.step, count - index)):
+                        at += 8 + length_at(data, at)[0]
+            except (struct.error, OverflowError):
+                raise self._overrun() from None
+        if at > self._end:
+            raise self._overrun()
+        self._file.seek(at)
         return strings
 
     def _value(self, kind: int) -> Any:

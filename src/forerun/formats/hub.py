@@ -4,6 +4,8 @@ Files are fetched by name, as transformers does, since a mirror may serve no lis
 """
 
 import contextlib
+import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -30,7 +32,7 @@ _INDEX = ".index.json"
 _ANCHORS = ("config.json", ADAPTER_CONFIG, "tokenizer.json")  # a usable repository has one of them
 
 
-class _UnreachableError(ForerunError):
+class UnreachableError(ForerunError):
     pass
 
 
@@ -55,8 +57,8 @@ class Checkpoint:
         path = self.folder / name
         if self.on_hub and not (path.is_file() or self._known_absent(name)):
             try:
-                found = _fetch(self.name, name, self.folder.name)
-            except _UnreachableError as error:
+                found = fetch(self.name, name, self.folder.name)
+            except UnreachableError as error:
                 if not needed:
                     return None
                 raise ForerunError(
@@ -81,9 +83,9 @@ class Checkpoint:
         )
 
     def _fetch_weights(self, stem: str) -> bool:
-        fetch = partial(_fetch, self.name, revision=self.folder.name)
-        if not fetch(stem, progress=True) and fetch(stem + _INDEX):
-            all(fetch(name, progress=True) for name in self._missing(stem))
+        get = partial(fetch, self.name, revision=self.folder.name)
+        if not get(stem, progress=True) and get(stem + _INDEX):
+            all(get(name, progress=True) for name in self._missing(stem))
         return self._whole(stem)
 
     def _known_absent(self, name: str) -> bool:
@@ -100,7 +102,7 @@ class Checkpoint:
         """Records that the commit lacks this file. The hub client ignores a mirror's bare 404."""
         # A mirror that has moved on to a later commit answers 404 for every file.
         held = next(anchor for anchor in _ANCHORS if (self.folder / anchor).is_file())
-        if not _fetch(self.name, held, self.folder.name):
+        if not fetch(self.name, held, self.folder.name):
             raise ForerunError(
                 f"the hub no longer serves the cached commit of {self.name}, which lacks {name}: "
                 f"run `hf download {self.name}`"
@@ -130,57 +132,107 @@ class Checkpoint:
         return sorted(set(shards.values()))
 
 
+@dataclass(frozen=True)
+class HubName:
+    repository: str
+    revision: str = "main"
+    tag: str | None = None  # names one of the repository's GGUF files
+
+    @classmethod
+    def parse(cls, name: str, revision: str | None = None) -> "HubName":
+        """Parses an id, which :TAG and @REVISION may follow in either order."""
+        if not name:
+            raise ForerunError("the model's name is empty: give a Hugging Face id or a path")
+        repository, *rest = re.split("([:@])", name)
+        named = dict(zip(rest[::2], rest[1::2], strict=True))
+        if repository.startswith(("/", ".", "~")) or repository.count("/") > 1:
+            raise ForerunError(f"there is no folder {name[:1000]}")
+        if 2 * len(named) < len(rest) or named.get(":") == "":
+            raise ForerunError(f"{name!r:.200} should be ID, ID:TAG or ID:TAG@REVISION")
+        if ":" in named and "/" not in repository:
+            raise ForerunError(
+                f"{name!r:.200} names no owner: write OWNER/REPOSITORY:TAG for a model on the hub, "
+                f"or ollama:{name[:200]} for one of Ollama's"
+            )
+        if "@" in named and revision not in (None, named["@"]):
+            raise ForerunError(f"{name} names a revision already: leave revision out")
+        revision = named.get("@", "main" if revision is None else revision)
+        if not (isinstance(revision, str) and revision) or ".." in revision or revision[0] == "/":
+            raise ForerunError(
+                f"revision must be a branch, a tag or a commit, not {revision!r:.60}"
+            )
+        return cls(repository, revision, named.get(":"))
+
+
 def locate(name: str, revision: str | None = None) -> Checkpoint:
     """Finds a folder, an id or ID@REVISION. Cached weights are used without asking the hub."""
-    if not name:
-        raise ForerunError("the model's name is empty: give a Hugging Face id or a folder")
     path = Path(name).expanduser()
     try:
         is_folder, is_file = path.is_dir(), path.is_file()
     except OSError as error:
         raise ForerunError(f"cannot read {name[:200]}: {error.strerror}") from None
-    if is_folder:
+    if is_folder and name:
         if revision is not None:
             raise ForerunError(f"{name} is a folder, which has no revision: leave revision out")
         return Checkpoint(name, path, on_hub=False)
     if is_file:
         raise ForerunError(f"{name} is a file: give the folder that holds config.json")
-    repository, at, named = name.partition("@")
-    if repository.startswith(("/", ".", "~")) or repository.count("/") > 1:
-        raise ForerunError(f"there is no folder {name}")
-    if at and revision not in (None, named):
-        raise ForerunError(f"{name} names a revision already: leave revision out")
-    revision = named if at else "main" if revision is None else revision
-    if not (isinstance(revision, str) and revision) or ".." in revision or revision[0] == "/":
-        raise ForerunError(f"revision must be a branch, a tag or a commit, not {revision!r:.60}")
-    return _on_hub(repository, revision)
-
-
-def _on_hub(name: str, revision: str) -> Checkpoint:
-    cached = _cached(name, revision)
+    parsed = HubName.parse(name, revision)
+    if parsed.tag:
+        raise ForerunError(f"{name} names a GGUF file: here, give an id that has config.json")
+    cached = cached_checkpoint(parsed)
     if cached and cached.has_weights():
         return cached
     try:
-        anchor = next(filter(None, (_fetch(name, file, revision) for file in _ANCHORS)), None)
-    except _UnreachableError:
+        return Checkpoint(parsed.repository, _anchor(parsed).parent, on_hub=True)
+    except UnreachableError:
         if cached:
             return cached
         raise
-    if anchor is None:
-        what = name if revision == "main" else f"the revision {revision!r:.60} of {name}"
-        raise ForerunError(f"the hub has no config.json for {what}: check the name")
-    return Checkpoint(name, anchor.parent, on_hub=True)
 
 
-def _cached(name: str, revision: str) -> Checkpoint | None:
+def cached_checkpoint(name: HubName) -> Checkpoint | None:
+    repository, revision = name.repository, name.revision
     try:
-        found = [hub.try_to_load_from_cache(name, file, revision=revision) for file in _ANCHORS]
+        found = [hub.try_to_load_from_cache(repository, f, revision=revision) for f in _ANCHORS]
     except ValueError:
-        raise ForerunError(f"{name!r} is neither a folder nor a Hugging Face id") from None
-    return next((Checkpoint(name, Path(f).parent, True) for f in found if isinstance(f, str)), None)
+        raise ForerunError(
+            f"{repository!r:.200} is neither a folder nor a Hugging Face id"
+        ) from None
+    folders = (Path(file).parent for file in found if isinstance(file, str))
+    return next((Checkpoint(repository, folder, on_hub=True) for folder in folders), None)
 
 
-def _fetch(name: str, file: str, revision: str, progress: bool = False) -> Path | None:
+@contextlib.contextmanager
+def newest_commit(name: HubName) -> Iterator[str]:
+    """Yields the revision's commit on the hub, and moves the cache's branch to it afterwards."""
+    for anchor in _ANCHORS:
+        try:
+            url = hub.hf_hub_url(name.repository, anchor, revision=name.revision)
+            commit = hub.get_hf_file_metadata(url).commit_hash
+        except Exception as error:
+            if _is_absent(error):
+                continue
+            raise explained(name.repository, name.revision, error, updating=True) from error
+        yield commit or name.revision
+        fetch(name.repository, anchor, name.revision)
+        return
+    raise _no_anchor(name)
+
+
+def _anchor(name: HubName) -> Path:
+    found = (fetch(name.repository, file, name.revision) for file in _ANCHORS)
+    if anchor := next(filter(None, found), None):
+        return anchor
+    raise _no_anchor(name)
+
+
+def _no_anchor(name: HubName) -> ForerunError:
+    which = "" if name.revision == "main" else f"the revision {name.revision!r:.60} of "
+    return ForerunError(f"the hub has no config.json for {which}{name.repository}: check the name")
+
+
+def fetch(name: str, file: str, revision: str, progress: bool = False) -> Path | None:
     """Downloads a file and returns its path, or None if the repository has no such file."""
     from huggingface_hub import errors
     from huggingface_hub.utils.tqdm import disable_progress_bars
@@ -194,14 +246,23 @@ def _fetch(name: str, file: str, revision: str, progress: bool = False) -> Path 
     except Exception as raised:  # the client raises its transport's errors as well as its own
         wrapped = isinstance(raised, errors.LocalEntryNotFoundError) and raised.__cause__
         error = wrapped or raised
-        not_found = isinstance(error, errors.HfHubHTTPError) and error.response.status_code == 404
-        no_repo = isinstance(error, errors.RepositoryNotFoundError | errors.RevisionNotFoundError)
-        if not_found and not no_repo:
+        if _is_absent(error):
             return None
-        raise _explained(name, revision, error) from error
+        raise explained(name, revision, error) from error
 
 
-def _explained(name: str, revision: str, error: BaseException) -> ForerunError:
+def _is_absent(error: BaseException) -> bool:
+    from huggingface_hub import errors
+
+    not_found = isinstance(error, errors.HfHubHTTPError) and error.response.status_code == 404
+    no_repo = isinstance(error, errors.RepositoryNotFoundError | errors.RevisionNotFoundError)
+    return not_found and not no_repo
+
+
+def explained(
+    name: str, revision: str, error: BaseException, updating: bool = False
+) -> ForerunError:
+    """Turns an error of the hub's client into ours."""
     from huggingface_hub import errors
 
     if isinstance(error, errors.GatedRepoError):
@@ -225,7 +286,11 @@ def _explained(name: str, revision: str, error: BaseException) -> ForerunError:
         return ForerunError(
             f"cannot store {name} in the Hugging Face cache ({error.strerror}); see HF_HOME"
         )
-    return _UnreachableError(
+    if updating:
+        return UnreachableError(
+            f"the hub cannot be reached for {name} ({first_line(error)}): connect to the network"
+        )
+    return UnreachableError(
         f"{name} is not whole in the cache and the hub cannot be reached ({first_line(error)}): "
         "connect to the network, or give a folder"
     )

@@ -16,7 +16,7 @@ from forerun.models.config import ModelConfig
 from forerun.models.describe import describe
 from forerun.models.families import FAMILIES, Family
 
-_ARCHITECTURES = {family.gguf: name for name, family in FAMILIES.items() if family.gguf}
+ARCHITECTURES = {family.gguf: name for name, family in FAMILIES.items() if family.gguf}
 
 # Keys under the architecture's name. Of two that mean the same, the later wins.
 _OPTIONS = {
@@ -70,13 +70,13 @@ _IGNORED = (_ROPE_DIVISORS, ".attn_rot_embd")
 def read_config(gguf: Gguf) -> Config:
     """Returns the config.json that the file stands for, or refuses what we cannot run."""
     architecture = gguf.metadata.get("general.architecture")
-    if not isinstance(architecture, str) or architecture not in _ARCHITECTURES:
+    if not isinstance(architecture, str) or architecture not in ARCHITECTURES:
         raise UnsupportedModelError(
             f"{gguf.name} has the architecture {architecture!r:.60}; "
-            f"Forerun runs GGUF files of {', '.join(_ARCHITECTURES)}"
+            f"Forerun runs GGUF files of {', '.join(ARCHITECTURES)}"
         )
     _refuse_other_types(gguf)
-    keys, family = _own_keys(gguf, architecture), FAMILIES[_ARCHITECTURES[architecture]]
+    keys, family = _own_keys(gguf, architecture), FAMILIES[ARCHITECTURES[architecture]]
     if not (embedding := gguf.tensors.get("token_embd.weight")):
         raise ForerunError(f"{gguf.name} has no weights: it lacks the tensor token_embd.weight")
     heads = keys.size("attention.head_count")
@@ -90,7 +90,7 @@ def read_config(gguf: Gguf) -> Config:
 
     values = {"head_dim": head_dim, "num_key_value_heads": heads, **_renamed(keys, _OPTIONS)}
     values |= {
-        "model_type": _ARCHITECTURES[architecture],
+        "model_type": ARCHITECTURES[architecture],
         "vocab_size": embedding.shape[0],
         "tie_word_embeddings": "output.weight" not in gguf.tensors,
         "attention_bias": "blk.0.attn_output.bias" in gguf.tensors,

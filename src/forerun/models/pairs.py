@@ -1,35 +1,52 @@
-"""Picks the draft model for `--draft auto`: the family's smallest with the same tokenizer."""
+"""The usual draft model for `--draft auto`: the family's smallest with the same tokenizer."""
 
 from typing import NamedTuple
 
 from forerun.formats.config import Config
+from forerun.models.families import FAMILIES, MULTIMODAL
 
 
 class Pair(NamedTuple):
     model_type: str
-    vocab_sizes: tuple[int, ...]
+    vocab_sizes: tuple[int, ...]  # with and without the embedding's padding
     min_width: int  # a narrower target is too cheap for this draft to pay
+    parameters: float  # the draft's
     instruct: str
     base: str
 
+    def draft(self, chats: bool) -> str:
+        return self.instruct if chats else self.base
+
+
+_SMOL = "HuggingFaceTB/SmolLM2-135M"
 
 # The first match wins. Families are told by their configs, so fine-tunes and folders match too.
 PAIRS = (
+    Pair("llama", (49152,), 960, 135e6, f"{_SMOL}-Instruct", _SMOL),
+    Pair("gpt2", (50257,), 1024, 124e6, "openai-community/gpt2", "openai-community/gpt2"),
+    Pair("qwen2", (151936, 152064), 1536, 494e6, "Qwen/Qwen2.5-0.5B-Instruct", "Qwen/Qwen2.5-0.5B"),
+    Pair("qwen3", (151936,), 2048, 596e6, "Qwen/Qwen3-0.6B", "Qwen/Qwen3-0.6B-Base"),
+    # Meta's and Google's own copies are gated, and these hold the same weights.
+    Pair("llama", (128256,), 3072, 1236e6, "unsloth/Llama-3.2-1B-Instruct", "unsloth/Llama-3.2-1B"),
     Pair(
-        "llama", (49152,), 960, "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-135M"
+        "gemma3_text",
+        (262144, 262145, 262208),
+        1152,
+        268e6,
+        "unsloth/gemma-3-270m-it",
+        "unsloth/gemma-3-270m",
     ),
-    Pair("gpt2", (50257,), 1024, "openai-community/gpt2", "openai-community/gpt2"),
-    # Meta's own copies are gated, and these hold the same weights.
-    Pair("llama", (128256,), 3072, "unsloth/Llama-3.2-1B-Instruct", "unsloth/Llama-3.2-1B"),
-    Pair("qwen2", (151936, 152064), 1536, "Qwen/Qwen2.5-0.5B-Instruct", "Qwen/Qwen2.5-0.5B"),
-    Pair("qwen3", (151936,), 2048, "Qwen/Qwen3-0.6B", "Qwen/Qwen3-0.6B-Base"),
 )
 
 
-def draft_for(config: Config, has_chat_template: bool) -> str | None:
-    width = config.get("hidden_size", config.get("n_embd", 0))
+def pair_for(config: Config) -> Pair | None:
+    kind, values = config.get("model_type"), config.values
+    if family := MULTIMODAL.get(str(kind)):
+        text = config.get("text_config")
+        kind, values = family, {**FAMILIES[family].options, **(text if type(text) is dict else {})}
+    width = values.get("hidden_size", values.get("n_embd"))
     for pair in PAIRS:
-        same_family = config.get("model_type") == pair.model_type
-        if same_family and config.get("vocab_size") in pair.vocab_sizes and width >= pair.min_width:
-            return pair.instruct if has_chat_template else pair.base
+        same_family = kind == pair.model_type and values.get("vocab_size") in pair.vocab_sizes
+        if same_family and type(width) is int and width >= pair.min_width:
+            return pair
     return None

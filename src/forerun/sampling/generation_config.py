@@ -119,7 +119,7 @@ def _refuse_the_unimplemented(config: Config) -> None:
 
 def _defaults(config: Config) -> dict[str, Any]:
     given = {key: config.get(key) for key in (*_SAMPLING, "repetition_penalty")}
-    given = {key: value for key, value in given.items() if value is not None}
+    given = {key: value for key, value in given.items() if value is not None} | {**config.implied}
     if type(given.get("top_k")) is int:
         given["top_k"] = max(given["top_k"], 0)  # other engines write -1 for off
     defaults = {key: checked(key, value, MAX_VOCABULARY) for key, value in given.items()}

@@ -54,6 +54,12 @@ def _call(given: Any, number: int) -> dict[str, Any]:
     return {**known, **call, "function": {"name": function["name"], "arguments": arguments}}
 
 
+def with_system_message(messages: Messages, default: str | None) -> Messages:
+    if not default or messages[0]["role"] in _INSTRUCTING:
+        return messages
+    return [{"role": "system", "content": default}, *messages]
+
+
 def instructed(messages: Messages, instructions: Sequence[str]) -> Messages:
     """Returns the messages with `instructions` appended to the system message."""
     if not instructions:

@@ -12,7 +12,14 @@ import numpy as np
 from forerun.common.errors import ForerunError
 from forerun.common.textfiles import deeper_than
 from forerun.common.validation import whole_number
-from forerun.tokenizer.messages import MAX_DEPTH, Messages, checked_messages, fitted, instructed
+from forerun.tokenizer.messages import (
+    MAX_DEPTH,
+    Messages,
+    checked_messages,
+    fitted,
+    instructed,
+    with_system_message,
+)
 from forerun.tokenizer.template import NEXT_SPEAKER, Message
 from forerun.tokenizer.thoughts import CLOSING, Thoughts
 from forerun.tokenizer.tokenizer import Tokenizer
@@ -91,7 +98,9 @@ class PromptEncoder:
                 f"chat_template_kwargs is nested deeper than {MAX_DEPTH}", "chat_template_kwargs"
             )
         render = partial(tokenizer.render_chat, variables=variables, now=self.now)
-        text = render(fitted(instructed(chat, instructions), render, bool(instructions)))
+        system = tokenizer.system if tokenizer.template else None
+        whole = instructed(with_system_message(chat, system), instructions)
+        text = render(fitted(whole, render, instructed=whole != chat))
         ids = self._tokenizer_for(text, "the prompt").encode_chat(text)
         if tokenizer.template:
             return Encoded(ids, continues=False)

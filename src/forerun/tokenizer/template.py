@@ -3,6 +3,7 @@
 import json
 from collections.abc import Mapping, Sequence
 from datetime import datetime
+from functools import cached_property
 from typing import Any, NoReturn
 
 import jinja2
@@ -21,10 +22,16 @@ NEXT_SPEAKER = ("\nuser:", "\nassistant:", "\nsystem:")
 
 class ChatTemplate:
     def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
-        self.source = source
-        self.is_dated = "strftime_now" in source
-        self._special_tokens = special_tokens
+        self._source, self._special_tokens = source, special_tokens
         self._compiled: jinja2.Template | None = None
+
+    @cached_property
+    def source(self) -> str:
+        return self._source
+
+    @property
+    def is_dated(self) -> bool:
+        return "strftime_now" in self.source
 
     def render(
         self, messages: Sequence[Message], variables: Mapping[str, Any], now: datetime | None = None

@@ -7,14 +7,19 @@ from collections.abc import Mapping, Sequence
 from datetime import datetime
 from functools import cached_property
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
 import tokenizers
 
 from forerun.common.errors import ForerunError
+from forerun.formats.gguf import Gguf
 from forerun.formats.hub import Checkpoint, locate
+from forerun.formats.ollama_layers import OllamaLayers
 from forerun.tokenizer import tokenizer_files
 from forerun.tokenizer.control_tokens import ControlTokens
+from forerun.tokenizer.gguf_vocabulary import MARKER, SPACE, GgufVocabulary
+from forerun.tokenizer.ollama_template import BorrowedTemplate, has_turns
 from forerun.tokenizer.template import ChatTemplate, Message, render_plainly
 from forerun.tokenizer.thoughts import CLOSING, OPENING
 
@@ -37,21 +42,28 @@ class Tokenizer:
         self._special = special = tokenizer_files.special_tokens(settings)
         self.size: int = backend.get_vocab_size()
         self.eos_id: int | None = backend.token_to_id(special.get("eos_token", ""))
-        source = _default_template(settings.get("chat_template"))
+        source = tokenizer_files.default_template(settings)
         self.template = ChatTemplate(source, special) if source else None
+        self.system: str | None = None  # the system message of a chat that has none
+        self._chat_bos: int | None = None  # starts a chat, even if the template leaves it out
 
     @classmethod
     def of(cls, given: Any) -> "Tokenizer":
-        """Makes a tokenizer from a model's id or folder, a transformers tokenizer, or "bytes"."""
+        """Takes a model's id, folder or GGUF file, a transformers tokenizer, or "bytes"."""
         if given == "bytes":
             return cls(_byte_backend(), {"eos_token": _BYTES_END})
         if hasattr(given, "backend_tokenizer"):
             backend = tokenizers.Tokenizer.from_str(given.backend_tokenizer.to_str())
             return cls(backend, {**given.special_tokens_map, "chat_template": given.chat_template})
-        if isinstance(given, str | os.PathLike) and (found := cls.read(locate(str(given)))):
-            return found
+        if isinstance(given, str | os.PathLike):
+            if os.path.isfile(path := os.path.expanduser(given)):
+                found = cls.from_gguf(Gguf.read(str(given), Path(path)))
+            else:
+                found = cls.read(locate(str(given)))
+            if found:
+                return found
         raise ForerunError(
-            f"{given!r:.60} gives no tokenizer: pass a model's id or folder, "
+            f"{given!r:.60} gives no tokenizer: pass a model's id, folder or GGUF file, "
             'a fast transformers tokenizer, or "bytes"'
         )
 
@@ -64,6 +76,23 @@ class Tokenizer:
         own = {each: tokenizer_files.read_settings(each) for each in checkpoints}
         settings = {key: value for each in own.values() for key, value in each.items()}
         return cls(tokenizer_files.read_backend(owner, own[owner]), settings)
+
+    @classmethod
+    def from_gguf(cls, gguf: Gguf, ollama: OllamaLayers | None = None) -> "Tokenizer | None":
+        if (vocabulary := GgufVocabulary.read(gguf)) is None:
+            return None
+        tokenizer = cls(vocabulary.backend(), vocabulary.settings())
+        tokenizer._chat_bos = vocabulary.bos()  # templates in GGUF files count on that
+        if ollama:
+            tokenizer.system = ollama.system
+            if ollama.template and has_turns(ollama.template) and not tokenizer.template:
+                tokenizer.template = BorrowedTemplate(gguf, ollama.template, tokenizer._special)
+        return tokenizer
+
+    def with_template(self, source: str) -> "Tokenizer":
+        other = Tokenizer(self._backend, {**self._special, "chat_template": source})
+        other.system, other._chat_bos = self.system, self._chat_bos
+        return other
 
     def encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
         """Encodes text. A text that starts with the BOS token gets no second one."""
@@ -88,10 +117,13 @@ class Tokenizer:
 
     def encode_chat(self, text: str) -> list[int]:
         add_special_tokens = self.template is None  # a template writes them itself
-        if not self._controls.has_quotes(text):
-            return self.encode(text, add_special_tokens)
-        _require_unicode(text)
-        return self._controls.encode(text, add_special_tokens)
+        if self._controls.has_quotes(text):
+            _require_unicode(text)
+            ids = self._controls.encode(text, add_special_tokens)
+        else:
+            ids = self.encode(text, add_special_tokens)
+        bos = self._chat_bos
+        return ids if bos is None or bos in ids[:1] else [bos, *ids]
 
     def encode_after(self, before: list[int], text: str) -> list[int]:
         """Encodes text that follows `before`, without the space that some tokenizers put first."""
@@ -166,8 +198,22 @@ class Tokenizer:
         return str(self._backend.to_str())
 
     def vocabulary(self) -> dict[str, int]:
-        """Returns the vocabulary without added tokens, which often differ within a model family."""
-        return dict(self._backend.get_vocab(with_added_tokens=False))
+        """Returns the vocabulary up to its last ordinary token, alike for every file format.
+
+        The added tokens after that often differ within a model family. Converters to GGUF disagree
+        on which markers are added tokens, and write a space in an added token for each ▁.
+        """
+        ids: dict[str, int] = self._backend.get_vocab(with_added_tokens=False)
+        added = self._backend.get_added_tokens_decoder()
+        for token in range(max(ids.values(), default=-1), -1, -1):
+            piece = self._backend.model.id_to_token(token)
+            if piece and token not in added and not MARKER.fullmatch(piece):
+                break
+            ids.pop(piece, None)
+        for piece in (token.content for token in added.values()):
+            if " " in piece and piece in ids:
+                ids[piece.replace(" ", SPACE)] = ids.pop(piece)
+        return ids
 
 
 def _require_unicode(text: str) -> None:
@@ -184,11 +230,3 @@ def _byte_backend() -> tokenizers.Tokenizer:
     backend.decoder = tokenizers.decoders.ByteFallback()
     backend.add_special_tokens([_BYTES_END])
     return backend
-
-
-def _default_template(given: Any) -> str | None:
-    if isinstance(given, list):
-        given = {t.get("name"): t.get("template") for t in given if isinstance(t, dict)}
-    if isinstance(given, dict):
-        given = given.get("default")
-    return given if isinstance(given, str) else None

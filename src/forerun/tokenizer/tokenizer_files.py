@@ -44,6 +44,15 @@ def special_tokens(settings: dict[str, Any]) -> dict[str, str]:
     return {key: text for key, text in texts.items() if isinstance(text, str)}
 
 
+def default_template(settings: dict[str, Any]) -> str | None:
+    given = settings.get("chat_template")
+    if isinstance(given, list):
+        given = {t.get("name"): t.get("template") for t in given if isinstance(t, dict)}
+    if isinstance(given, dict):
+        given = given.get("default")
+    return given if isinstance(given, str) else None
+
+
 def read_backend(checkpoint: Checkpoint, settings: dict[str, Any]) -> tokenizers.Tokenizer:
     name = vocabulary_files(checkpoint)[0].name
     try:

@@ -10,7 +10,8 @@ from itertools import groupby
 import numpy as np
 
 from forerun import _native
-from forerun.backends.native.machine import Machine, available_memory
+from forerun.backends.native.machine import Machine
+from forerun.backends.resources import WORKING_BYTES, available_memory
 from forerun.backends.source import Source
 from forerun.common.errors import ForerunError
 from forerun.formats.tensors import QUANTISED_TYPES, Tensor, Tensors
@@ -19,7 +20,6 @@ from forerun.models.operations import Matrix
 
 _BITS = {"f32": 32, "f16": 16, "bf16": 16, "int8": 8.5, "int4": 4.5}
 _STORED = {"float16": "f16", "bfloat16": "bf16"}
-_WORKING_BYTES = 300 << 20  # scratch space, and the cache of a short conversation
 _SLICE_VALUES = 1 << 18  # small enough to be packed while it is still in the processor's cache
 
 
@@ -50,7 +50,7 @@ def require_memory(graph: Graph, source: Source, weights: str, option: str) -> N
                 part = tensors and tensors.find(f"{name}.weight")
                 kind = _format(matrix, choice, part.format if part else stored)
                 bits += outputs * matrix.inputs * (_BITS.get(kind) or QUANTISED_TYPES[kind])
-        return bits / 8 + _WORKING_BYTES
+        return bits / 8 + WORKING_BYTES
 
     if needed(weights) <= available:
         return
@@ -58,7 +58,7 @@ def require_memory(graph: Graph, source: Source, weights: str, option: str) -> N
     if fitting := next((choice for choice in choices if needed(choice) <= available), None):
         remedy = f"{option} {fitting} would fit, in {needed(fitting) / 1e9:.1f} GB"
     elif source.is_quantised:
-        remedy = f"choose a file of at most {max(0, available - _WORKING_BYTES) / 1e9:.1f} GB"
+        remedy = f"choose a file of at most {max(0, available - WORKING_BYTES) / 1e9:.1f} GB"
     else:
         remedy = f"even {option} int4 needs {needed('int4') / 1e9:.1f} GB: choose a smaller model"
     raise ForerunError(

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import transformers
 
-from forerun.backends.native.machine import available_memory
+from forerun.backends.resources import available_memory
 from forerun.backends.source import Source
 from forerun.backends.torch.wrapping import check_architecture
 from forerun.common.errors import ForerunError, first_line, is_out_of_memory

@@ -1,0 +1,69 @@
+"""Fetches or updates a model and its drafter, so that they run offline afterwards."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+
+from forerun.api.drafter_loading import DRAFT_WORDS
+from forerun.api.loading import WEIGHTS
+from forerun.api.siblings import Siblings, is_sibling
+from forerun.backends.placement import Placement
+from forerun.backends.source import Source, download_limits
+from forerun.common.errors import ForerunError
+from forerun.formats.gguf_names import is_local, locate_gguf
+from forerun.formats.heads import read_head
+from forerun.formats.hub import HubName, newest_commit
+
+
+def pull(
+    model: str,
+    revision: str | None = None,
+    draft: Sequence[str] = ("auto",),
+    weights: str = "stored",
+) -> list[str]:
+    """Returns the names of the draft models and heads that the model has got."""
+    if weights not in WEIGHTS:
+        raise ForerunError(f"weights must be one of {', '.join(WEIGHTS)}, not {weights!r:.60}")
+    with _newest(model, "model", revision) as target:
+        placement = Placement.choose(target, "auto", None, weights, None)
+        placement.check(target, weights, "--weights")
+        _fetch_rest(target)
+    try:
+        return [name for choice in draft if (name := _pull_draft(target, choice, placement))]
+    except ForerunError as error:
+        raise ForerunError(f"{model} is ready to run offline, but not its draft: {error}") from None
+
+
+def _pull_draft(target: Source, choice: str, placement: Placement) -> str | None:
+    name = choice
+    if choice == "auto":
+        if (best := next(Siblings().drafts(target), None)) is None:
+            return None
+        name = best if isinstance(best, str) else best.name
+    elif choice.partition(":")[0] in DRAFT_WORDS or ".py:" in choice:
+        return None
+    with _newest(name, "draft") as source:
+        if choice == "auto" and not is_sibling(target, source):
+            return None
+        if not (source.checkpoint and read_head(source.checkpoint, source.config)):
+            own, weights = placement.for_draft(None, source)
+            own.check(source, weights, "--draft-weights")
+            _fetch_rest(source)
+    return name
+
+
+@contextlib.contextmanager
+def _newest(name: str, option: str, revision: str | None = None) -> Iterator[Source]:
+    """Yields the newest version. The name keeps meaning the old one until the new one is whole."""
+    if is_local(name) or locate_gguf(name, revision, download_limits(), update=True):
+        yield Source.of(name, option, None, revision)
+        return
+    parsed = HubName.parse(name, revision)
+    with newest_commit(parsed) as commit:
+        yield Source.of(parsed.repository, option, None, commit)
+
+
+def _fetch_rest(source: Source) -> None:
+    """Reads all that loading will, which fetches it, and records which files do not exist."""
+    source.generation_config()
+    _ = source.tokenizer
+    source.tensors()

@@ -1,0 +1,45 @@
+"""`forerun models` lists the models on this machine."""
+
+import dataclasses
+import json
+import shlex
+
+from rich.cells import cell_len
+
+from forerun.api.inventory import Entry, inventory
+from forerun.cli import options
+from forerun.cli.terminal import note, printable
+
+
+def models(as_json: options.AsJson = False) -> None:
+    """List the models in the Hugging Face cache and in Ollama's and LM Studio's stores."""
+    entries = inventory()
+    if as_json:
+        print(json.dumps({"models": list(map(dataclasses.asdict, entries))}))
+        return
+    if not entries:
+        note("There are no models on this machine: get one with `forerun pull MODEL`.")
+        return
+    # No cell is wrapped or cut, so that names can be copied.
+    rows = [["NAME", "SIZE", "WEIGHTS", "NATIVE", "DRAFT"], *map(_cells, entries)]
+    widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        cells = (cell + " " * (n - cell_len(cell)) for cell, n in zip(row, widths, strict=True))
+        print("  ".join(cells).rstrip(), flush=True)
+    for problem in (entry.problem for entry in entries if entry.problem):
+        note(_one_line(problem))
+
+
+def _cells(entry: Entry) -> list[str]:
+    if entry.draft:
+        draft = shlex.quote(entry.draft) + ("" if entry.draft_on_disk else " (to download)")
+    else:
+        draft = "lookup + recycle" if entry.native else "-"
+    size, native = f"{entry.bytes / 1e9:.2f} GB", "yes" if entry.native else "no"
+    return list(
+        map(_one_line, (shlex.quote(entry.name), size, entry.weights or "-", native, draft))
+    )
+
+
+def _one_line(text: str) -> str:
+    return printable(text).replace("\n", "\\n").replace("\t", "\\t")

@@ -1,0 +1,12 @@
+"""What an Ollama model holds beside its GGUF file."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class OllamaLayers:
+    params: Mapping[str, Any]  # the Modelfile's parameters, as the JSON has them
+    system: str | None  # the default system message
+    template: str | None  # in Go's template language, not in Jinja
