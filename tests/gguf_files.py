@@ -81,6 +81,23 @@ def _keys(config, architecture):
     return {f"{architecture}.{key}": value for key, value in keys.items()}
 
 
+def original_tensors(model):
+    """Yields each tensor's name in a file, a view of the model's weight in the file's shape, and
+    the rows of that view in the file's order."""
+    config = model.config
+    architecture = _ARCHITECTURES.get(config.model_type, config.model_type)
+    (number,) = (key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
+    names = gguf.get_tensor_name_map(number, config.num_hidden_layers)
+    for original, weight in model.named_parameters():
+        name = names.get_name(original, try_suffixes=(".weight", ".bias"))
+        if architecture == "gpt2" and name.startswith("blk.") and weight.ndim == 2:
+            weight = weight.T
+        order = np.arange(len(weight))
+        if architecture == "llama" and name.split(".")[-2] in ("attn_q", "attn_k"):
+            order = order.reshape(-1, 2, config.head_dim // 2).swapaxes(1, 2).ravel()
+        yield name, weight, order
+
+
 def gguf_contents(model, type_of=lambda name, inputs: "F32", seed=0):
     """Returns the keys and tensors of a transformers model's file. A matrix whose type is quantised
     gets random blocks, and the model's own weights become their values."""
@@ -88,12 +105,8 @@ def gguf_contents(model, type_of=lambda name, inputs: "F32", seed=0):
 
     config, random = model.config, np.random.default_rng(seed)
     architecture = _ARCHITECTURES.get(config.model_type, config.model_type)
-    (number,) = (key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
-    names, tensors = gguf.get_tensor_name_map(number, config.num_hidden_layers), {}
-    for original, weight in model.named_parameters():
-        name = names.get_name(original, try_suffixes=(".weight", ".bias"))
-        if architecture == "gpt2" and name.startswith("blk.") and weight.ndim == 2:
-            weight = weight.T
+    tensors = {}
+    for name, weight, order in original_tensors(model):
         dtype = type_of(name, weight.shape[1]) if weight.ndim == 2 else "F32"
         if dtype in ("F32", "F16", "BF16"):
             stored = gguf.quantize(weight.numpy().copy(), GGMLQuantizationType[dtype])
@@ -102,10 +115,7 @@ def gguf_contents(model, type_of=lambda name, inputs: "F32", seed=0):
         weight.copy_(torch.from_numpy(dequantised(stored, dtype)))
         if architecture == "gemma3" and name.endswith("norm.weight"):
             stored = stored + 1
-        if architecture == "llama" and name.split(".")[-2] in ("attn_q", "attn_k"):
-            halves = stored.reshape(-1, 2, config.head_dim // 2, *stored.shape[1:])
-            stored = halves.swapaxes(1, 2).reshape(stored.shape)
-        tensors[name] = np.ascontiguousarray(stored), dtype
+        tensors[name] = stored[order], dtype
     if (rope := getattr(config, "rope_parameters", None) or {}).get("rope_type") == "llama3":
         plain = rope["rope_theta"] ** -(np.arange(0, config.head_dim, 2) / config.head_dim)
         tensors["rope_freqs.weight"] = np.float32(plain / model.model.rotary_emb.inv_freq.numpy())

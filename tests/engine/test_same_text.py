@@ -3,9 +3,11 @@
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from gguf_files import save_gguf
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import VOCABULARY, Coverage, Oracle, eager, engine_of, random_ids, save_tiny
+from tiny_gguf_models import mix, wide_model
 
 from forerun.api.loading import load_target
 from forerun.drafters.lookup import LookupDrafter
@@ -40,21 +42,25 @@ def same(a, b):
     return (a.token_ids, a.logprobs, a.finish_reason) == (b.token_ids, b.logprobs, b.finish_reason)
 
 
-@pytest.mark.parametrize("kind", ["oracle", "model", "lookup", "recycle", "all"])
-def test_any_drafter_gives_the_plain_reply(tiny, tiny_folder, kind):
+@pytest.mark.parametrize("kind", ["oracle", "model", "lookup", "recycle", "all", "all on Q4_K_M"])
+def test_any_drafter_gives_the_plain_reply(tiny, tiny_folder, tmp_path, kind):
+    plain_target = tiny
+    if "Q4_K_M" in kind:
+        tiny_folder = save_gguf(tmp_path / "m.gguf", wide_model("llama"), mix("Q4_K_M"))
+        plain_target, tiny = (load_target(tiny_folder, threads=threads) for threads in (1, 3))
     replies, seen = {}, Coverage()
     drafters = {
         "oracle": Oracle(replies, right=0.75, width=3),
-        "model": ModelDrafter(load_target(tiny_folder, "int4").model),
+        "model": ModelDrafter(load_target(tiny_folder, "f32" if "Q4" in kind else "int4").model),
         "lookup": LookupDrafter(),
         "recycle": RecycleDrafter(),
     }
-    llm = eager(tiny, *(drafters.values() if kind == "all" else [drafters[kind]]), rows=24)
+    llm = eager(tiny, *(drafters.values() if "all" in kind else [drafters[kind]]), rows=24)
 
     @settings(max_examples=80)
     @given(prompts, requests)
     def check(prompt, options):
-        plain = eager(tiny).generate(prompt, **options)  # with a cold cache
+        plain = eager(plain_target).generate(prompt, **options)  # with a cold cache
         replies[tuple(prompt)] = plain.token_ids
         reply = llm.generate(prompt, trace=True, **options)
         assert same(reply, plain)

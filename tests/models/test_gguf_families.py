@@ -4,65 +4,22 @@ import numpy as np
 import pytest
 import torch
 from gguf_files import gguf_contents, save_gguf, write_gguf
-from support import GEMMA, logits_of, random_ids, tiny_model
+from support import logits_of, random_ids, tiny_model
+from tiny_gguf_models import FAMILIES, GEMMA_3, LLAMA_3, MIXES, SCALED, calmed, mix, wide_model
 
 import forerun
 from forerun import _native
 from forerun.api.loading import load_target
 
 IDS = random_ids(50)
-SCALED = {"rope_theta": 5000.0, "factor": 8.0, "original_max_position_embeddings": 64}
-LLAMA_3 = {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
-GEMMA_3 = GEMMA | {"num_hidden_layers": 7, "sliding_window_pattern": 6, "head_dim": 32}
-GEMMA_3 |= {"query_pre_attn_scalar": 32}
-FAMILIES = {
-    "llama": {},
-    "mistral": {"sliding_window": None},
-    "qwen2": {},
-    "qwen3": {"head_dim": 32},
-    "olmo2": {},
-    "gemma3_text": GEMMA_3,
-    "gpt2": {},
-}
 VARIANTS = {
     **{family: (family, settings) for family, settings in FAMILIES.items()},
     "tied": ("llama", {"tie_word_embeddings": True}),
     "biases": ("llama", {"attention_bias": True, "mlp_bias": True}),
-    "llama 3": ("llama", {"rope_parameters": SCALED | LLAMA_3}),
+    "llama 3": ("llama", {"rope_parameters": LLAMA_3}),
     "linear": ("llama", {"rope_parameters": {"rope_type": "linear", "factor": 4.0}}),
     "yarn": ("qwen2", {"rope_parameters": SCALED | {"rope_type": "yarn"}}),
 }
-# What llama-quantize gives most matrices, the values and some down projections, and the head.
-MIXES = {
-    "Q4_K_M": ("Q4_K", "Q6_K", "Q6_K"),
-    "Q3_K_M": ("Q3_K", "Q5_K", "Q6_K"),
-    "IQ4_XS": ("IQ4_XS", "Q5_K", "Q6_K"),
-    "Q2_K": ("Q2_K", "Q4_K", "Q6_K"),
-}
-FALLBACKS = {"Q4_K": "Q5_0", "Q5_K": "Q5_1", "Q6_K": "Q8_0", "IQ4_XS": "IQ4_NL"}
-
-
-def mix(name):
-    def type_of(tensor, inputs):
-        kind = 2 if not tensor.startswith("blk.") else "attn_v" in tensor or "0.ffn_down" in tensor
-        dtype = MIXES[name][kind]
-        return FALLBACKS.get(dtype, "Q4_0") if inputs % 256 else dtype
-
-    return type_of
-
-
-def wide_model(family, width=256):
-    inner = {} if family == "gpt2" else {"intermediate_size": 512, "num_key_value_heads": 2}
-    sizes = {"hidden_size": width, "num_attention_heads": 4, **FAMILIES[family], **inner}
-    return calmed(tiny_model(family, **sizes))
-
-
-def calmed(model):
-    """Gemma's random gains of 2 would blow any rounding up over its many layers."""
-    for name, weight in model.named_parameters() if "gemma" in model.config.model_type else ():
-        if "post_" in name or "_norm" in name:
-            weight -= 1.6 if "post_" in name else 1
-    return model
 
 
 def expected_logits(model):

@@ -1,0 +1,49 @@
+"""Tiny models of each family that a GGUF file can describe, and the types that their tensors
+get."""
+
+from support import GEMMA, tiny_model
+
+SCALED = {"rope_theta": 5000.0, "factor": 8.0, "original_max_position_embeddings": 64}
+LLAMA_3 = SCALED | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+GEMMA_3 = GEMMA | {"num_hidden_layers": 7, "sliding_window_pattern": 6, "head_dim": 32}
+GEMMA_3 |= {"query_pre_attn_scalar": 32}
+FAMILIES = {
+    "llama": {},
+    "mistral": {"sliding_window": None},
+    "qwen2": {},
+    "qwen3": {"head_dim": 32},
+    "olmo2": {},
+    "gemma3_text": GEMMA_3,
+    "gpt2": {},
+}
+# What llama-quantize gives most matrices, the values and some down projections, and the head.
+MIXES = {
+    "Q4_K_M": ("Q4_K", "Q6_K", "Q6_K"),
+    "Q3_K_M": ("Q3_K", "Q5_K", "Q6_K"),
+    "IQ4_XS": ("IQ4_XS", "Q5_K", "Q6_K"),
+    "Q2_K": ("Q2_K", "Q4_K", "Q6_K"),
+}
+FALLBACKS = {"Q4_K": "Q5_0", "Q5_K": "Q5_1", "Q6_K": "Q8_0", "IQ4_XS": "IQ4_NL"}
+
+
+def mix(name):
+    def type_of(tensor, inputs):
+        kind = 2 if not tensor.startswith("blk.") else "attn_v" in tensor or "0.ffn_down" in tensor
+        dtype = MIXES[name][kind]
+        return FALLBACKS.get(dtype, "Q4_0") if inputs % 256 else dtype
+
+    return type_of
+
+
+def wide_model(family, width=256, **settings):
+    inner = {} if family == "gpt2" else {"intermediate_size": 512, "num_key_value_heads": 2}
+    sizes = {"hidden_size": width, "num_attention_heads": 4, **FAMILIES[family], **inner}
+    return calmed(tiny_model(family, **sizes | settings))
+
+
+def calmed(model):
+    """Gemma's random gains of 2 would blow any rounding up over its many layers."""
+    for name, weight in model.named_parameters() if "gemma" in model.config.model_type else ():
+        if "post_" in name or "_norm" in name:
+            weight -= 1.6 if "post_" in name else 1
+    return model
