@@ -11,6 +11,7 @@ import time
 from collections import Counter
 
 import pytest
+from gguf_tokenizers import chat_gguf
 from support import ROOT, SMOL, eager, engine_of, eventually, random_ids
 
 import forerun
@@ -264,3 +265,17 @@ def test_a_workers_mistake_reaches_the_user(tmp_path):
     done = on_ray(tmp_path / "out", "batch", write(tmp_path / "in", RECORDS), "--model=/nowhere")
     assert (done.returncode, "Traceback" in done.stderr) == (2, False)
     assert done.stderr.endswith("error: on a worker: there is no folder /nowhere\n")
+
+
+@pytest.mark.slow
+def test_ray_runs_a_split_gguf_file_with_a_template(run, tmp_path, monkeypatch):
+    chat_gguf(tmp_path / "m.gguf", split_max_tensors=12)
+    (tmp_path / "t.jinja").write_text("{{ messages[0].content }}!")
+    monkeypatch.chdir(tmp_path)
+    command = "batch", write(tmp_path / "in", [{"prompt": "hello"}] * 300), "--max-tokens=60"
+    command += "--model=m-00001-of-00002.gguf", "--chat-template=t.jinja", "--threads=1"
+    run(*command, "-o", tmp_path / "here")
+    done = on_ray(tmp_path / "there", *command)
+    assert done.returncode == 0, done.stderr
+    assert ids_in(tmp_path / "there") == ids_in(tmp_path / "here")
+    assert run(*command, "-o", tmp_path / "there")[0] == 0  # the stamps agree

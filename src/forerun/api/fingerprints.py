@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import json
 import time
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -17,8 +18,9 @@ _CHUNK = 1 << 20
 
 def of_weights(source: Source, kind: str = "model") -> str:
     """Hashes what decides the logits: the weights and their configs, an adapter's included."""
-    assert source.checkpoint
-    files = [source.checkpoint.folder / "config.json", *source.checkpoint.weight_files(kind)]
+    files = list(source.gguf.paths) if source.gguf else []
+    if own := source.checkpoint:
+        files += [own.folder / "config.json", *own.weight_files(kind)]
     if adapter := source.adapter and source.adapter.checkpoint:
         files += [adapter.folder / ADAPTER_CONFIG, *adapter.weight_files("adapter")]
     return of_value(list(map(of_file, files)))
@@ -27,6 +29,9 @@ def of_weights(source: Source, kind: str = "model") -> str:
 def of_model(source: Source) -> str:
     """Hashes the weights, and all else in the model's files that can change a text."""
     parts: list[Any] = [of_weights(source), source.generation_config().values]
+    if source.ollama:
+        template = source.tokenizer and source.tokenizer.template  # it may come from the hub
+        parts += [asdict(source.ollama), template and template.source]
     for checkpoint in source.checkpoints:
         files = tokenizer_files.vocabulary_files(checkpoint)
         parts += [tokenizer_files.read_settings(checkpoint), *map(of_file, files)]

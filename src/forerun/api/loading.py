@@ -3,8 +3,8 @@
 import math
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, cast
 
 from forerun.api.drafter_loading import Drafting
 from forerun.api.llm import LLM
@@ -23,9 +23,12 @@ from forerun.engine.planner.planner import Planner
 from forerun.engine.target import Target
 from forerun.jury.loading import load_jury
 from forerun.jury.target import Jury, Rule
+from forerun.models.describe import describe
 from forerun.sampling.generation_config import GenerationConfig
 from forerun.sampling.options import MAX_DRAFT_TOKENS
+from forerun.tokenizer.gguf_vocabulary import end_markers
 from forerun.tokenizer.tokenizer import Tokenizer
+from forerun.tokenizer.tokenizer_files import read_template
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 WEIGHTS = ("stored", "f32", "bf16", "int8", "int4")
@@ -38,6 +41,8 @@ def load(
     tokenizer: Any = None,
     *,
     revision: str | None = None,
+    chat_template: Name | None = None,
+    context_length: int | None = None,
     draft: Any = "auto",
     weights: str = "stored",
     draft_weights: str | None = None,
@@ -61,7 +66,18 @@ def load(
         "abstain_below": abstain_below,
     }
     target = load_target(
-        model, weights, threads, backend, device, tokenizer, jurors, cache_mb, revision, **rule
+        model,
+        weights,
+        threads,
+        backend,
+        device,
+        tokenizer,
+        jurors,
+        cache_mb,
+        revision,
+        chat_template,
+        context_length,
+        **rule,
     )
     return target.with_draft(draft, draft_weights, draft_tokens)
 
@@ -76,8 +92,13 @@ def load_target(
     jurors: Sequence[Any] = (),
     cache_mb: float | None = None,
     revision: str | None = None,
+    chat_template: Name | None = None,
+    context_length: int | None = None,
     **jury: Any,
 ) -> "Loaded":
+    template = None if chat_template is None else read_template(chat_template)
+    if context_length is not None:
+        whole_number("context_length", context_length, 2, 2**31 - 1)
     if cache_mb is not None:
         real_number("cache_mb", cache_mb, 0, math.inf, with_low=False)
     jurors = jurors if isinstance(jurors, list | tuple) else [jurors]
@@ -93,12 +114,17 @@ def load_target(
         words, caller = None if tokenizer is None else Tokenizer.of(tokenizer), Caller()
         name = getattr(model, "__name__", type(model).__name__)
         placement = Placement(Machine.detect(threads), None)
+        words, generation = _with_template(template, name, words, GenerationConfig())
         opened = FunctionModel(model, words, caller)
-        return Loaded(opened, name, None, words, GenerationConfig(), placement, cache_mb, caller)
+        loaded = Loaded(opened, name, None, words, generation, placement, cache_mb, caller)
+        return _capped(loaded, context_length)
 
     source = Source.of(model, "model", tokenizer, revision)
     placement = Placement.choose(source, backend, device, weights, threads)
+    if context_length and placement.device is None:  # before the weights are fetched or packed
+        _require_context(source.name, describe(source.config).context_length, context_length)
     words, generation = source.tokenizer, GenerationConfig.read(source.generation_config())
+    words, generation = _with_template(template, source.name, words, generation)
 
     def open_on(placement: Placement) -> Loaded:
         jury = load_jury(source, jurors, placement, weights, rule) if judged else None
@@ -113,15 +139,45 @@ def load_target(
             log.warning(f"{name} runs on {opened.backend}")
         return Loaded(opened, name, source, words, generation, placement, cache_mb, jury=jury)
 
+    problem = None
     try:
-        return open_on(placement)
+        loaded = open_on(placement)
     except ForerunError as error:
         if not placement.optional:
             raise
         problem = str(error).partition(": choose")[0]
-    loaded = open_on(Placement.choose(source, backend, "cpu", weights, threads))
-    log.warning(f"running on the CPU, since the GPU failed: {problem}")
+    if problem is not None:  # outside the handler, whose traceback holds the GPU's memory
+        loaded = open_on(Placement.choose(source, backend, "cpu", weights, threads))
+        log.warning(f"running on the CPU, since the GPU failed: {problem}")
+    return _capped(loaded, context_length)
+
+
+def _with_template(
+    template: str | None, name: str, tokenizer: Tokenizer | None, generation: GenerationConfig
+) -> tuple[Tokenizer | None, GenerationConfig]:
+    """Applies the user's chat template. Its end of a turn then ends a reply too."""
+    if template is None:
+        return tokenizer, generation
+    if tokenizer is None:
+        raise ForerunError(f"{name} has no tokenizer, so leave chat_template out")
+    markers = end_markers(lambda text: text in template and tokenizer.marker_id(text) is not None)
+    ends = generation.end_tokens.union(cast(int, tokenizer.marker_id(text)) for text in markers)
+    return tokenizer.with_template(template), replace(generation, end_tokens=ends)
+
+
+def _capped(loaded: "Loaded", context_length: int | None) -> "Loaded":
+    if context_length is not None:
+        _require_context(loaded.name, loaded.model.context_length, context_length)
+        loaded.model.context_length = context_length
     return loaded
+
+
+def _require_context(name: str, trained: int, wanted: int) -> None:
+    if wanted > trained:
+        raise ForerunError(
+            f"context_length is {wanted}, but {name} was made for {trained} tokens: "
+            "give at most that, or leave it out"
+        )
 
 
 @dataclass(frozen=True)

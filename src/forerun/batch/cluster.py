@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+import re
 import site
 import tempfile
 from collections.abc import Callable, Generator, Iterator
@@ -106,6 +107,7 @@ def _private_home() -> Iterator[None]:
     places = {name: getattr(constants, name) for name in ("HF_HOME", "HF_HUB_CACHE")}
     with tempfile.TemporaryDirectory(prefix="forerun-ray-") as home:
         Path(home, "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
+        Path(home, ".ollama").symlink_to(Path(real, ".ollama"))
         os.environ |= {"HOME": home, "PYTHONUSERBASE": site.getuserbase(), **places}
         try:
             yield
@@ -118,6 +120,7 @@ def _shares(nodes: list[Any], loading: dict[str, Any]) -> tuple[dict[str, int], 
     machines = [node["Resources"] for node in nodes if node["Alive"]]
     on_cpu = loading.get("backend") == "native" or loading.get("device") == "cpu"
     on_cpu |= loading.get("weights") in ("int8", "int4")
+    on_cpu |= _names_a_gguf(loading.get("model", ""))
     gpus = int(not on_cpu and any(machine.get("GPU") for machine in machines))
     places = [
         (int(machine["CPU"]), int(machine.get("GPU", 0)) if gpus else None)
@@ -129,3 +132,8 @@ def _shares(nodes: list[Any], loading: dict[str, Any]) -> tuple[dict[str, int], 
     if workers < 1:
         raise ForerunError(f"no machine of the cluster has {cpus} CPUs: lower --threads")
     return {"num_cpus": cpus, "num_gpus": gpus}, workers
+
+
+def _names_a_gguf(model: str) -> bool:
+    """Goes by the name, since only the workers need have the model."""
+    return os.path.isfile(os.path.expanduser(model)) or bool(re.search(r"(?i)[.-]gguf$|:", model))

@@ -52,6 +52,8 @@ class Task:
         loading, name = self.loading, self.loading.get("model", DEFAULT_MODEL)
         model = Source.of(name, "model", None, loading.get("revision"))
         parts = [fingerprints.of_model(model)]
+        if "chat_template" in loading:
+            parts.append(fingerprints.of_file(Path(loading["chat_template"]).expanduser()))
         for juror in (read_member(name, "each juror") for name in loading.get("jurors", ())):
             source = replace(model, adapter=juror) if isinstance(juror, Adapter) else juror
             parts.append(fingerprints.of_weights(source))
@@ -69,7 +71,7 @@ class Task:
 
     def loading_from_anywhere(self) -> dict[str, Any]:
         """Returns the model options with each local path made absolute."""
-        names = ("model", "draft", "jurors")
+        names = ("model", "draft", "jurors", "chat_template")
         return self.loading | {n: _absolute(self.loading[n]) for n in names if n in self.loading}
 
     def run(self, llm: LLM, encoded: Iterable[str]) -> Generator[Result, None, None]:
@@ -111,4 +113,6 @@ def _absolute(name: Any) -> Any:
         return name
     file, colon, rest = name.rpartition(":") if ".py:" in name else (name, "", "")
     path = Path(file).expanduser()
+    if not colon and os.path.isfile(path):  # a split file's other parts lie beside the link
+        return str(path.parent.resolve() / path.name)
     return f"{path.resolve()}{colon}{rest}" if os.path.exists(path) else name

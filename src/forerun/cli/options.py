@@ -51,8 +51,14 @@ def _response_format(text: str) -> Any:
 
 
 MODEL = {
-    "model": Option(str, f"The model's Hugging Face id or folder. Default: {DEFAULT_MODEL}."),
+    "model": Option(
+        str,
+        "A Hugging Face id, a folder, a GGUF file, owner/repo:Q4_K_M or ollama:name. "
+        f"Default: {DEFAULT_MODEL}.",
+    ),
     "revision": Option(str, "The model's branch, tag or commit. Default: main.", "REF"),
+    "chat_template": Option(str, "A Jinja chat template to use. Default: the model's.", "FILE"),
+    "context_length": Option(int, "The most tokens in a prompt and reply. Default: the model's."),
     "draft": Option(
         list[str],
         f"The drafter: {', '.join(DRAFT_WORDS)}, a model, a head or file.py:Name. Default: auto. "

@@ -1,5 +1,6 @@
 """Loads the members that the `jurors` option names. Adapters share their base model's weights."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -15,6 +16,8 @@ from forerun.jury.graph import members_graph
 from forerun.jury.target import MAX_MEMBERS, Jury, Rule
 from forerun.models.decoder import decoder_graph
 
+_GGUF_ENDING = re.compile(r"(?i)([-.](UD-)?(I?Q\d\w*|B?F\d\d|MXFP4))?(-\d{5}-of-\d{5})?\.gguf$")
+
 
 @dataclass
 class AdapterGroup:
@@ -22,6 +25,10 @@ class AdapterGroup:
 
     base: Source
     adapters: list[Adapter | None]  # None is the base itself
+
+    def placed(self, placement: Placement) -> Placement:
+        """Returns where the group runs. A GGUF file runs natively, wherever the others do."""
+        return replace(placement, device=None) if self.base.gguf else placement
 
     def open(self, placement: Placement, weights: str) -> Parts:
         if placement.device is None:
@@ -46,13 +53,14 @@ def load_jury(
     members = [read_member(juror, "each juror") for juror in jurors]
     for source in (member for member in members if isinstance(member, Source)):
         _require_same_vocabulary(first, source)
-        same = (b for b in groups if source.checkpoint and b.base.checkpoint == source.checkpoint)
-        if group := next(same, None):
+        if group := next((b for b in groups if _has_same_files(b.base, source)), None):
             group.adapters.append(None)
         else:
             groups.append(AdapterGroup(source, [None]))
     for adapter in (member for member in members if isinstance(member, Adapter)):
-        if not (group := next((b for b in groups if adapter.is_for(b.base.name)), None)):
+        if not (
+            group := next((b for b in groups if any(map(adapter.is_for, _names(b.base)))), None)
+        ):
             raise ForerunError(
                 f"the adapter {adapter.name} was made for {adapter.base:.100}, "
                 f"not for {first.name}: "
@@ -61,14 +69,30 @@ def load_jury(
         group.adapters.append(adapter)
 
     for group in groups:
-        placement.check(group.base, weights, "--weights")
+        group.placed(placement).check(group.base, weights, "--weights")
     parts: Parts = []
     names: list[str] = []
     for group in groups:
-        parts += group.open(placement, weights)
+        parts += group.open(group.placed(placement), weights)
         for name in ((adapter or group.base).name for adapter in group.adapters):
             names.append(f"{name} ({len(names) + 1})" if name in names else name)
     return Jury(EnsembleModel(parts), names, rule)
+
+
+def _has_same_files(one: Source, other: Source) -> bool:
+    if one.gguf and other.gguf:
+        return one.gguf.paths[0].samefile(other.gguf.paths[0])
+    return bool(one.checkpoint) and one.checkpoint == other.checkpoint
+
+
+def _names(base: Source) -> list[str]:
+    """Returns the names by which an adapter may know its base, which for a GGUF file are those of
+    the checkpoint that it was converted from."""
+    if not base.gguf:
+        return [base.name]
+    stated = base.gguf.metadata.get("general.name")
+    spelt = [re.sub(r"[\s\0]", "-", stated[:50])] if isinstance(stated, str) else []
+    return [_GGUF_ENDING.sub("", base.gguf.paths[0].name), *spelt]
 
 
 def _require_same_vocabulary(first: Source, other: Source) -> None:

@@ -1,7 +1,7 @@
 """Builds a tokenizer from a GGUF file's metadata, which is untrusted."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
@@ -19,7 +19,7 @@ MAX_TOKEN_LENGTH = 1024
 MAX_ADDED_TOKENS = 100_000
 
 # Files often name too few end tokens, so these end a reply wherever a vocabulary has them.
-END_MARKERS = (
+_END_MARKERS = (
     *("<|im_end|>", "<|endoftext|>", "<|end_of_text|>", "<|eot_id|>", "<|eom_id|>", "<|end|>"),
     *("<end_of_turn>", "<turn|>", "<|return|>", "<|call|>"),
 )
@@ -75,11 +75,17 @@ _SPLITTING_OF_ARCHITECTURE = {"gpt2": "gpt-2", "qwen2": "qwen2", "qwen3": "qwen2
 _LLAMA_3_TOKEN = "<|start_header_id|>"
 
 
+def end_markers(has: Callable[[str], bool]) -> list[str]:
+    """Returns the markers that end a reply, among those that a model has."""
+    inner = "<|end|>" if has("<|return|>") else None  # gpt-oss has it between a reply's messages
+    return [text for text in _END_MARKERS if text != inner and has(text)]
+
+
 class GgufVocabulary:
     """A file's tokens, with their types and roles."""
 
     def __init__(self, gguf: Gguf) -> None:
-        self._gguf, self._architecture = gguf, gguf.metadata.get("general.architecture")
+        self._gguf, self._architecture = gguf, str(gguf.metadata.get("general.architecture"))
         self._model = self._value("model", str)
         if self._model == "llama" and self._architecture == "gemma4":  # as Ollama writes it
             self._model = "gemma4"
@@ -106,9 +112,7 @@ class GgufVocabulary:
         ends = {self._id(role) for role in ("eos", "eot", "eom")}
         listed = self._value("eos_token_ids", np.ndarray)  # Ollama's
         ends.update(() if listed is None else listed[: len(self._tokens)].tolist())
-        # In gpt-oss this ends one message of a reply that has several.
-        inner = "<|end|>" if "<|return|>" in marks else None
-        ends.update(marks.get(text) for text in END_MARKERS if text != inner)
+        ends.update(marks[text] for text in end_markers(marks.__contains__))
         doubtful = (marks[text] for text in _ENDS_IF_CONTROL if text in marks)
         ends.update(token for token in doubtful if self._types[token] == TokenType.CONTROL)
         return sorted(token for token in ends if type(token) is int and self._has(token))
@@ -173,7 +177,7 @@ class GgufVocabulary:
         named = None if unknown is None else self._tokens[unknown] or None
         model = tokenizers.models.BPE(ids, merges, unk_token=named, byte_fallback=True)
         backend = tokenizers.Tokenizer(model)
-        is_gemma = str(self._architecture).startswith("gemma")  # Ollama's files omit the key
+        is_gemma = self._architecture.startswith("gemma")  # Ollama's files omit the key
         prefixed = self._value("add_space_prefix", bool, scored and not is_gemma)
         if prefixed and self._value("metaspace.prepend_scheme", str) == "first":
             backend.pre_tokenizer = pre_tokenizers.Metaspace(SPACE, "first", split=False)
@@ -187,7 +191,7 @@ class GgufVocabulary:
     def _splitting(self) -> _Splitting:
         name = self._value("pre", str)
         if name in (None, "", "default"):
-            implied = _SPLITTING_OF_ARCHITECTURE.get(str(self._architecture))
+            implied = _SPLITTING_OF_ARCHITECTURE.get(self._architecture)
             if not (name := "llama-bpe" if _LLAMA_3_TOKEN in self._marks else implied):
                 raise ForerunError(
                     f"{self._gguf.name} does not say how its tokenizer splits text "

@@ -47,6 +47,18 @@ class ChatTemplate:
             raise ForerunError(f"the model's chat template failed: {first_line(error)}") from None
 
 
+def check_template(source: str, name: str) -> None:
+    """Refuses text that is no chat template, so that the mistake shows before any chat."""
+    remedy = "give a chat template in Jinja, as in a model's chat_template.jinja"
+    try:
+        with limited({}):
+            _compile(source)
+    except Exception as error:
+        raise ForerunError(f"{name} does not compile ({first_line(error)}): {remedy}") from None
+    if "messages" not in source:
+        raise ForerunError(f"{name} never uses `messages`: {remedy}")
+
+
 def render_plainly(messages: Sequence[Message]) -> str:
     lines = [f"{message['role']}: {message['content']}\n" for message in messages]
     return "".join(lines) + "assistant:"

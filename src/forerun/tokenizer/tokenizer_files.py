@@ -5,6 +5,7 @@ hundreds of megabytes where torch is installed, so that is left for the tokenize
 """
 
 import logging
+import os
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ import tokenizers
 from forerun.common.errors import ForerunError, MachineError, first_line, install_command
 from forerun.common.textfiles import read_json_object, read_text
 from forerun.formats.hub import Checkpoint
+from forerun.tokenizer.template import check_template
 
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 _SPECIAL_TOKENS = "special_tokens_map.json"
@@ -51,6 +53,18 @@ def default_template(settings: dict[str, Any]) -> str | None:
     if isinstance(given, dict):
         given = given.get("default")
     return given if isinstance(given, str) else None
+
+
+def read_template(file: Any) -> str:
+    """Reads the file of the `chat_template` option: Jinja, or a tokenizer_config.json with it."""
+    if not isinstance(file, str | os.PathLike) or "{%" in str(file) or not str(file):
+        raise ForerunError(f"chat_template must be the path of a file, not {file!r:.60}")
+    path = Path(os.path.expanduser(file))
+    source = default_template(read_json_object(path)) if path.suffix == ".json" else read_text(path)
+    if source is None:
+        raise ForerunError(f"{path} has no chat_template: give the model's chat_template.jinja")
+    check_template(source, str(path))
+    return source
 
 
 def read_backend(checkpoint: Checkpoint, settings: dict[str, Any]) -> tokenizers.Tokenizer:

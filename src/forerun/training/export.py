@@ -22,9 +22,11 @@ def write_head(out: Path, head: TrainableHead, target: TargetShape, name: str) -
     write_json(out / "config.json", head.config(target, name))
 
 
-def write_card(folder: Folder, kind: str, name: str, on_hub: bool, facts: list[str]) -> None:
+def write_card(
+    folder: Folder, kind: str, name: str, repository: str | None, facts: list[str]
+) -> None:
     """Writes the model card. If the user has edited it, the new one goes in the run's folder."""
-    base = f"base_model: {name}\n" if on_hub else ""
+    base = f"base_model: {repository}\n" if repository else ""
     listed = "\n".join(f"- {fact}" for fact in facts)
     text = f"""---
 {base}tags: [speculative-decoding, {kind}]

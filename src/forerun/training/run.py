@@ -2,7 +2,9 @@
 
 import hashlib
 import itertools
+import os
 import random
+import re
 import time
 from collections.abc import Callable, Iterator
 from contextlib import closing
@@ -16,6 +18,7 @@ from forerun.api import fingerprints
 from forerun.api.loading import Loaded, load_target
 from forerun.api.workload import read_cases
 from forerun.backends.model import FINAL, ForwardInput
+from forerun.backends.source import Source
 from forerun.backends.torch.loading import usable_device
 from forerun.common.errors import ForerunError, first_line, log
 from forerun.formats.config import Config
@@ -60,7 +63,11 @@ def train(
     bare = repr([case.bare for case in cases or ()])
     source = hashlib.sha256(bare.encode()).hexdigest() if cases else "self-written"
     model = Path(loading["model"])
-    name = str(model.resolve()) if model.is_dir() else str(loading["model"])
+    name = str(model.resolve()) if os.path.exists(model) else str(loading["model"])
+    device = loading.get("device")
+    if device and Source.of(loading["model"], "model", None, loading.get("revision")).gguf:
+        usable_device(device)  # only the trainer uses it, and a mistake should not wait for that
+        loading = {**loading, "device": None}
     target, folder = load_target(**loading), Folder(out)
     assert target.source
     run = _Run(kind, target, folder, 60 * minutes, seed, report)
@@ -68,7 +75,7 @@ def train(
     described = {"kind": kind, "model": name, "data": source, "weights": weights}
     with folder.claimed(described, run.head_config, run.has_the_targets_states):
         corpus = run.write_replies(prompts)
-        trainer = run.train(corpus, usable_device(loading.get("device")))
+        trainer = run.train(corpus, usable_device(device))
         return run.publish(trainer, corpus, "a file's prompts" if prompts else "its own prompts")
 
 
@@ -201,9 +208,7 @@ class _Run:
 
     def publish(self, trainer: Trainer, corpus: Corpus, prompts: str) -> Result:
         deadline, out = time.monotonic() + 0.6 * self._closing_s, self._folder.out
-        source = self._target.source
-        on_hub = bool(source and source.checkpoint and source.checkpoint.on_hub)
-        name = self._target.name if on_hub else Path(self._target.name).resolve().name
+        name, repository = _public_names(self._target)
         trainer.head.load_state_dict(trainer.best)
         acceptance = trainer.held_out_acceptance()
         write_head(out, trainer.head, self._shape, name)
@@ -221,8 +226,20 @@ class _Run:
             f"Held-out acceptance of the first choice: {_by_depth(acceptance)}.",
             f"Tokens per pass on held-out prompts, greedy: {tokens / passes:.2f}.",
         ]
-        write_card(self._folder, self._kind, name, on_hub, facts)
+        write_card(self._folder, self._kind, name, repository, facts)
         return Result(tokens / passes, acceptance, trainer.steps)
+
+
+def _public_names(target: Loaded) -> tuple[str, str | None]:
+    """Returns the target's name without local folders, and its repository if it is on the hub."""
+    source, name = target.source, target.name
+    if source and source.gguf:
+        if os.path.isfile(os.path.expanduser(name)):
+            return Path(name).name, None
+        return name, None if source.ollama else re.split("[:@]", name)[0]
+    if source and source.checkpoint and source.checkpoint.on_hub:
+        return name, name
+    return Path(name).resolve().name, None
 
 
 def _by_depth(shares: list[float]) -> str:
