@@ -40,4 +40,9 @@ def train(
     print(f"{result.tokens_per_pass:.2f} tokens per pass on held-out prompts. To use the head:")
     folder = f"./{out}" if len(out.parts) == 1 else str(out)
     model += f"@{target['revision']}" if "revision" in target and "@" not in model else ""
-    print(shlex.join(["forerun", "chat", "--model", model, "--draft", folder, "--draft", "lookup"]))
+    own = ["--chat-template", target["chat_template"]] if "chat_template" in target else []
+    print(
+        shlex.join(
+            ["forerun", "chat", "--model", model, *own, "--draft", folder, "--draft", "lookup"]
+        )
+    )
