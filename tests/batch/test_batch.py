@@ -272,7 +272,8 @@ def test_ray_runs_a_split_gguf_file_with_a_template(run, tmp_path, monkeypatch):
     chat_gguf(tmp_path / "m.gguf", split_max_tensors=12)
     (tmp_path / "t.jinja").write_text("{{ messages[0].content }}!")
     monkeypatch.chdir(tmp_path)
-    command = "batch", write(tmp_path / "in", [{"prompt": "hello"}] * 300), "--max-tokens=60"
+    records = [{"id": number, "prompt": "hello"} for number in range(300)]
+    command = "batch", write(tmp_path / "in", records), "--max-tokens=60"
     command += "--model=m-00001-of-00002.gguf", "--chat-template=t.jinja", "--threads=1"
     run(*command, "-o", tmp_path / "here")
     done = on_ray(tmp_path / "there", *command)
