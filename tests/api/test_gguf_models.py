@@ -257,7 +257,7 @@ def test_a_head_trains_on_a_gguf_file(run, refused, tmp_path, monkeypatch):
     model = tiny_model(
         hidden_size=32, intermediate_size=64, num_attention_heads=2, max_position_embeddings=40
     )
-    path = save_gguf(tmp_path / "m.gguf", model, lambda name, inputs: "F16")
+    path = save_gguf(tmp_path / "m.gguf", model, lambda name, inputs: "Q8_0")
     command = "train", "medusa", "--out", tmp_path / "head", "--minutes=0.03"
     status, _, err = run(*command, "--model", path, "--device=cpu:0")  # only torch has this one
     assert status == 0, err

@@ -234,8 +234,8 @@ def _public_names(target: Loaded) -> tuple[str, str | None]:
     """Returns the target's name without local folders, and its repository if it is on the hub."""
     source, name = target.source, target.name
     if source and source.gguf:
-        if os.path.isfile(os.path.expanduser(name)):
-            return Path(name).name, None
+        if os.path.exists(os.path.expanduser(name)):
+            return source.gguf.paths[0].name, None
         return name, None if source.ollama else re.split("[:@]", name)[0]
     if source and source.checkpoint and source.checkpoint.on_hub:
         return name, name
