@@ -10,14 +10,28 @@ import pytest
 import torch
 from gguf_files import dequantised, original_tensors
 from llama_cpp_source import llama_cpp_source
-from support import SMOL, logits_of, random_ids
+from support import logits_of, random_ids
 from tiny_gguf_models import FAMILIES, LLAMA_3, wide_model
-from transformers import AutoTokenizer
+from tokenizers import ByteLevelBPETokenizer, Tokenizer
+from transformers import TokenizersBackend
 
 from forerun.api.loading import load_target
 
 pytestmark = pytest.mark.slow
 IDS = random_ids(40)
+CASES = {family: (family, 256, {}) for family in FAMILIES}
+CASES["narrow llama 3"] = "llama", 192, {"rope_parameters": LLAMA_3, "tie_word_embeddings": True}
+# The converter knows only published tokenizers, whose large vocabularies would take minutes.
+CONVERT = """
+import os, runpy, sys
+source, *files = sys.argv[1:]
+sys.path[:0] = source, f"{source}/gguf-py"
+import conversion.base
+conversion.base.TextModel.get_vocab_base_pre = lambda *_: "gpt-2"
+for file in files:
+    sys.argv[1:] = os.path.dirname(file), "--outtype=f32", "--outfile", file
+    runpy.run_path(f"{source}/convert_hf_to_gguf.py", run_name="__main__")
+"""
 
 
 def run(*command):
@@ -36,25 +50,26 @@ def with_weights_of(model, path):
     return {tensor.tensor_type.name for tensor in stored.values()}
 
 
-@pytest.mark.parametrize(
-    ("family", "width", "settings"),
-    [
-        *((family, 256, {}) for family in FAMILIES),
-        ("llama", 192, {"rope_parameters": LLAMA_3, "tie_word_embeddings": True}),
-    ],
-)
-def test_real_mixes_match_transformers(family, width, settings, tmp_path):
+@pytest.fixture(scope="module")
+def converted(tmp_path_factory):
+    """Returns each case's model and its F32 file."""
     if not shutil.which("llama-quantize"):
         pytest.fail("install llama-quantize: conda-forge has it in llama.cpp")
-    tokenizer = AutoTokenizer.from_pretrained(
-        SMOL
-    )  # the converter refuses one that it does not know
-    sizes = {"vocab_size": len(tokenizer), "n_ctx": 512} | settings
-    reference = wide_model(family, width, **sizes)
-    for part in (reference, tokenizer):
-        part.save_pretrained(tmp_path)
-    converter, plain = llama_cpp_source() / "convert_hf_to_gguf.py", tmp_path / "F32.gguf"
-    run(sys.executable, converter, tmp_path, "--outtype=f32", "--outfile", plain)
+    backend = ByteLevelBPETokenizer()
+    backend.train_from_iterator(["the same text, sooner"] * 2, vocab_size=270)
+    tokenizer, models = TokenizersBackend(tokenizer_object=Tokenizer.from_str(backend.to_str())), {}
+    for name, (family, width, settings) in CASES.items():
+        model = wide_model(family, width, vocab_size=len(tokenizer) + 3, n_ctx=512, **settings)
+        for part in (model, tokenizer):
+            part.save_pretrained(folder := tmp_path_factory.getbasetemp() / f"converted {name}")
+        models[name] = model, folder / "F32.gguf"
+    run(sys.executable, "-c", CONVERT, llama_cpp_source(), *(path for _, path in models.values()))
+    return models
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_real_mixes_match_transformers(converted, case, tmp_path):
+    (reference, plain), width = converted[case], CASES[case][1]
 
     def check(path):
         expected = reference(torch.tensor([IDS])).logits[0].numpy()
