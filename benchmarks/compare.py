@@ -4,7 +4,7 @@ import os
 from functools import partial
 from uuid import uuid4
 
-from benchmarks.processes import decoding_speed, interleave, worker
+from benchmarks.processes import decoding_speed, interleave, prefill_speed, worker
 from benchmarks.settings import Settings
 from benchmarks.table import Table
 from forerun import ForerunError
@@ -19,7 +19,7 @@ def compare(settings: Settings) -> Table:
     speeds = {
         "Decoding with the draft, tokens/s": map(decoding_speed, drafted),
         "Decoding with no draft, tokens/s": map(decoding_speed, plain),
-        "Prefill, tokens/s": map(_prefill_speed, plain),
+        "Prefill, tokens/s": map(prefill_speed, plain),
     }
     rows = {label: [this, other, this / other] for label, (this, other) in speeds.items()}
     pairs = [pair for builds in (drafted, plain) for pair in zip(*builds, strict=True)]
@@ -47,8 +47,3 @@ def _take_turns(settings: Settings, draft: str) -> list[list[dict]]:
         builds = {"this": partial(run, this), "other": partial(run, other)}
         interleave(builds, [case.prompt for case in BUILT_IN[:2]])  # a warm-up
         return list(interleave(builds, prompts).values())
-
-
-def _prefill_speed(runs: list[dict]) -> float:
-    assert not any(run["cached_tokens"] for run in runs)
-    return sum(run["prompt_tokens"] for run in runs) / sum(run["first_token_s"] for run in runs)

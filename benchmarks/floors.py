@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from benchmarks.table import Table
+from forerun import _native
 
 
 class Floor(NamedTuple):
@@ -13,6 +14,24 @@ class Floor(NamedTuple):
 
 NO_REGRESSION = Floor(0.97, reason="A change must not slow the engine, give or take timing noise.")
 NEVER_SLOWER = Floor(0.95, reason="Drafting must back off where it does not pay.")
+_BEYOND_THE_FILES = Floor(at_most=400)
+_PACKED = Floor(at_most=1.05, reason="Blocks are repacked, and not widened.")
+
+
+def _against_llama_servers(table: Table) -> dict[str, Floor]:
+    """The lead depends on how cheap extra rows are, and only the files that were raced count."""
+    vnni = "avx512_vnni" in _native.instruction_sets()
+    decoding, prefill, requests, other_types = (2.2, 1.6, 2, 1.8) if vnni else (1.5, 1, 1.3, 1.5)
+    floors = {
+        "Q4_K_M: decoding, tokens/s": Floor(decoding),
+        "Q4_K_M: prefill, tokens/s": Floor(prefill),
+        "Q4_K_M: all requests, s": Floor(requests),
+        "Q4_K_M: plain decoding, tokens/s": Floor(1, reason="The kernels must not need drafts."),
+    }
+    floors |= {f"{t}: decoding, tokens/s": Floor(other_types) for t in ("Q4_0", "Q8_0", "IQ4_XS")}
+    raced = tuple(label.partition(": ")[0] + ": " for label in table.rows)
+    return {label: floor for label, floor in floors.items() if label.startswith(raced)}
+
 
 # Known misses. The Zen 3 has only AVX2, so it is limited by arithmetic from about five rows. It
 # misses both floors of `kernels`, the two for drafting with eight requests, and the gain from
@@ -23,6 +42,7 @@ FLOORS = {
         "Decoding with no draft, tokens/s": NO_REGRESSION,
         "Prefill, tokens/s": NO_REGRESSION,
     },
+    "gguf": _against_llama_servers,
     "decoding": {
         "Greedy": Floor(1.8),
         "Temperature 0.7": Floor(1.6),
@@ -91,6 +111,18 @@ FLOORS = {
         "Peak memory, GB": Floor(at_most=7, reason="An 8B model should fit a laptop."),
         "Share of the memory bandwidth that plain decoding uses": Floor(0.7),
     },
+    "gguf-startup": {
+        "Time to the first token, s": Floor(at_most=3),
+        "Packed weights, relative to the file": _PACKED,
+        "Peak memory beyond the file, draft and KV cache, MB": _BEYOND_THE_FILES,
+    },
+    "gguf-large": {
+        "Packed weights, relative to the file": _PACKED,
+        "Peak memory beyond the file, draft and KV cache, MB": _BEYOND_THE_FILES,
+    },
+    "gguf-accuracy": {
+        "Forerun": Floor(at_most="llama.cpp", reason="Speed must not come from coarser rounding.")
+    },
     "memory": {
         "Growth of Python's heap over 800 requests, MB": Floor(at_most=1),
         "Growth of the process over 800 requests, MB": Floor(
@@ -100,17 +132,23 @@ FLOORS = {
 }
 
 
+def floors_of(name: str, table: Table) -> dict[str, Floor]:
+    floors = FLOORS.get(name, {})
+    return floors(table) if callable(floors) else floors
+
+
 def check(name: str, table: Table) -> tuple[Table, list[str]]:
     """Returns the table with a column of floors, and the labels of the rows that miss theirs.
     A row that is absent counts as a miss, so renaming a row cannot switch its floor off."""
     if name not in FLOORS:
         return table, []
     rows, misses = {label: [*table.cells(label), ""] for label in table.rows}, []
-    for label, (low, high, reason) in FLOORS[name].items():
+    for label, (low, high, reason) in floors_of(name, table).items():
         if label not in rows:
             misses.append(label)
             continue
-        value, high = table.cells(label)[-1], table.rows[high] if isinstance(high, str) else high
+        value = table.cells(label)[-1]
+        high = table.cells(high)[-1] if isinstance(high, str) else high
         rows[label][-1] = f"at least {low:g}" if high is None else f"at most {high:.3g}"
         if not (value >= low if high is None else value <= high):
             misses.append(label)

@@ -2,14 +2,17 @@
 
 import json
 import tracemalloc
+from pathlib import Path
 
 import psutil
 
-from benchmarks import random_model
+from benchmarks import random_gguf, random_model
+from benchmarks.internals import models_of
 from benchmarks.kernels import BANDWIDTH, bandwidth_share
-from benchmarks.processes import run_forerun
+from benchmarks.processes import Run, run_forerun
 from benchmarks.settings import SMALL, Settings, defaults
 from benchmarks.table import Figure, Table, megabytes
+from forerun.api.loading import Loaded
 
 QUESTION = "generate", "Why is the sky blue?", "--max-tokens=64", "--seed=0"
 _RANDOM_8B = "random-8b"
@@ -19,15 +22,55 @@ _TEXT = "The harbour closed after the river silted up, and for years the warehou
 
 def startup(settings: Settings) -> Table:
     """Measures the time to the first token and the peak memory of `forerun generate`."""
-    run_forerun("generate", "Hi", "--max-tokens=1", *settings.flags())  # warms the disk cache
-    run = run_forerun(*QUESTION, *settings.flags())
-    models = settings.load().model, settings.load(model=settings.draft_model, weights="int8").model
-    needed = sum(model.weight_bytes + 128 * model.bytes_per_token for model in models)
+    run, _, beyond = _first_reply(settings, settings.load())
     rows = {
         "Time to the first token, s": Figure(run.first_output_s),
-        "Peak memory beyond the weights and KV cache, MB": megabytes(run.peak_bytes - needed),
+        "Peak memory beyond the weights and KV cache, MB": megabytes(beyond),
     }
     return Table(rows)
+
+
+def _first_reply(settings: Settings, loaded: Loaded) -> tuple[Run, str, int]:
+    """Returns a run of `forerun generate`, what it loaded, and its peak memory beyond the weights
+    and KV caches."""
+    llm = loaded.with_draft(settings.draft)
+    needed = sum(model.weight_bytes + 128 * model.bytes_per_token for model in models_of(llm))
+    run_forerun("generate", "Hi", "--max-tokens=1", *settings.flags())  # warms the disk cache
+    run = run_forerun(*QUESTION, *settings.flags())
+    return run, llm.description, run.peak_bytes - needed
+
+
+def gguf_startup(settings: Settings) -> Table:
+    """Measures the time to the first token and the memory, for the first of the --files."""
+    return _gguf_footprint(settings, settings.gguf_files()[0])
+
+
+@defaults(model=_RANDOM_8B, draft="none")
+def gguf_large(settings: Settings) -> Table:
+    """Measures the same for a random Q4_K_M file of Llama-3-8B's shape (5 GB on disk)."""
+    is_8b = settings.model == _RANDOM_8B
+    sizes = random_model.LLAMA_3_8B if is_8b else random_model.sizes_of(settings.model)
+    name = _RANDOM_8B if is_8b else random_model.name_for(sizes)
+    return _gguf_footprint(settings, random_gguf.write(settings.work_file(f"{name}.gguf"), sizes))
+
+
+def _gguf_footprint(settings: Settings, file: Path) -> Table:
+    settings = settings._replace(model=str(file))
+    loaded = settings.load()
+    run, description, beyond = _first_reply(settings, loaded)
+    packed, size = (
+        loaded.model.weight_bytes,
+        sum(p.stat().st_size for p in loaded.source.gguf.paths),
+    )
+    rows = {
+        "File": file.name,
+        "File's size, MB": megabytes(size),
+        "Time to the first token, s": Figure(run.first_output_s),
+        "Packed weights, relative to the file": Figure(packed / size, ".3f"),
+        "Peak memory, MB": megabytes(run.peak_bytes),
+        "Peak memory beyond the file, draft and KV cache, MB": megabytes(beyond + packed - size),
+    }
+    return Table(rows, notes=[description])
 
 
 @defaults(model=_RANDOM_8B, weights="int4", draft="none")

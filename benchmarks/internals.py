@@ -5,6 +5,7 @@ import time
 
 from forerun import LLM
 from forerun.api.llm import service_of
+from forerun.backends.model import Model
 from forerun.engine.loop import Engine
 from forerun.engine.request import RequestState
 
@@ -55,6 +56,16 @@ def cache_prompts(llm: LLM, prompts: list) -> None:
     """Prefills the prompts and keeps them all cached, so that only decoding is left to time."""
     idle_engine(llm).cache.target.idle_bytes = math.inf
     llm.generate_many(prompts, max_tokens=2)
+
+
+def forget_prompts(llm: LLM) -> None:
+    """Empties the prefix caches. A new `cache_salt` would also undo what the planner has learnt."""
+    idle_engine(llm).cache.clear()
+
+
+def models_of(llm: LLM) -> list[Model]:
+    """Returns the target, and then any draft models."""
+    return [cache.model for cache in idle_engine(llm).cache._caches]
 
 
 def leaked_pages(llm: LLM) -> int:

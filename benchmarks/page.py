@@ -45,6 +45,8 @@ def write(page: Path, name: str, processor: str, table: Table) -> None:
     else:
         text = _with_rows(old, processor, table)
     page.write_text(before + text + after)
+    if table.details:
+        write(page, f"{name}-details", processor, table.details)
     if table.chart and split(page, name)[1][1][0] == processor:  # it shows the first processor
         table.chart(page.with_name(f"{name}.png"))
 
@@ -63,7 +65,18 @@ def _with_rows(old: list[list[str]], processor: str, table: Table) -> str:
     for row in old[1:]:
         groups.setdefault(row[0], []).append(dict(zip(old[0], row, strict=True)))
     header = ["Processor", *table.columns]
-    groups[processor] = [dict(zip(header, [processor, *row], strict=True)) for row in table.texts()]
+    own = [dict(zip(header, [processor, *row], strict=True)) for row in table.texts()]
+    if table.grouped:
+        earlier = _by_group(groups.get(processor, []), header[1])
+        own = [row for rows in (earlier | _by_group(own, header[1])).values() for row in rows]
+    groups[processor] = own
     rows = [row for group in groups.values() for row in group]
     header = list(dict.fromkeys([*header, *(column for row in rows for column in row)]))
     return markdown(header, [[row.get(column, "") for column in header] for row in rows], labels=2)
+
+
+def _by_group(rows: list[dict], label: str) -> dict[str, list[dict]]:
+    groups = {}
+    for row in rows:
+        groups.setdefault(row[label].partition(": ")[0], []).append(row)
+    return groups

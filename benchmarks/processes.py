@@ -61,6 +61,10 @@ def worker(engine: str, python: str = sys.executable, env: dict | None = None, *
             process.kill()
 
 
+def progress(text: str) -> None:
+    print(time.strftime("%H:%M:%S"), text, file=sys.stderr, flush=True)
+
+
 def interleave(engines: dict, prompts: list) -> dict[str, list]:
     """Returns each engine's runs. They take turns prompt by prompt, and the first place rotates."""
     names, runs = list(engines), {name: [] for name in engines}
@@ -72,6 +76,11 @@ def interleave(engines: dict, prompts: list) -> dict[str, list]:
 
 def decoding_speed(runs: list[dict]) -> float:
     return sum(run["tokens"] - 1 for run in runs) / sum(run["decode_s"] for run in runs)
+
+
+def prefill_speed(runs: list[dict]) -> float:
+    assert not any(run.get("cached_tokens") for run in runs)
+    return sum(run["prompt_tokens"] for run in runs) / sum(run["first_token_s"] for run in runs)
 
 
 def total_seconds(runs: list[dict]) -> float:

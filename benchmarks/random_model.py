@@ -65,11 +65,19 @@ def _config(model):
     return json.loads((locate(model).folder / "config.json").read_text())
 
 
+def sizes_of(model):
+    config = _config(model)
+    return {key: config[key] for key in (*LLAMA_3_8B, "tie_word_embeddings")}
+
+
+def name_for(config):
+    return f"random-{zlib.crc32(str(config).encode()):08x}"
+
+
 def useless_draft(settings):
     """Writes a model with the draft model's shape, whose draft tokens are almost never accepted."""
-    config = _config(settings.draft_model)
-    config = {key: config[key] for key in (*LLAMA_3_8B, "tie_word_embeddings")}
-    return str(write(settings.work_file(f"random-{zlib.crc32(str(config).encode()):08x}"), config))
+    config = sizes_of(settings.draft_model)
+    return str(write(settings.work_file(name_for(config)), config))
 
 
 def adapters(settings, count):

@@ -19,6 +19,7 @@ PAGE = ROOT / "docs/performance.md"
 _FUNCTIONS = (
     "compare.compare",
     "peers.peers",
+    "race.gguf",
     "decoding.decoding",
     "decoding.long_context",
     "decoding.gpt2",
@@ -33,9 +34,12 @@ _FUNCTIONS = (
     "server.soak",
     "footprint.startup",
     "footprint.large_model",
+    "footprint.gguf_startup",
+    "footprint.gguf_large",
     "footprint.memory",
     "footprint.scaling",
     "accuracy.accuracy",
+    "accuracy.gguf_accuracy",
     "plugin.plugin",
     "heads.heads",
     "branches.branches",
@@ -86,12 +90,13 @@ def main(arguments: list[str]) -> int:
             settings = settings_for(name, **given)
             table = BENCHMARKS[name](settings)
             report, misses = floors.check(name, table)
-            print(f"## {name}\n\n{report.markdown()}", *table.notes, "", sep="\n", flush=True)
+            tables = (each.markdown() for each in (report, table.details) if each)
+            print(f"## {name}\n", *tables, *table.notes, "", sep="\n", flush=True)
             for label in misses:
                 print(f"{name} missed its floor: {label}", file=sys.stderr)
             missed |= bool(misses)
             if settings.write:
-                page.write(PAGE, name, settings.processor or page.this_processor(), table)
+                page.write(PAGE, name, settings.machine, table)
     except ForerunError as error:
         print(f"error: {error}", file=sys.stderr)
         return 2

@@ -2,7 +2,6 @@
 
 import json
 import random
-import runpy
 import time
 from collections import Counter, defaultdict
 from concurrent.futures import ThreadPoolExecutor
@@ -13,13 +12,8 @@ import numpy as np
 import psutil
 
 from benchmarks.internals import leaked_pages
-from benchmarks.settings import ROOT, SMALL, Settings, defaults
+from benchmarks.settings import SMALL, Settings, defaults, from_tests
 from benchmarks.table import Figure, Table, megabytes
-
-
-def _test_helper(name: str):
-    """Loaded on use, since it needs the extra `server` and the OpenAI client."""
-    return runpy.run_path(str(ROOT / "tests/serving.py"))[name]
 
 
 @defaults(per_task=1, max_tokens=64)
@@ -32,9 +26,10 @@ def server(settings: Settings) -> Table:
         stats = library.generate(prompt, **settings.greedy).stats
         return stats.tokens - 1, stats.decode_s
 
+    serving_command = from_tests("serving.py", "serving_command")
     with ExitStack() as stack:
         one, eight, plain = (
-            stack.enter_context(_test_helper("serving_command")(*settings.flags(draft=draft)))[1]
+            stack.enter_context(serving_command(*settings.flags(draft=draft)))[1]
             for draft in (settings.draft, settings.draft, "none")
         )
         singly = [("library", in_library), ("one", partial(_streamed, one, settings.max_tokens))]
@@ -79,7 +74,7 @@ def _together(served, max_tokens, prompts):
 def soak(settings: Settings) -> Table:
     """Sends the server 2,000 mixed requests, and looks for errors and leaks."""
     llm, outcomes, rows = settings.load().with_draft(settings.draft), Counter(), {}
-    with _test_helper("serving")(llm) as served, ThreadPoolExecutor(12) as threads:
+    with from_tests("serving.py", "serving")(llm) as served, ThreadPoolExecutor(12) as threads:
         for count in (750, 2000):
             numbers = range(outcomes.total(), settings.scaled(count))
             outcomes.update(threads.map(partial(_mixed_request, served), numbers))

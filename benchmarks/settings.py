@@ -1,13 +1,16 @@
 """The benchmarks' options, and the models and prompts that they select."""
 
+import runpy
 from argparse import ArgumentTypeError
 from collections import Counter, namedtuple
 from pathlib import Path
 
+from benchmarks import page
 from forerun import ForerunError
 from forerun.api.drafter_loading import DRAFT_WORDS
 from forerun.api.loading import DEFAULT_MODEL, Loaded, load_target
 from forerun.api.workload import Case, read_cases
+from forerun.formats.gguf import Gguf
 
 ROOT = Path(__file__).resolve().parents[1]
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -39,7 +42,20 @@ OPTIONS = {  # the default, the type and the help
     "against": (None, Path, "For compare: a folder that holds another build's forerun package."),
     "heads": ((), list, "For heads: folders from `forerun train`."),
     "openvino": ((), list, "For peers: a Python with openvino-genai, the target and the draft."),
+    "files": ((), list, "For gguf: GGUF files. gguf-startup and gguf-accuracy take the first."),
+    "llama_server": ((), list, "For gguf and gguf-accuracy: binaries of (ik_)llama.cpp's server."),
+    "draft_file": (None, Path, "For gguf: the GGUF file of the peers' draft model."),
 }
+
+
+def from_tests(file: str, name: str):
+    """Loads a helper on use, since its file may need an extra or a tool for development."""
+    return runpy.run_path(str(ROOT / "tests" / file))[name]
+
+
+def gguf_type(file: Path) -> str:
+    """Checks a GGUF file, and returns the name of its mix of weight types."""
+    return Gguf.read(str(file), file).recipe or file.stem
 
 
 def defaults(**own):
@@ -54,6 +70,11 @@ class Settings(namedtuple("Settings", OPTIONS, defaults=[d for d, _, _ in OPTION
     def draft_model(self) -> str:
         """The draft as a model's name, for uses that cannot take a word such as `auto`."""
         return SMALL if self.draft in DRAFT_WORDS else self.draft
+
+    @property
+    def machine(self) -> str:
+        """This processor's name in the docs."""
+        return self.processor or page.this_processor()
 
     @property
     def greedy(self) -> dict:
@@ -79,6 +100,11 @@ class Settings(namedtuple("Settings", OPTIONS, defaults=[d for d, _, _ in OPTION
         if not (self.data / name).is_file():
             raise ForerunError(f"there is no {name} in {self.data}: give its folder with --data")
         return self.data / name
+
+    def gguf_files(self) -> list[Path]:
+        if not self.files:
+            raise ForerunError("the benchmarks of GGUF files need --files")
+        return [Path(file).expanduser().absolute() for file in self.files]
 
     def work_file(self, name: str) -> Path:
         self.work.mkdir(parents=True, exist_ok=True)

@@ -25,6 +25,8 @@ class Table:
     notes: Sequence[str] = ()  # printed below the table, and not written to the docs
     by_processor: bool = True  # false if the figures do not depend on the processor
     chart: Callable[[Path], None] | None = None  # draws the table into an image file
+    grouped: bool = False  # labels are "group: row", and the docs keep the rows of other groups
+    details: "Table | None" = None  # a second table, which the docs hold as NAME-details
 
     def cells(self, label: str) -> list:
         return row if isinstance(row := self.rows[label], list) else [row]

@@ -42,7 +42,7 @@ def test_the_help_has_a_sentence_for_each_benchmark():
 
 
 def test_each_floor_and_each_table_in_the_docs_has_a_benchmark():
-    tables = re.findall(r"<!-- (\w[\w-]*) -->", runner.PAGE.read_text())
+    tables = re.findall(r"<!-- (\w[\w-]*?)(?:-details)? -->", runner.PAGE.read_text())
     assert {*floors.FLOORS, *tables} <= runner.BENCHMARKS.keys()
 
 
@@ -97,6 +97,17 @@ def test_writing_replaces_one_processors_rows_and_only_its_chart(copy, run_with)
     assert chart.exists()
 
 
+def test_writing_a_group_keeps_the_other_groups_and_fills_the_details(copy, run_with):
+    copy.write_text("<!-- new -->\n<!-- /new -->\n<!-- new-details -->\n<!-- /new-details -->\n")
+    for value, labels in (("1", ["A: x", "A: y"]), ("2", ["B: x"]), ("3", ["A: z"])):
+        rows = {label: [value] * 2 for label in labels}
+        table = Table(rows, "abc", grouped=True, details=Table(rows, "def", grouped=True))
+        run_with("new", table, "--write", "--processor=P")
+    rows = [["P", "A: z", "3", "3"], ["P", "B: x", "2", "2"]]
+    assert page.split(copy, "new")[1] == [["Processor", *"abc"], *rows]
+    assert page.split(copy, "new-details")[1] == [["Processor", *"def"], *rows]
+
+
 def test_writing_fills_empty_markers(copy, run_with):
     copy.write_text("a\n<!-- new -->\n<!-- /new -->\nb\n")
     assert run_with("new", Table({"x": 1}), "--write", "--processor=P") == 0
@@ -112,6 +123,11 @@ def test_writing_fills_empty_markers(copy, run_with):
         ("kernels compare --write", "no table for compare"),
         ("peers --write", "needs --openvino"),
         ("compare --against=.", "a folder that holds a forerun package"),
+        ("gguf-startup", "need --files"),
+        ("gguf --files a.gguf", "needs --llama-server"),
+        ("gguf --files a.gguf --draft-file b.gguf --llama-server c", "cannot read"),
+        ("gguf-accuracy --files a.gguf --llama-server missing", "give a llama-server binary"),
+        ("gguf-accuracy --files a.gguf --llama-server /bin/true", "as llama-server does"),
         ("heads", "needs --heads"),
         ("gsm8k --data=.", "give its folder with --data"),
     ],

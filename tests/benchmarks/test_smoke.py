@@ -5,19 +5,15 @@ import math
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 from support import save_tiny, slow, with_tokenizer
 
 import forerun
-from benchmarks import floors, page
+from benchmarks import floors, libllama, page
 from benchmarks.runner import BENCHMARKS, PAGE, settings_for
 
-SLOW = ("peers", "kernels", "server", "large-model", "scaling")
-TASKS = ("writing", "translation", "summarization", "qa", "math_reasoning", "rag")
-
-
-def write_lines(path, records):
-    path.write_text("".join(json.dumps(record) + "\n" for record in records))
+SLOW = ("peers", "kernels", "server", "large-model", "scaling", "gguf-startup")
 
 
 def copy_of_this_build(folder):
@@ -27,30 +23,25 @@ def copy_of_this_build(folder):
 
 
 @pytest.fixture(scope="module")
-def options(tmp_path_factory):
+def options(tmp_path_factory, tiny_workload, stand_in):
     folder = tmp_path_factory.mktemp("benchmarks")
     for seed, name in enumerate(("target", "draft", "head")):
         with_tokenizer(folder / name, pad_token="<unk>")
         # llama.cpp's rounding needs whole blocks of 32, and the built-in prompts need the context.
         sizes = {"hidden_size": 96, "intermediate_size": 64, "max_position_embeddings": 2048}
         save_tiny(folder / name, seed=seed, vocab_size=283, **sizes)
-    prompts = [{"category": task, "turns": [f"{n} {task}"]} for n in range(4) for task in TASKS]
-    write_lines(folder / "spec_bench.jsonl", prompts)
-    write_lines(
-        folder / "gsm8k.jsonl", [{"question": f"{n}?", "answer": "#### 7"} for n in range(3)]
-    )
-    return {
+    return tiny_workload | {
         "model": str(folder / "target"),
         "draft": str(folder / "draft"),
         "heads": [folder / "head"],
         "against": copy_of_this_build(folder / "build"),
-        "data": folder,
+        "llama_server": [stand_in("llama")],
         "work": folder / "work",
-        "threads": 1,
-        "per_task": 1,
-        "max_tokens": 4,
-        "scale": 0.01,
     }
+
+
+def uniform_logits(library, file, texts, threads):
+    return [np.zeros((len(ids), 320), np.float32) for ids in texts]
 
 
 def measure(name, options, **changes):
@@ -58,16 +49,21 @@ def measure(name, options, **changes):
 
 
 @pytest.mark.parametrize("name", [slow(name) if name in SLOW else name for name in BENCHMARKS])
-def test_a_benchmark_returns_the_table_that_the_floors_and_the_docs_expect(name, options):
+def test_a_benchmark_returns_the_table_that_the_floors_and_the_docs_expect(
+    name, options, monkeypatch
+):
+    # llama.cpp's library cannot be had here, so its place is taken by one that knows nothing.
+    monkeypatch.setattr(libllama, "library_of", lambda server: server)
+    monkeypatch.setattr(libllama, "logits", uniform_logits)
     table = measure(name, options)
     assert len(table.rows) >= 2
     for label in table.rows:
         assert len(table.cells(label)) == len(table.columns) - 1
         assert all(isinstance(cell, str) or math.isfinite(cell) for cell in table.cells(label))
-    for label, floor in floors.FLOORS.get(name, {}).items():
+    for label, floor in floors.floors_of(name, table).items():
         assert not isinstance(table.cells(label)[-1], str)
         assert not isinstance(floor.at_most, str) or floor.at_most in table.rows
-    if f"<!-- {name} -->" in PAGE.read_text():
+    if f"<!-- {name} -->\n|" in PAGE.read_text():
         header, *rows = page.split(PAGE, name)[1]
         if len(table.columns) > 2:
             assert header == ["Processor"] * table.by_processor + list(table.columns)
@@ -76,6 +72,8 @@ def test_a_benchmark_returns_the_table_that_the_floors_and_the_docs_expect(name,
             assert (header[0], labels - table.rows.keys()) == (table.columns[0], set())
     if name == "compare":
         assert table.rows["Token ids"][-1] == table.rows["Log-probabilities"][-1] == "identical"
+    if name == "gguf-accuracy":
+        assert table.rows["Forerun"][-1] < table.rows["llama.cpp"][-1] / 20
     if name == "soak":
         assert floors.check(name, table)[1] == []
 

@@ -1,0 +1,166 @@
+"""Runs a `llama-server` binary, of llama.cpp or of ik_llama.cpp, and times its replies."""
+
+import json
+import os
+import re
+import signal
+import socket
+import subprocess
+import time
+from contextlib import closing, contextmanager, suppress
+from http.client import HTTPConnection, HTTPException
+from pathlib import Path
+from typing import NamedTuple
+
+from forerun import ForerunError
+
+DRAFT = "DRAFT"  # stands for the draft model's file in flags
+_PATIENCE_S = 600  # for a start or a reply
+_ALWAYS = "--jinja --parallel 1 --cache-ram 0 --ctx-checkpoints 0"
+_GREEDY = {"temperature": 0, "top_k": 1, "samplers": ["top_k"], "repeat_penalty": 1}
+
+
+class Kind(NamedTuple):
+    """An engine, and the flags that are worth trying with it."""
+
+    name: str
+    sign: str  # in its --help. The first kind that matches wins.
+    plain: tuple[tuple[str, ...], ...]  # for each choice that is not about speculation, its options
+    draft: str  # for a draft model, given the most draft tokens and their least probability
+    lookups: tuple[str, ...]  # speculation with no model
+    autotune: str | None
+    prefills_draft: bool  # whether the first token waits for the draft model's prefill
+
+
+KINDS = (
+    Kind(
+        "ik_llama.cpp",
+        "--run-time-repack",
+        (("-rtr -thp", "-thp"), ("-fa on", "-fa off")),
+        f"-md {DRAFT} --spec-type draft:n_max={{}},p_min={{}}",
+        (
+            "--spec-type suffix:n_max=8,n_min=1,suffix_min_match_len=3",
+            "--spec-type suffix:n_max=4,n_min=1,suffix_min_match_len=2",
+            "--spec-type ngram-mod:n_max=7,n_min=1,ngram_size_n=4",
+        ),
+        "--spec-autotune",
+        prefills_draft=False,
+    ),
+    Kind(
+        "llama.cpp",
+        "--flash-attn",
+        (("-fa on", "-fa off"),),
+        f"-md {DRAFT} --spec-type draft-simple --spec-draft-n-max {{}} --spec-draft-p-min {{}}",
+        (
+            "--spec-type ngram-simple --spec-ngram-simple-size-n 3 --spec-ngram-simple-size-m 3",
+            "--spec-type ngram-map-k --spec-ngram-map-k-size-n 3 --spec-ngram-map-k-size-m 7",
+            "--spec-type ngram-mod --spec-ngram-mod-n-match 4 --spec-ngram-mod-n-min 1 "
+            "--spec-ngram-mod-n-max 7",
+        ),
+        None,
+        prefills_draft=True,
+    ),
+)
+
+
+class Peer(NamedTuple):
+    path: Path
+    kind: Kind
+    version: str
+
+    @classmethod
+    def at(cls, path: str) -> "Peer":
+        """Asks a binary what it is."""
+        binary = Path(path).expanduser().absolute()
+        usage = _says(binary, "--help")
+        version = re.search(r"^version: (.+)", _says(binary, "--version"), re.M)
+        kinds = [kind for kind in KINDS if kind.sign in usage and "--port" in usage]
+        if not (version and kinds):
+            raise ForerunError(f"{path} does not answer --help and --version as llama-server does")
+        return cls(binary, kinds[0], version[1].strip())
+
+
+def _says(binary: Path, flag: str) -> str:
+    output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "errors": "replace"}
+    try:
+        return subprocess.run([binary, flag], stdin=subprocess.DEVNULL, timeout=60, **output).stdout
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise ForerunError(f"cannot run {binary} ({error}): give a llama-server binary") from None
+
+
+class Launch(NamedTuple):
+    """What all servers of one race are started with."""
+
+    file: Path
+    draft_file: Path
+    threads: int
+    context: int
+    log: Path
+
+    @contextmanager
+    def server(self, peer: Peer, flags: str):
+        """Yields a function that times one greedy reply. Between replies the server is suspended,
+        so that its threads cannot spin while another engine is timed."""
+        with socket.create_server(("127.0.0.1", 0)) as unused:
+            port = unused.getsockname()[1]
+        command = [peer.path, "--host", "127.0.0.1", "--port", port, "-m", self.file]
+        command += ["-t", self.threads, "-c", self.context, *_ALWAYS.split()]
+        command += [self.draft_file if word == DRAFT else word for word in flags.split()]
+        env = {key: value for key, value in os.environ.items() if not key.startswith("LLAMA_")}
+        with self.log.open("a") as log:
+            print("\n$", *command, file=log, flush=True)
+            streams = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
+            process = subprocess.Popen(map(str, command), cwd=self.log.parent, env=env, **streams)
+
+        def failure(what: str) -> ForerunError:
+            return ForerunError(f"{peer.path} with `{flags}` {what}: see {self.log}")
+
+        def generate(ids: list[int], max_tokens: int) -> dict:
+            request = {"prompt": ids, "n_predict": max_tokens, "cache_prompt": False} | _GREEDY
+            process.send_signal(signal.SIGCONT)
+            started = time.perf_counter()
+            try:
+                timings = _ask(port, "POST", "/completion", json.dumps(request))["timings"]
+            except (OSError, HTTPException) as error:
+                raise failure(f"failed a request ({error})") from None
+            waited_s = time.perf_counter() - started
+            process.send_signal(signal.SIGSTOP)
+            if timings["prompt_n"] != len(ids):
+                raise failure(f"prefilled {timings['prompt_n']} of a prompt's {len(ids)} tokens")
+            # Both engines divide their time at the first token, as Forerun's statistics do. Timing
+            # a stream in the client would instead take a core from them for each token.
+            return {
+                "prompt_tokens": len(ids),
+                "tokens": timings["predicted_n"],
+                "first_token_s": timings["prompt_ms"] / 1000,
+                "decode_s": timings["predicted_ms"] / 1000,
+                "waited_s": waited_s,
+                "drafted": timings.get("draft_n", 0),
+                "accepted": timings.get("draft_n_accepted", 0),
+            }
+
+        try:
+            if not _comes_up(process, port):
+                raise failure("did not start")
+            yield generate
+        finally:
+            process.kill()
+            process.wait()
+
+
+def _comes_up(process: subprocess.Popen, port: int) -> bool:
+    deadline = time.monotonic() + _PATIENCE_S
+    while process.poll() is None and time.monotonic() < deadline:
+        with suppress(OSError, HTTPException):
+            _ask(port, "GET", "/health")
+            return True
+        time.sleep(0.05)
+    return False
+
+
+def _ask(port: int, *request: str) -> dict:
+    with closing(HTTPConnection("127.0.0.1", port, timeout=_PATIENCE_S)) as connection:
+        connection.request(*request, headers={"Content-Type": "application/json"})
+        if (response := connection.getresponse()).status != 200:
+            raise HTTPException(f"status {response.status}")
+        return json.load(response)
