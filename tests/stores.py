@@ -122,7 +122,7 @@ def add_to_cache(home, repository, files, commit=COMMIT):
 
 
 def add_to_ollama(store, place, **layers):
-    """Adds a manifest at registry/namespace/name/tag. Each keyword is a layer's type."""
+    """Adds a manifest at registry/namespace/name/tag. Each keyword is a layer's type, or config."""
     listed = []
     for kind, data in layers.items():
         digest = hashlib.sha256(data).hexdigest()
@@ -130,7 +130,8 @@ def add_to_ollama(store, place, **layers):
         (store / f"blobs/sha256-{digest}").write_bytes(data)
         media_type = f"application/vnd.ollama.image.{kind}"
         listed.append({"mediaType": media_type, "digest": f"sha256:{digest}", "size": len(data)})
+    config = {"config": listed.pop(list(layers).index("config"))} if "config" in layers else {}
     manifest = store / "manifests" / place
     manifest.parent.mkdir(parents=True, exist_ok=True)
-    manifest.write_text(json.dumps({"schemaVersion": 2, "layers": listed}))
+    manifest.write_text(json.dumps({"schemaVersion": 2, "layers": listed, **config}))
     return manifest

@@ -16,6 +16,7 @@ from stores import (
 
 from forerun.backends.source import Source
 from forerun.models.pairs import Pair
+from forerun.tokenizer import ollama_template
 
 LIBRARY = "registry.ollama.ai/library"
 pytestmark = pytest.mark.usefixtures("home")
@@ -136,3 +137,24 @@ def test_the_model_as_an_argument(run, refused, tmp_path):
     assert "no file absent.gguf" in refused("serve", "absent.gguf", "--port=0")
     for command in ("chat", "serve"):
         assert "give one model" in refused(command, path, "--model=our/other")
+
+
+def test_a_model_whose_turns_only_ollamas_code_writes_is_no_base_model(home, tmp_path, refused):
+    data = small_gguf(tmp_path / "m.gguf", keys={"tokenizer.chat_template": None}).read_bytes()
+    layers = {"model": data, "template": b"{{ .Prompt }}", "config": b'{"renderer": "cogito"}'}
+    add_to_ollama(home / "service", f"{LIBRARY}/m/latest", **layers)
+    assert "--chat-template" in refused("generate", "--model=ollama:m", "--draft=none", "hello")
+
+
+def test_pull_fetches_the_template_that_an_ollama_model_borrows(
+    hub, home, run, monkeypatch, tmp_path
+):
+    monkeypatch.setattr(
+        ollama_template, "LENDERS", [ollama_template.Lender("llama", (), "our/big")]
+    )
+    data = small_gguf(tmp_path / "m.gguf", keys={"tokenizer.chat_template": None}).read_bytes()
+    add_to_ollama(home / "service", f"{LIBRARY}/m/latest", model=data, template=b"<|im_start|>")
+    assert run("pull", "ollama:m")[0] == 0
+    hub.shutdown()
+    hub.server_close()
+    assert run("generate", "--model=ollama:m", "--max-tokens=2", "hello")[0] == 0

@@ -65,5 +65,6 @@ def _newest(name: str, option: str, revision: str | None = None) -> Iterator[Sou
 def _fetch_rest(source: Source) -> None:
     """Reads all that loading will, which fetches it, and records which files do not exist."""
     source.generation_config()
-    _ = source.tokenizer
+    if source.tokenizer and source.tokenizer.template:
+        _ = source.tokenizer.template.source  # an Ollama model may borrow its family's
     source.tensors()

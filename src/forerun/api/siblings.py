@@ -22,6 +22,7 @@ from forerun.models.describe import describe
 from forerun.models.families import FAMILIES, MULTIMODAL
 from forerun.models.pairs import pair_for
 from forerun.tokenizer import tokenizer_files
+from forerun.tokenizer.ollama_template import has_turns
 
 # A pass costs its bytes, and a draft model that costs more than this share of one seldom pays.
 MAX_COST = 1 / 3
@@ -83,9 +84,8 @@ class Profile:
         if not source.gguf:
             settings = map(tokenizer_files.read_settings, source.checkpoints)
             return any(each.get("chat_template") for each in settings)
-        by_ollama = (source.ollama and source.ollama.template) or ""
-        is_plain = re.fullmatch(r"\s*(\{\{-?\s*\.Prompt\s*-?\}\}\s*)?", by_ollama)
-        return "tokenizer.chat_template" in source.gguf.metadata or not is_plain
+        by_ollama = bool(source.ollama and has_turns(source.ollama))
+        return "tokenizer.chat_template" in source.gguf.metadata or by_ollama
 
     @property
     def chats(self) -> bool:

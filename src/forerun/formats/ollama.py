@@ -72,11 +72,15 @@ def find_ollama(name: str) -> OllamaModel:
 
 def read_manifest(name: str, manifest: Path) -> OllamaModel:
     again = f"run `ollama pull {name.removeprefix(PREFIX)}`"
-    layers = read_json_object(manifest).get("layers") or []
+    described = read_json_object(manifest)
+    layers, config = described.get("layers") or [], described.get("config")
     if not (isinstance(layers, list) and all(isinstance(layer, dict) for layer in layers)):
         raise ForerunError(f"{manifest} is damaged: {again}")
     kinds = [str(layer.get("mediaType")).removeprefix(_MEDIA_TYPE) for layer in layers]
     digests = {kind: layer.get("digest") for kind, layer in zip(kinds, layers, strict=True)}
+
+    if isinstance(config, dict):
+        digests["config"] = config.get("digest")
 
     def blob(kind: str) -> Path:
         if not (digest := _DIGEST.fullmatch(str(digests[kind]))):
@@ -98,7 +102,10 @@ def read_manifest(name: str, manifest: Path) -> OllamaModel:
         what = "is not stored as one GGUF file" if layers else "has no weights on this machine"
         raise ForerunError(f"{name} {what}: choose a tag that is a GGUF download")
     params = read_json_object(blob("params")) if "params" in digests else {}
-    own = OllamaLayers(params, text("system"), text("template", "prompt"))
+    renderer = read_json_object(blob("config")).get("renderer") if "config" in digests else None
+    own = OllamaLayers(
+        params, text("system"), text("template", "prompt"), str(renderer or "") or None
+    )
     return OllamaModel(blob("model"), own, "messages" in digests)
 
 

@@ -10,3 +10,4 @@ class OllamaLayers:
     params: Mapping[str, Any]  # the Modelfile's parameters, as the JSON has them
     system: str | None  # the default system message
     template: str | None  # in Go's template language, not in Jinja
+    renderer: str | None = None  # names the code of Ollama's that stands in for the template

@@ -12,6 +12,7 @@ from huggingface_hub import try_to_load_from_cache
 from forerun.common.errors import ForerunError, MachineError
 from forerun.formats.gguf import Gguf
 from forerun.formats.hub import Checkpoint, locate
+from forerun.formats.ollama_layers import OllamaLayers
 from forerun.tokenizer import tokenizer_files
 from forerun.tokenizer.template import ChatTemplate, Message
 
@@ -39,15 +40,16 @@ LENDERS = (
 _BARE = re.compile(r"({{\.Prompt}})?|{{if\.Suffix}}.*{{else}}{{\.Prompt}}{{end}}")
 
 
-def has_turns(go_template: str | None) -> bool:
-    return not _BARE.fullmatch(re.sub(r"[\s-]", "", go_template or ""))
+def has_turns(ollama: OllamaLayers) -> bool:
+    return bool(ollama.renderer) or not _BARE.fullmatch(re.sub(r"[\s-]", "", ollama.template or ""))
 
 
 class BorrowedTemplate(ChatTemplate):
     """The family's own template. It is fetched at its first use, which a raw prompt is not."""
 
-    def __init__(self, gguf: Gguf, go_template: str, special_tokens: Mapping[str, str]) -> None:
+    def __init__(self, gguf: Gguf, ollama: OllamaLayers, special_tokens: Mapping[str, str]) -> None:
         super().__init__("", special_tokens)
+        go_template = "" if ollama.renderer else ollama.template or ""
         self._name, self._lender = gguf.name, _lender_for(gguf, go_template)
         self._problem = ""
 

@@ -85,8 +85,8 @@ class Tokenizer:
         tokenizer._chat_bos = vocabulary.bos()  # templates in GGUF files count on that
         if ollama:
             tokenizer.system = ollama.system
-            if ollama.template and has_turns(ollama.template) and not tokenizer.template:
-                tokenizer.template = BorrowedTemplate(gguf, ollama.template, tokenizer._special)
+            if has_turns(ollama) and not tokenizer.template:
+                tokenizer.template = BorrowedTemplate(gguf, ollama, tokenizer._special)
         return tokenizer
 
     def with_template(self, source: str) -> "Tokenizer":
