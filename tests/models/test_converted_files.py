@@ -56,10 +56,10 @@ def converted(tmp_path_factory):
     if not shutil.which("llama-quantize"):
         pytest.fail("install llama-quantize: conda-forge has it in llama.cpp")
     backend = ByteLevelBPETokenizer()
-    backend.train_from_iterator(["the same text, sooner"] * 2, vocab_size=270)
+    backend.train_from_iterator(["the same text, sooner"] * 2, special_tokens=["<|endoftext|>"])
     tokenizer, models = TokenizersBackend(tokenizer_object=Tokenizer.from_str(backend.to_str())), {}
     for name, (family, width, settings) in CASES.items():
-        model = wide_model(family, width, vocab_size=len(tokenizer) + 3, n_ctx=512, **settings)
+        model = wide_model(family, width, vocab_size=len(tokenizer), n_ctx=512, **settings)
         for part in (model, tokenizer):
             part.save_pretrained(folder := tmp_path_factory.getbasetemp() / f"converted {name}")
         models[name] = model, folder / "F32.gguf"
