@@ -31,6 +31,8 @@ class _Hub(BaseHTTPRequestHandler):
         if place and (name, COMMIT) not in server.files:
             status = 401
             headers = {"X-Error-Code": "GatedRepo" if name == "gated" else "RepoNotFound"}
+        elif listing and server.listing_status != 200:
+            status = server.listing_status
         elif listing and files:
             sizes = {each: server.sizes.get(each, len(data)) for each, data in files.items()}
             siblings = [{"rfilename": each, "size": size} for each, size in sizes.items()]
@@ -59,6 +61,7 @@ def serving_hub(lists=True):
     """Serves `files`, by the name after our/ and the commit. Some mirrors serve no listing."""
     with ThreadingHTTPServer(("127.0.0.1", 0), _Hub) as server:
         server.files, server.sizes, server.paths, server.downloads = {}, {}, [], []
+        server.listing_status = 200
         server.lists, server.gguf, server.branches = lists, None, {"main": COMMIT, "v1": OLDER}
         threading.Thread(target=server.serve_forever, args=[0.01]).start()
         try:

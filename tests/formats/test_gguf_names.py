@@ -53,6 +53,7 @@ def go_offline(hub):
         ("m-UD-Q4_K_M m.q4_k_m", "Q4_K_M", "m.q4_k_m"),
         ("m-Q4_K_M m-UD-Q4_K_XL", "Q4_K_XL", "m-UD-Q4_K_XL"),
         ("m-F16 mmproj-F16 mtp-m-F16", "F16", "m-F16"),
+        ("m.Q4_K_M-imatrix m.imatrix", None, "m.Q4_K_M-imatrix"),
         ("m-Q8_0 m-imatrix-Q4_0 imatrix", "Q4_0", "m-imatrix-Q4_0"),
         ("Q6_K/m-00002-of-00002 Q6_K/m-00001-of-00002", "Q6_K", "Q6_K/m-00001-of-00002"),
         ("m-Q8_0-00001-of-00002 m-Q8_0-00002-of-00002 m-Q8_0", "Q8_0", "m-Q8_0"),
@@ -74,7 +75,8 @@ def test_a_tag_that_fits_two_models_is_refused():
 
 
 @pytest.mark.parametrize(
-    ("name", "mix"), [("our/m:q8_0", "Q8_0"), ("our/m", "Q4_K_M"), ("our/m:Q4_K_XL", "UD-Q4_K_XL")]
+    ("name", "mix"),
+    [("our/m:q8_0", "Q8_0"), ("our/m", "Q4_K_M"), ("hf.co/our/m:Q4_K_XL", "UD-Q4_K_XL")],
 )
 def test_only_the_file_that_is_meant_is_fetched_and_only_once(hub, caplog, name, mix):
     assert label_of(name) == mix
@@ -250,3 +252,9 @@ def test_skimming_reads_a_sample_of_a_large_vocabulary(tmp_path):
         path.write_bytes(damaged)
         with pytest.raises(ForerunError, match="cut short or damaged"):
             Gguf.read("m", path, skim=True)
+
+
+@pytest.mark.parametrize("name", ["our/m", "our/m:Q8_0"])
+def test_a_busy_hub_is_not_taken_for_a_wrong_name(hub, name):
+    hub.listing_status = 429
+    assert "answered 429 for our/m: try again" in refusal(name)

@@ -235,3 +235,13 @@ def test_greedy_text_matches_transformers(name):
 def test_what_cannot_be_run_is_refused_by_name(tiny_folder, tmp_path, changes, named):
     with pytest.raises(forerun.ForerunError, match=named):
         load_target(edited(tiny_folder, tmp_path, **changes), backend="native")
+
+
+def test_each_matrix_of_a_mixed_checkpoint_keeps_its_type(tmp_path):
+    reference = tiny_model().to(torch.float16)
+    reference.save_pretrained(tmp_path / "even")
+    reference.model.layers[0].self_attn.k_proj.float()
+    reference.save_pretrained(tmp_path / "mixed")
+    even, mixed = (load_target(tmp_path / name).model for name in ("even", "mixed"))
+    assert even.weight_bytes < mixed.weight_bytes < 1.2 * even.weight_bytes
+    assert np.array_equal(logits_of(mixed, IDS), logits_of(even, IDS))

@@ -84,7 +84,7 @@ def test_quantised_weights_are_never_rounded_again(tmp_path, caplog):
     assert "quantised already" in caplog.text
 
 
-def test_ollamas_gemma_3_has_its_rope_scaling_and_vision_tower_made_up_for(tmp_path, caplog):
+def test_ollamas_gemma_3_gives_the_published_models_logits(tmp_path, caplog):
     ropes = {
         "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 5000.0},
         "sliding_attention": {"rope_type": "default", "rope_theta": 70.0},
@@ -93,7 +93,7 @@ def test_ollamas_gemma_3_has_its_rope_scaling_and_vision_tower_made_up_for(tmp_p
     keys, tensors = gguf_contents(reference := tiny_model("gemma3_text", **sizes))
     keys = {key: value for key, value in keys.items() if ".rope." not in key}
     keys |= {"gemma3.rope.global.freq_base": 5000.0, "gemma3.rope.local.freq_base": 70.0}
-    keys |= {"gemma3.attention.head_count_kv": [2] * 7}
+    keys |= {"gemma3.attention.head_count_kv": [2] * 7, "gemma3.final_logit_softcapping": 30.0}
     tensors["v.blk.0.attn_q.weight"] = np.ones((4, 4), np.float16)
     model = load_target(write_gguf(tmp_path / "m.gguf", keys, tensors)).model
     np.testing.assert_allclose(logits_of(model, IDS), expected_logits(reference), atol=1e-4, rtol=0)
@@ -111,6 +111,7 @@ def test_the_largest_gemma_3_scales_its_scores_by_its_width(tmp_path):
     ("keys", "tensors", "named"),
     [
         ({"general.architecture": "mamba"}, {}, "architecture 'mamba'"),
+        ({"llama.final_logit_softcapping": 30.0}, {}, "softcapping"),
         ({"llama.expert_count": 8}, {}, "expert_count"),
         ({"llama.rope.dimension_count": 4}, {}, "rope.dimension_count"),
         ({"llama.rope.scaling.type": "longrope"}, {}, "longrope"),
@@ -151,3 +152,13 @@ def test_a_file_that_will_not_fit_is_refused_with_a_size(tmp_path, monkeypatch):
         with pytest.raises(forerun.ForerunError, match=remedy):
             load_target(path, weights)
     assert load_target(path).model.weights == "Q4_K"
+
+
+def test_yarns_attention_factor_is_ignored_as_llama_cpp_and_transformers_do(tmp_path):
+    scaling = SCALED | {"rope_type": "yarn", "attn_factor": 0.878}  # as DeepSeek-R1's Qwen3 has
+    reference = tiny_model("qwen3", head_dim=32, rope_parameters=scaling)
+    path = save_gguf(
+        tmp_path / "m.gguf", reference, keys={"qwen3.rope.scaling.yarn_attn_factor": 0.878}
+    )
+    found = logits_of(load_target(path).model, IDS)
+    np.testing.assert_allclose(found, expected_logits(reference), atol=1e-4, rtol=0)

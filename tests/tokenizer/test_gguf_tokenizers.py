@@ -261,3 +261,13 @@ def test_no_value_gives_a_traceback(keys):
                 tokenizer.decode(tokenizer.encode("hello é", True))
     assert refusals
     assert all(line.isprintable() for line in refusals)
+
+
+def test_markers_of_turns_are_control_tokens_whatever_their_type():
+    added = dict.fromkeys(("<start_of_turn>", "<end_of_turn>"), TokenType.NORMAL)
+    tokenizer = tokenizer_of(with_tokens(byte_level(), added))
+    assert (
+        tokenizer.encode("<start_of_turn><end_of_turn>")
+        == [257, 258]
+        == sorted(tokenizer.hidden)[-2:]
+    )

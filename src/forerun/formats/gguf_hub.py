@@ -14,7 +14,15 @@ from forerun.common.errors import ForerunError, MachineError, log
 from forerun.formats import gguf_variants
 from forerun.formats.config import UnsupportedModelError
 from forerun.formats.gguf_variants import DEFAULT_TAG, Variant, is_gguf, variants_in
-from forerun.formats.hub import HubName, UnreachableError, cached_checkpoint, explained, fetch
+from forerun.formats.hub import (
+    BUSY,
+    BusyError,
+    HubName,
+    UnreachableError,
+    cached_checkpoint,
+    explained,
+    fetch,
+)
 
 _COMMIT = re.compile("[0-9a-f]{40}")
 
@@ -46,12 +54,15 @@ def find_gguf(name: HubName, limits: Limits, update: bool = False) -> Path | Non
         return path
     try:
         listing = _listing(name, update)
-    except ForerunError:
+    except ForerunError as error:
         if not update and (path := _nearest_cached(name)):
             log.warning(f"using {path.name} from the cache, since the hub gave no list of files")
             return path
-        if name.tag is None:
-            return None  # a checkpoint needs no listing, and finding one explains any failure
+        # A checkpoint needs no listing, and finding one explains any other failure.
+        if name.tag is None and (
+            checkpoint or not isinstance(error, (UnreachableError, BusyError))
+        ):
+            return None
         raise
     offered = gguf_variants.variants(listing.sizes)
     if name.tag is None and (not offered or any(map(_is_checkpoint, listing.sizes))):
@@ -115,7 +126,7 @@ def _listing(name: HubName, update: bool) -> _Listing:
         architecture = (info.gguf or {}).get("architecture") if alike else None
         listing = _Listing(str(info.sha), sizes, None if architecture == "clip" else architecture)
     except Exception as error:  # the client raises its transport's errors as well as its own
-        if type(error) is not errors.HfHubHTTPError:
+        if type(error) is not errors.HfHubHTTPError or error.response.status_code in BUSY:
             raise explained(name.repository, name.revision, error, update) from error
         listing = _listing_by_name(name, error.response.status_code)
     if not _COMMIT.fullmatch(listing.commit):

@@ -11,10 +11,9 @@ from forerun.formats.gguf import MAX_PARTS, PART
 
 DEFAULT_TAG = "Q4_K_M"
 
-# Projectors, calibration data and drafting heads. A model's own name may mention the last two.
-_COMPANION = re.compile(
-    r"mmproj|^(mtp|dflash|dspark|eagle3)-|(^|[-._])imatrix(_[a-z]+)?\.gguf$", re.IGNORECASE
-)
+# Projectors and drafting heads. A model's own name may mention the latter.
+_COMPANION = re.compile(r"mmproj|^(mtp|dflash|dspark|eagle3)-", re.IGNORECASE)
+_CALIBRATION = re.compile(r"(^|[-._])imatrix(_[a-z]+)?\.gguf$", re.IGNORECASE)
 _MIX = re.compile(r"(?<![^-._/])(UD-)?([IT]?Q\d(_[A-Z0-9]+)+|(B?FP?|MXFP|NVFP)\d+(_MOE)?)(?=[-./])")
 # Mixes that hold a type that we have no kernels for, and those that surely hold none. Of the rest,
 # such as unsloth's UD-Q2_K_XL, only the tensors can tell.
@@ -59,7 +58,10 @@ def variants(sizes: Mapping[str, int]) -> list[Variant]:
     """Groups files, given by their relative paths, into the models that they hold."""
     groups: dict[tuple[str, int], list[str]] = {}
     for file in sorted(filter(is_gguf, sizes)):
-        if not _COMPANION.search(PurePosixPath(file).name):
+        name = PurePosixPath(file).name
+        if not (
+            _COMPANION.search(name) or (_CALIBRATION.search(name) and not _MIX.search(name.upper()))
+        ):
             part = PART.fullmatch(file)
             key = (part["stem"], int(part["count"])) if part else (file[: -len(".gguf")], 0)
             groups.setdefault(key, []).append(file)

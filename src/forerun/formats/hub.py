@@ -16,6 +16,7 @@ from forerun.common.errors import ForerunError, first_line, log
 from forerun.common.textfiles import read_json_object
 
 ADAPTER_CONFIG = "adapter_config.json"
+BUSY = (429, 500, 502, 503, 504)  # statuses that say nothing about the name
 
 # The names that the weights file may have, for each kind of checkpoint.
 _WEIGHTS = {
@@ -30,6 +31,10 @@ _WEIGHTS = {
 }
 _INDEX = ".index.json"
 _ANCHORS = ("config.json", ADAPTER_CONFIG, "tokenizer.json")  # a usable repository has one of them
+
+
+class BusyError(ForerunError):
+    pass
 
 
 class UnreachableError(ForerunError):
@@ -143,7 +148,7 @@ class HubName:
         """Parses an id, which :TAG and @REVISION may follow in either order."""
         if not name:
             raise ForerunError("the model's name is empty: give a Hugging Face id or a path")
-        repository, *rest = re.split("([:@])", name)
+        repository, *rest = re.split("([:@])", name.removeprefix("hf.co/"))  # as Ollama has it
         named = dict(zip(rest[::2], rest[1::2], strict=True))
         if repository.startswith(("/", ".", "~")) or repository.count("/") > 1:
             raise ForerunError(f"there is no folder {name[:1000]}")
@@ -229,7 +234,10 @@ def _anchor(name: HubName) -> Path:
 
 def _no_anchor(name: HubName) -> ForerunError:
     which = "" if name.revision == "main" else f"the revision {name.revision!r:.60} of "
-    return ForerunError(f"the hub has no config.json for {which}{name.repository}: check the name")
+    return ForerunError(
+        f"the hub has no config.json for {which}{name.repository}: check the name, or write "
+        f"{name.repository}:FILE.gguf for a GGUF file"
+    )
 
 
 def fetch(name: str, file: str, revision: str, progress: bool = False) -> Path | None:
@@ -277,6 +285,8 @@ def explained(
         )
     if isinstance(error, errors.RevisionNotFoundError):
         return ForerunError(f"{name} has no branch, tag or commit {revision!r:.60}")
+    if isinstance(error, errors.HfHubHTTPError) and (status := error.response.status_code) in BUSY:
+        return BusyError(f"the hub answered {status} for {name}: try again later")
     if isinstance(error, errors.HfHubHTTPError):
         return ForerunError(
             f"the hub answered {error.response.status_code} for {name}: check the name, "

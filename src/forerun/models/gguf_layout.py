@@ -34,11 +34,12 @@ _OPTIONS = {
     "rope.local.freq_base": "rope_local_base_freq",
     "rope.freq_base_swa": "rope_local_base_freq",
 }
+# yarn_attn_factor is left out, as llama.cpp leaves it. The converter writes a scale or a multiplier
+# of one there, and published models have the multiplier, which transformers ignores too.
 _SCALING = {
     "rope.scale_linear": "factor",
     "rope.scaling.factor": "factor",
     "rope.scaling.original_context_length": "original_max_position_embeddings",
-    "rope.scaling.yarn_attn_factor": "attention_factor",
     "rope.scaling.yarn_beta_fast": "beta_fast",
     "rope.scaling.yarn_beta_slow": "beta_slow",
     "rope.scaling.yarn_truncate": "truncate",
@@ -81,6 +82,8 @@ def read_config(gguf: Gguf) -> Config:
         raise ForerunError(f"{gguf.name} has no weights: it lacks the tensor token_embd.weight")
     heads = keys.size("attention.head_count")
     head_dim = keys.size("attention.key_length", keys.size("embedding_length") // heads)
+    if _is_ollamas_gemma3(gguf):  # its 1B states a cap that the model does not have
+        keys = Config(keys.owner, {**keys.values, "final_logit_softcapping": None})
     same_as_keys = {"attention.value_length": head_dim, "rope.dimension_count": head_dim}
     for key, implemented in (_UNIMPLEMENTED | same_as_keys).items():
         if keys.get(key, implemented) != implemented:
@@ -191,14 +194,24 @@ def _windows(keys: Config, family: Family) -> dict[str, Any]:
     return {"sliding_window": window} | ({"sliding_window_pattern": pattern} if pattern else {})
 
 
+def _is_ollamas_gemma3(gguf: Gguf) -> bool:
+    marks = ("gemma3.mm.", "gemma3.rope.global.", "tokenizer.ggml.add_padding_token", *_NOT_TEXT)
+    names = (*gguf.metadata, *gguf.tensors)
+    return gguf.metadata["general.architecture"] == "gemma3" and any(
+        name.startswith(marks) for name in names
+    )
+
+
 def _unstated_in_gemma3(gguf: Gguf, keys: Config, head_dim: int) -> dict[str, Any]:
     """Returns what the published models have, and their files leave out."""
     is_27b = keys.get("block_count") == 62
     scalar = keys.size("embedding_length") // keys.size("attention.head_count")
     values: dict[str, Any] = {"query_pre_attn_scalar": scalar if is_27b else head_dim}
-    marks = ("gemma3.mm.", "gemma3.rope.global.", "tokenizer.ggml.add_padding_token", *_NOT_TEXT)
-    by_ollama = any(name.startswith(marks) for name in (*gguf.metadata, *gguf.tensors))
-    if by_ollama and keys.size("context_length") >= 131072 and not _rope_scaling(keys):
+    if (
+        _is_ollamas_gemma3(gguf)
+        and keys.size("context_length") >= 131072
+        and not _rope_scaling(keys)
+    ):
         values["rope_scaling"] = {"rope_type": "linear", "factor": 8.0}
     return values
 

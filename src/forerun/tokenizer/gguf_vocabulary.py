@@ -23,6 +23,8 @@ _END_MARKERS = (
     *("<|im_end|>", "<|endoftext|>", "<|end_of_text|>", "<|eot_id|>", "<|eom_id|>", "<|end|>"),
     *("<end_of_turn>", "<turn|>", "<|return|>", "<|call|>"),
 )
+# Some exporters type these as ordinary tokens, which would spell them out in pieces.
+_START_MARKERS = ("<|im_start|>", "<|start_header_id|>", "<|end_header_id|>", "<start_of_turn>")
 _ENDS_IF_CONTROL = ("</s>", "<eos>")  # in other vocabularies these are ordinary text
 
 MARKER = re.compile(r"<(?!0x)\S+>|\[\S+\]")
@@ -234,7 +236,8 @@ class GgufVocabulary:
         hidden = np.flatnonzero(np.isin(self._types, (TokenType.CONTROL, TokenType.UNKNOWN)))
         if len(shown) + len(hidden) > MAX_ADDED_TOKENS:
             self._damaged(f"it has over {MAX_ADDED_TOKENS:,} control and user-defined tokens")
-        roles = (token for token in (self._id("bos"), *self.end_tokens()) if token is not None)
+        named = self._id("bos"), *map(self._marks.get, _START_MARKERS), *self.end_tokens()
+        roles = (token for token in named if token is not None)
         mistyped = (token for token in roles if MARKER.fullmatch(self._tokens[token]))
         special = {*hidden.tolist(), *mistyped}
         # The format has no place to say that Phi-3's markers swallow the white space after them.
