@@ -151,3 +151,20 @@ def test_a_named_draft_goes_through_text_only_for_another_vocabulary(target, tmp
     assert "through text" not in draft_of(target, draft=small_checkpoint(tmp_path / "same"))
     other = small_gguf(tmp_path / "other.gguf", tokens=OTHER_TOKENS)
     assert "through text" in draft_of(target, draft=other)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "width", "options", "expected"),
+    [
+        ("Q8_0", 96, {}, "int4"),
+        ("Q8_0", 96, {"draft_weights": "int8"}, "int8"),
+        ("Q8_0", 192, {}, "int8"),
+        ("F16", 64, {}, "int8"),
+    ],
+)
+def test_a_draft_that_is_dear_beside_a_quantised_target_gets_int4(
+    home, tmp_path, dtype, width, options, expected
+):
+    target = small_gguf(tmp_path / "big.gguf", width=width, layers=4, dtype=dtype)
+    draft = small_gguf(tmp_path / "small.gguf")
+    assert draft_of(target, draft=draft, **options) == f"{draft} ({expected})"

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from forerun.api import vocabularies
-from forerun.api.siblings import Siblings, is_sibling
+from forerun.api.siblings import Siblings, is_sibling, needs_int4
 from forerun.backends.callables import Caller
 from forerun.backends.model import Model
 from forerun.backends.placement import Placement
@@ -109,7 +109,10 @@ class Drafting:
         return {"lookup": LookupDrafter(), "recycle": RecycleDrafter()}
 
     def _model(self, source: Source, same_ids: bool = False) -> Named:
-        placement, weights = self.placement.for_draft(self.weights, source)
+        small = self.source and needs_int4(self.source, source)
+        placement, weights = self.placement.for_draft(
+            self.weights or ("int4" if small else None), source
+        )
         ours = self.tokenizer
         theirs = source.tokenizer if ours and not (same_ids or self._same_ids(source)) else None
         model = placement.open(source, weights, "--draft-weights")

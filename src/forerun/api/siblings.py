@@ -14,6 +14,7 @@ from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 from forerun.api import vocabularies
 from forerun.backends.source import Source, read_stored
 from forerun.common.errors import ForerunError
+from forerun.formats.config import UnsupportedModelError
 from forerun.formats.gguf import peek_architecture
 from forerun.formats.stores import StoredModel, models_in, stored_models
 from forerun.models import gguf_layout
@@ -26,9 +27,11 @@ from forerun.tokenizer.ollama_template import has_turns
 
 # A pass costs its bytes, and a draft model that costs more than this share of one seldom pays.
 MAX_COST = 1 / 3
+# Above this share, a draft model saves more time in int4 than it loses in accepted tokens.
+MAX_COST_IN_INT8 = 1 / 10
 MIN_PARAMETERS = 50e6  # a smaller model is a toy, or a test's random weights
 
-_INT8_BITS = 8.5  # a draft model's floats are loaded as int8
+_INT8_BITS = 8.5  # a draft model's floats are usually loaded as int8
 _INSTRUCT, _BASE = {"instruct", "it", "chat"}, {"base", "pt", "text"}
 _OTHER_JOBS = re.compile("embed|rerank|guard|shield|reward|classif|function|random|^(tts|asr|ocr)$")
 _SPECIALITIES = {"coder", "code", "math", "distill", "thinking", "vl"}
@@ -102,9 +105,9 @@ class Profile:
     def vocabulary(self) -> vocabularies.Sample:
         return vocabularies.sample_of(self.source)
 
-    def affords(self, parameters: float, bits: float = _INT8_BITS) -> bool:
+    def affords(self, parameters: float, bits: float = _INT8_BITS, share: float = MAX_COST) -> bool:
         """Returns whether a draft model of this size is cheap enough for this target."""
-        return parameters * min(bits, _INT8_BITS) <= MAX_COST * self.parameters * self.bits
+        return parameters * min(bits, _INT8_BITS) <= share * self.parameters * self.bits
 
     def is_tuned_like(self, draft: "Profile") -> bool:
         """Some base models have a chat template too, and then only their end token tells."""
@@ -173,6 +176,16 @@ def is_sibling(target: Source, usual: Source) -> bool:
     return not target.gguf or vocabularies.agree(*map(vocabularies.sample_of, (target, usual)))
 
 
+def needs_int4(target: Source, draft: Source) -> bool:
+    """Returns whether a draft model's floats would be too dear in int8, beside quantised
+    weights."""
+    if draft.is_quantised or not target.is_quantised:
+        return False
+    with contextlib.suppress(UnsupportedModelError):  # then torch runs it
+        return not Profile(target).affords(Profile(draft).parameters, share=MAX_COST_IN_INT8)
+    return False
+
+
 def _suits(target: Profile, draft: Profile) -> bool:
     return (
         draft.architecture == target.architecture
@@ -186,7 +199,7 @@ def _suits(target: Profile, draft: Profile) -> bool:
 
 def _rank(target: Profile, draft: Profile, size: int) -> tuple[Any, ...]:
     """Prefers a sound mix, the smallest model, a name like the target's (such as Coder), 8 bits,
-    and the quickest to load. A draft in 4 bits loses more accepted tokens than it saves time."""
+    and the quickest to load."""
     config = describe(draft.source.config)
     body = len(config.layers) * config.hidden_size**2  # the same in every format
     unlike = (target.words ^ draft.words) & _SPECIALITIES

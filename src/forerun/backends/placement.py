@@ -77,7 +77,7 @@ class Placement:
             return replace(self, device=None), weights or (
                 "stored" if source.is_quantised else "int8"
             )
-        # Not int4, which loses more accepted tokens than it saves time.
+        # Beside floats, int4 loses more accepted tokens than it saves time.
         native = source is None or _native_refusal(source) is None
         weights = weights or ("int8" if self.device in (None, "cpu") and native else "stored")
         if weights in QUANTISED:

@@ -65,7 +65,9 @@ MODEL = {
         "Repeatable.",
     ),
     "weights": Option(str, f"The weight type: {', '.join(WEIGHTS)}. Default: stored.", "TYPE"),
-    "draft_weights": Option(str, "The draft model's weight type. Default: int8 on a CPU.", "TYPE"),
+    "draft_weights": Option(
+        str, "The draft model's weight type. Default: int8 or int4 on a CPU.", "TYPE"
+    ),
     "draft_tokens": Option(int, "Draft a fixed chain of N tokens, not the planner's tree."),
     "backend": Option(str, f"What runs the model: {', '.join(BACKENDS)}. Default: auto."),
     "device": Option(str, "The torch device to run on, such as cuda, mps or cpu."),
