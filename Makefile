@@ -35,7 +35,7 @@ format: .venv/.dev
 	@touch $@
 
 .venv/.base: .venv/.tools pyproject.toml $(NATIVE)
-	@echo "Building Forerun, which takes a minute or two..."
+	@echo "Building Forerun, which takes two or three minutes..."
 	PATH="$(abspath $(BIN)):$$PATH" $(BUILD) -e .
 	@touch $@
 

@@ -56,6 +56,19 @@ def test_an_overflow_that_the_probe_missed_fails_only_a_request_that_keeps_it(tm
     for prompt in ([100], [100, *random_ids(300, below=99)]):
         with pytest.raises(forerun.ForerunError, match="too large for an f16 cache"):
             guessing.generate(prompt, **options)
+    assert forerun.load(tmp_path, cache_type="f32").generate([100], **options).token_ids
+
+
+def test_the_caches_type_does_not_depend_on_the_weights(tiny_folder, tiny):
+    for weights, cache_type, share in (
+        ("f32", "f16", 0.5),
+        ("int4", "f32", 1),
+        ("int4", "auto", 0.5),
+    ):
+        model = load_target(tiny_folder, weights, cache_type=cache_type).model
+        assert model.bytes_per_token == share * tiny.model.bytes_per_token
+    with pytest.raises(forerun.ForerunError, match="leave cache_type out"):
+        forerun.load(tiny_folder, backend="torch", cache_type="f32")
 
 
 @pytest.mark.parametrize("backend", ["native", "torch"])

@@ -13,7 +13,7 @@ from forerun.backends.callables import Caller
 from forerun.backends.function import FunctionModel
 from forerun.backends.model import Model
 from forerun.backends.native.machine import Machine
-from forerun.backends.placement import BACKENDS, Placement
+from forerun.backends.placement import BACKENDS, CACHE_TYPES, Placement
 from forerun.backends.source import Source, is_loaded_model
 from forerun.common.errors import ForerunError, log
 from forerun.common.validation import real_number, whole_number
@@ -51,6 +51,7 @@ def load(
     device: str | None = None,
     threads: int | None = None,
     cache_mb: float | None = None,
+    cache_type: str = "auto",
     jurors: Sequence[Any] = (),
     jury_rule: str | None = None,
     beta: float | None = None,
@@ -77,6 +78,7 @@ def load(
         revision,
         chat_template,
         context_length,
+        cache_type,
         **rule,
     )
     return target.with_draft(draft, draft_weights, draft_tokens)
@@ -94,6 +96,7 @@ def load_target(
     revision: str | None = None,
     chat_template: Name | None = None,
     context_length: int | None = None,
+    cache_type: str = "auto",
     **jury: Any,
 ) -> "Loaded":
     template = None if chat_template is None else read_template(chat_template)
@@ -106,11 +109,14 @@ def load_target(
     rule = Rule.of(jury.pop("jury_rule", None), **jury)
     _check_choice("weights", weights, WEIGHTS)
     _check_choice("backend", backend, BACKENDS)
+    _check_choice("cache_type", cache_type, CACHE_TYPES)
     if callable(model) and not is_loaded_model(model):
         if (weights, backend, device, revision) != ("stored", "auto", None, None) or judged:
             raise ForerunError(
                 "a function runs as it is: give no revision, weights, backend, device or jury"
             )
+        if cache_type != "auto":
+            raise ForerunError("a function has no KV cache: leave cache_type out")
         words, caller = None if tokenizer is None else Tokenizer.of(tokenizer), Caller()
         name = getattr(model, "__name__", type(model).__name__)
         placement = Placement(Machine.detect(threads), None)
@@ -127,6 +133,7 @@ def load_target(
     words, generation = _with_template(template, source.name, words, generation)
 
     def open_on(placement: Placement) -> Loaded:
+        placement = placement.with_cache(cache_type)
         jury = load_jury(source, jurors, placement, weights, rule) if judged else None
         if jury:
             opened: Model = jury.model

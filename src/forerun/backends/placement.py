@@ -22,6 +22,7 @@ from forerun.models.describe import describe
 from forerun.models.graph import Graph
 
 BACKENDS = ("auto", "native", "torch")
+CACHE_TYPES = ("auto", "f16", "f32")
 QUANTISED = ("int8", "int4")
 
 _GPU_DRIVERS = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")
@@ -32,6 +33,7 @@ class Placement:
     machine: Machine
     device: str | None  # torch's; None is the native back end
     optional: bool = False  # `auto` chose this GPU, so the CPU will do if it fails
+    cache_type: str = "auto"
 
     @classmethod
     def choose(
@@ -69,22 +71,31 @@ class Placement:
             torch.set_num_threads(threads)
         return cls(machine, usable_device(device))
 
+    def with_cache(self, cache_type: str) -> "Placement":
+        if cache_type != "auto" and self.device is not None:
+            raise ForerunError(
+                "the torch back end's KV cache has the weights' type: leave cache_type out, or "
+                "give --backend native"
+            )
+        return replace(self, cache_type=cache_type)
+
     def for_draft(
         self, weights: str | None, source: Source | None = None
     ) -> tuple["Placement", str]:
         """Returns a drafter's placement and weights. On a CPU the default is native int8."""
+        own = replace(self, cache_type="auto")
         if source and source.gguf:
-            return replace(self, device=None), weights or (
+            return replace(own, device=None), weights or (
                 "stored" if source.is_quantised else "int8"
             )
         # Beside floats, int4 loses more accepted tokens than it saves time.
         native = source is None or _native_refusal(source) is None
         weights = weights or ("int8" if self.device in (None, "cpu") and native else "stored")
         if weights in QUANTISED:
-            return replace(self, device=None), weights
+            return replace(own, device=None), weights
         if not native and self.device is None and has_torch_extra():
-            return replace(self, device="cpu"), weights
-        return self, weights
+            return replace(own, device="cpu"), weights
+        return own, weights
 
     def free_memory(self) -> int:
         """Returns the bytes that are free on the device that will hold the KV cache."""
@@ -115,7 +126,9 @@ class Placement:
         """Loads the model. `option` names the flag for its weights, in error messages."""
         if self.device is None:
             build = partial(decoder_graph, adapter=source.adapter)
-            return NativeModel(source, weights, self.machine, option, build, [source.adapter])
+            return NativeModel(
+                source, weights, self.cache_type, self.machine, option, build, [source.adapter]
+            )
         from forerun.backends.torch.adapted import AdaptedModel
         from forerun.backends.torch.loading import load_module
         from forerun.backends.torch.wrapping import wrap

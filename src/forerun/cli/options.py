@@ -12,7 +12,7 @@ import typer
 from forerun.api.drafter_loading import DRAFT_WORDS
 from forerun.api.llm import LLM
 from forerun.api.loading import DEFAULT_MODEL, WEIGHTS, load
-from forerun.backends.placement import BACKENDS
+from forerun.backends.placement import BACKENDS, CACHE_TYPES
 from forerun.cli.terminal import note
 from forerun.common.errors import ForerunError
 from forerun.common.textfiles import parse_json, read_json_object, read_text
@@ -73,6 +73,9 @@ MODEL = {
     "device": Option(str, "The torch device to run on, such as cuda, mps or cpu."),
     "threads": Option(int, "How many threads to use. Default: all usable cores."),
     "cache_mb": Option(float, "The KV cache's budget. Default: half of free memory.", "MIB"),
+    "cache_type": Option(
+        str, f"The KV cache's type: {', '.join(CACHE_TYPES)}. Default: auto.", "TYPE"
+    ),
 }
 
 JURY = {
@@ -110,7 +113,7 @@ REQUEST = {
     "chat_template_kwargs": Option(str, "Variables for the chat template.", "JSON"),
 }
 
-_TARGET = {name: each for name, each in MODEL.items() if not name.startswith(("draft", "cache"))}
+_TARGET = {name: each for name, each in MODEL.items() if not name.startswith(("draft", "cache_mb"))}
 Loading = Annotated[Given, {"Model": MODEL, "Jury": JURY}]
 Target = Annotated[Given, {"Model": _TARGET}]
 Request = Annotated[Given, {"Request": REQUEST}]

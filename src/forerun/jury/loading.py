@@ -33,7 +33,9 @@ class AdapterGroup:
     def open(self, placement: Placement, weights: str) -> Parts:
         if placement.device is None:
             build, machine = partial(members_graph, self.adapters), placement.machine
-            one = NativeModel(self.base, weights, machine, "--weights", build, self.adapters)
+            one = NativeModel(
+                self.base, weights, placement.cache_type, machine, "--weights", build, self.adapters
+            )
             alone = (partial(decoder_graph, adapter=adapter) for adapter in self.adapters)
             return [(one, [partial(one.with_graph, graph) for graph in alone])]
         from forerun.backends.torch.adapted import AdaptedModel

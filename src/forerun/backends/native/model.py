@@ -98,6 +98,7 @@ class NativeModel(NativeGraph):
         self,
         source: Source,
         weights: str,
+        cache_type: str,
         machine: Machine,
         option: str,
         build: GraphBuilder,
@@ -117,7 +118,9 @@ class NativeModel(NativeGraph):
         graph = build(self._config, ())
         with _explained(source.name, option):
             packed = pack(graph.matrices, tensors, weights, machine)
-            half = packed.format != "f32" and _suits_an_f16_cache(graph, packed, config)
+            half = cache_type == "f16"
+            if cache_type == "auto":
+                half = packed.format != "f32" and _suits_an_f16_cache(graph, packed, config)
             super().__init__(graph, packed, half)
         if source.gguf and packed.format in QUANTISED_TYPES:
             self.weights = source.gguf.recipe or packed.format

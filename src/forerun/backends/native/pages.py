@@ -97,7 +97,7 @@ class PagedSequence(KVSequence):
         clamped, self.clamped = self.clamped, set()
         if clamped.intersection(path):  # a rejected draft token must not decide this
             raise ForerunError(
-                "the model's keys or values are too large for an f16 cache: give --weights f32"
+                "the model's keys or values are too large for an f16 cache: give --cache-type f32"
             )
         # Keys carry their position's rotation already, so a row only has to move down.
         start = len(self.tokens)
