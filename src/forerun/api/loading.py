@@ -16,7 +16,7 @@ from forerun.backends.native.machine import Machine
 from forerun.backends.placement import BACKENDS, CACHE_TYPES, Placement
 from forerun.backends.source import Source, is_loaded_model
 from forerun.common.errors import ForerunError, log
-from forerun.common.validation import real_number, whole_number
+from forerun.common.validation import check_choice, real_number, whole_number
 from forerun.drafters.prediction import PredictionDrafter
 from forerun.engine.loop import Engine
 from forerun.engine.planner.planner import Planner
@@ -107,9 +107,9 @@ def load_target(
     jurors = jurors if isinstance(jurors, list | tuple) else [jurors]
     judged = bool(jurors) or any(value is not None for value in jury.values())
     rule = Rule.of(jury.pop("jury_rule", None), **jury)
-    _check_choice("weights", weights, WEIGHTS)
-    _check_choice("backend", backend, BACKENDS)
-    _check_choice("cache_type", cache_type, CACHE_TYPES)
+    check_choice("weights", weights, WEIGHTS)
+    check_choice("backend", backend, BACKENDS)
+    check_choice("cache_type", cache_type, CACHE_TYPES)
     if callable(model) and not is_loaded_model(model):
         if (weights, backend, device, revision) != ("stored", "auto", None, None) or judged:
             raise ForerunError(
@@ -237,9 +237,4 @@ def check_draft_options(draft_weights: str | None, draft_tokens: int | None) -> 
     if draft_tokens is not None:
         whole_number("draft_tokens", draft_tokens, 0, MAX_DRAFT_TOKENS)
     if draft_weights is not None:
-        _check_choice("draft_weights", draft_weights, WEIGHTS)
-
-
-def _check_choice(option: str, value: Any, choices: Sequence[str]) -> None:
-    if value not in choices:
-        raise ForerunError(f"{option} must be one of {', '.join(choices)}, not {value!r:.60}")
+        check_choice("draft_weights", draft_weights, WEIGHTS)

@@ -9,6 +9,7 @@ from forerun.api.siblings import Siblings, is_sibling
 from forerun.backends.placement import Placement
 from forerun.backends.source import Source, download_limits
 from forerun.common.errors import ForerunError
+from forerun.common.validation import check_choice
 from forerun.formats.gguf_names import is_local, locate_gguf
 from forerun.formats.heads import read_head
 from forerun.formats.hub import HubName, newest_commit
@@ -21,8 +22,7 @@ def pull(
     weights: str = "stored",
 ) -> list[str]:
     """Returns the names of the draft models and heads that the model has got."""
-    if weights not in WEIGHTS:
-        raise ForerunError(f"weights must be one of {', '.join(WEIGHTS)}, not {weights!r:.60}")
+    check_choice("weights", weights, WEIGHTS)
     with _newest(model, "model", revision) as target:
         placement = Placement.choose(target, "auto", None, weights, None)
         placement.check(target, weights, "--weights")

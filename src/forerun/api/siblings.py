@@ -17,7 +17,6 @@ from forerun.common.errors import ForerunError
 from forerun.formats.config import UnsupportedModelError
 from forerun.formats.gguf import peek_architecture
 from forerun.formats.stores import StoredModel, models_in, stored_models
-from forerun.models import gguf_layout
 from forerun.models.decoder import decoder_graph
 from forerun.models.describe import describe
 from forerun.models.families import FAMILIES, MULTIMODAL
@@ -62,7 +61,7 @@ class Profile:
         if not self.source.gguf:
             return 16
         weights = size = 0
-        for tensor in gguf_layout.read_tensors(self.source.gguf, self.source.config).values():
+        for tensor in self.source.tensors().by_name.values():
             block, block_bytes = GGML_QUANT_SIZES[GGMLQuantizationType[tensor.dtype]]
             weights += math.prod(tensor.shape)
             size += math.prod(tensor.shape) // block * block_bytes

@@ -1,7 +1,8 @@
-"""Checks the numbers that users give, and says what was expected."""
+"""Checks the numbers and choices that users give, and says what was expected."""
 
 import math
 import reprlib
+from collections.abc import Sequence
 from numbers import Integral, Real
 from typing import Any
 
@@ -28,3 +29,8 @@ def invalid(name: str, expected: str, value: Any) -> ForerunError:
     huge = isinstance(value, int) and value.bit_length() > 200  # Python refuses to print those
     shown = "that" if huge else reprlib.repr(value)[:60]
     return ForerunError(f"{name} must be {expected}, not {shown}", option=name.split()[-1])
+
+
+def check_choice(option: str, value: Any, choices: Sequence[str]) -> None:
+    if value not in choices:
+        raise ForerunError(f"{option} must be one of {', '.join(choices)}, not {value!r:.60}")

@@ -108,12 +108,11 @@ def read_config(gguf: Gguf) -> Config:
         "transposed": False,
         "qkv_bias": any(f"blk.0.attn_{part}.bias" in gguf.tensors for part in ("q", "qkv")),
     }
-    if divisors := gguf.tensors.get(_ROPE_DIVISORS):
-        if (divisors.dtype, divisors.shape) != ("F32", (head_dim // 2,)) or not (
-            divisors.floats() > 0
-        ).all():
+    if stored := gguf.tensors.get(_ROPE_DIVISORS):
+        fits = (stored.dtype, stored.shape) == ("F32", (head_dim // 2,))
+        if not (fits and ((divisors := stored.floats()) > 0).all()):
             raise ForerunError(f"{gguf.name} has a damaged {_ROPE_DIVISORS}: download it again")
-        implied["rope_divisors"] = divisors.floats()
+        implied["rope_divisors"] = divisors
     return Config(gguf.name, values, implied)
 
 
