@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 NATIVE := CMakeLists.txt $(wildcard csrc/*.* csrc/kernels/*)
-CPP := $(filter-out CMakeLists.txt,$(NATIVE)) $(wildcard tests/native/*.cpp)
+CPP := $(filter-out CMakeLists.txt,$(NATIVE)) $(wildcard tests/native/*.cpp tests/native/*.h)
 BUILD := $(BIN)/pip install --quiet --no-build-isolation -Cbuild-dir=build/dev
 
 .PHONY: chat test test-full lint format

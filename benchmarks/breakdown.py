@@ -8,6 +8,7 @@ from unittest.mock import patch
 from benchmarks.internals import idle_engine, python_stages, submit
 from benchmarks.settings import Settings
 from benchmarks.table import Figure, Table
+from forerun._native import Work
 
 
 class _Timers:
@@ -29,10 +30,12 @@ class _Timers:
 
     def timed_forward(self, forward):
         def call(model, *arguments):
-            name, before = "Target" if model is self._target else "Draft", model.attention_seconds
+            name = "Target" if model is self._target else "Draft"
+            before = model.seconds(Work.attention)
             result = self.timed(f"{name}: matmuls and norms", forward)(model, *arguments)
-            self.seconds[f"{name}: matmuls and norms"] -= model.attention_seconds - before
-            self.seconds[f"{name}: attention"] += model.attention_seconds - before
+            attention = model.seconds(Work.attention) - before
+            self.seconds[f"{name}: matmuls and norms"] -= attention
+            self.seconds[f"{name}: attention"] += attention
             self.calls[name] += 1
             return result
 

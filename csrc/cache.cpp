@@ -18,18 +18,32 @@ void move_slot(const HeadCache& cache, int from, int to) {
   std::memmove(at(to, cache.value_offset) + to % kPageSlots * cache.padded_dim,
                at(from, cache.value_offset) + from % kPageSlots * cache.padded_dim,
                cache.padded_dim * sizeof(Stored));
+  if constexpr (sizeof(Stored) == 1) {
+    for (const size_t offset : {cache.key_offset, cache.value_offset}) {
+      const auto scale = [&](int slot) {
+        return at(slot, offset) + kPageSlots * cache.padded_dim + slot % kPageSlots * sizeof(float);
+      };
+      std::memmove(scale(to), scale(from), sizeof(float));
+    }
+  }
+}
+
+// Of one head's key, or its value.
+size_t slot_bytes(CacheType type, size_t padded_dim) {
+  if (type == CacheType::int8) return padded_dim + sizeof(float);
+  return padded_dim * (type == CacheType::f16 ? 2 : 4);
 }
 
 }  // namespace
 
-Cache::Cache(int layers, int heads, int head_dim, int window, bool half)
+Cache::Cache(int layers, int heads, int head_dim, int window, CacheType type)
     : layers_(checked_dimension(layers)),
       heads_(checked_dimension(heads)),
       head_dim_(checked_dimension(head_dim)),
       padded_dim_(round_up(head_dim, kPanel)),
       window_(window),
-      half_(half),
-      block_bytes_(size_t{kPageSlots} * padded_dim_ * (half ? 2 : 4)) {
+      type_(type),
+      block_bytes_(kPageSlots * slot_bytes(type, padded_dim_)) {
   require(double(layers) * heads * head_dim <= kMaxDimension, "a position's cache is too large");
   require(window >= 0, "a window is negative");
 }
@@ -70,7 +84,9 @@ void Cache::move_slots(std::span<const int> pages, std::span<const int> from, in
   const size_t slots = pages.size() * kPageSlots;
   require(to >= 0 && to + from.size() <= slots, "a slot is out of range");
   for (int slot : from) require(slot >= to && size_t(slot) < slots, "a slot is out of range");
-  const auto move = half_ ? move_slot<uint16_t> : move_slot<float>;
+  const auto move = type_ == CacheType::f32   ? move_slot<float>
+                    : type_ == CacheType::f16 ? move_slot<uint16_t>
+                                              : move_slot<int8_t>;
   for (int layer = 0; layer < layers_; ++layer) {
     for (int index = 0; index < heads_; ++index) {
       const HeadCache cache = head(table.data(), layer, index);
@@ -97,7 +113,7 @@ std::vector<uint8_t*> Cache::addresses(std::span<const int> pages, int first_slo
 
 HeadCache Cache::head(uint8_t* const* pages, int layer, int head) const {
   const size_t keys = (size_t(layer) * heads_ + head) * 2 * block_bytes_;
-  return {pages, keys, keys + block_bytes_, head_dim_, padded_dim_, half_};
+  return {pages, keys, keys + block_bytes_, head_dim_, padded_dim_, type_};
 }
 
 }  // namespace forerun

@@ -15,7 +15,7 @@ namespace forerun {
 class Cache {
  public:
   // A window of 0 is full attention.
-  Cache(int layers, int heads, int head_dim, int window, bool half);
+  Cache(int layers, int heads, int head_dim, int window, CacheType type);
 
   int layers() const { return layers_; }
   int heads() const { return heads_; }
@@ -42,7 +42,7 @@ class Cache {
   uint8_t* address(int page) const;
 
   int layers_, heads_, head_dim_, padded_dim_, window_;
-  bool half_;
+  CacheType type_;
   size_t block_bytes_;  // one head's keys, or its values
   std::mutex mutex_;
   std::vector<Buffer> pages_;

@@ -2,46 +2,84 @@
 
 #if defined(__x86_64__)
 #include <cpuid.h>
-#elif defined(__aarch64__) && defined(__linux__)
+#endif
+#if defined(__linux__)
 #include <sys/auxv.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+#elif defined(__APPLE__)
+#include <sys/sysctl.h>
 #endif
 
 namespace forerun {
 
-extern const Kernels kernels_portable, kernels_avx2, kernels_avx512, kernels_avx512_vnni,
-    kernels_neon, kernels_neon_dot;
-extern const FormatKernels bf16_dot, compressed_bf16_dot;
+extern const Kernels kernels_portable, kernels_avx2, kernels_avx_vnni, kernels_avx512,
+    kernels_avx512_vnni, kernels_avx512_bf16, kernels_neon, kernels_neon_dot, kernels_neon_i8mm;
+Kernels kernels_amx();
 
 namespace {
+
+#if defined(__x86_64__)
+struct Cpuid {
+  unsigned eax = 0, ebx = 0, ecx = 0, edx = 0;
+  Cpuid(unsigned leaf, unsigned part) { __get_cpuid_count(leaf, part, &eax, &ebx, &ecx, &edx); }
+};
+
+#ifdef FORERUN_HAS_AMX
+bool may_use_amx() {
+  constexpr unsigned kBf16TilesAndInt8 = 1 << 22 | 1 << 24 | 1 << 25;
+  constexpr int kRequestPermission = 0x1023, kTileData = 18;  // Linux grants them on request
+  return (Cpuid(7, 0).edx & kBf16TilesAndInt8) == kBf16TilesAndInt8 &&
+         syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+}
+#endif
+#elif defined(__aarch64__)
+// Takes the feature's name on macOS, and its word and bit on Linux.
+bool has_feature([[maybe_unused]] const char* name, [[maybe_unused]] int word,
+                 [[maybe_unused]] int bit) {
+#if defined(__linux__)
+  return getauxval(word == 1 ? AT_HWCAP : AT_HWCAP2) >> bit & 1;
+#elif defined(__APPLE__)
+  int found = 0;
+  size_t size = sizeof found;
+  return sysctlbyname(name, &found, &size, nullptr, 0) == 0 && found;
+#else
+  return false;
+#endif
+}
+#endif
 
 std::vector<InstructionSet> detect() {
   std::vector<InstructionSet> sets;
 #if defined(__x86_64__)
   // The builtin also checks that the system saves the registers.
-  unsigned eax = 0, ebx = 0, ecx = 0, edx = 0;
-  const bool f16c = __get_cpuid(1, &eax, &ebx, &ecx, &edx) && (ecx & bit_F16C);
-  const bool avx2 = f16c && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+  const bool avx2 = (Cpuid(1, 0).ecx & bit_F16C) && __builtin_cpu_supports("avx2") &&
+                    __builtin_cpu_supports("fma");
   const bool avx512 = avx2 && __builtin_cpu_supports("avx512f") &&
                       __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl") &&
                       __builtin_cpu_supports("avx512dq");
   const bool vnni = avx512 && __builtin_cpu_supports("avx512vnni");
-  const bool bf16 = vnni && __builtin_cpu_supports("avx512bf16");
-  if (bf16) {
-    static Kernels kernels = kernels_avx512_vnni;
-    kernels.formats[int(Format::bf16)] = bf16_dot;
-    kernels.formats[int(Format::compressed_bf16)] = compressed_bf16_dot;
-    sets.push_back({"avx512_bf16", &kernels});
+#ifdef FORERUN_HAS_AMX
+  if (vnni && may_use_amx()) {
+    static const Kernels amx = kernels_amx();
+    sets.push_back({"amx", &amx});
+  }
+#endif
+  if (vnni && __builtin_cpu_supports("avx512bf16")) {
+    sets.push_back({"avx512_bf16", &kernels_avx512_bf16});
   }
   if (vnni) sets.push_back({"avx512_vnni", &kernels_avx512_vnni});
   if (avx512) sets.push_back({"avx512", &kernels_avx512});
+#ifdef FORERUN_HAS_AVX_VNNI
+  if (avx2 && Cpuid(7, 1).eax >> 4 & 1) sets.push_back({"avx_vnni", &kernels_avx_vnni});
+#endif
   if (avx2) sets.push_back({"avx2", &kernels_avx2});
 #elif defined(__aarch64__)
-#if defined(__linux__)
-  const bool dot = getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
-#elif defined(__APPLE__)
-  const bool dot = true;  // every Apple processor that runs macOS
-#else
-  const bool dot = false;
+  const bool dot = has_feature("hw.optional.arm.FEAT_DotProd", 1, 20);
+#ifdef FORERUN_HAS_NEON_I8MM
+  if (dot && has_feature("hw.optional.arm.FEAT_I8MM", 2, 13)) {
+    sets.push_back({"neon_i8mm", &kernels_neon_i8mm});
+  }
 #endif
   if (dot) sets.push_back({"neon_dot", &kernels_neon_dot});
   sets.push_back({"neon", &kernels_neon});

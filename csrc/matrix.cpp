@@ -11,6 +11,9 @@
 namespace forerun {
 namespace {
 
+// Threads share a narrow matrix's rows in multiples of this. Each part reads the weights again.
+constexpr int kLeastRows = 16;
+
 // A matmul runs in slabs of inputs, so that a slab's prepared rows, the group in use and the group
 // being prefetched fit a second-level cache together. Sums resume exactly from slab to slab.
 size_t slab_bytes([[maybe_unused]] int rows) {
@@ -138,32 +141,45 @@ void Matrix::read(int output, float* values) const {
   }
 }
 
-void Matrix::multiply(Rows in, Rows out, int rows, Buffer& scratch, ThreadPool& pool) const {
-  const size_t block_stride = rows * kernels_.input_bytes;
-  scratch.reserve(blocks_ * block_stride);
-  const auto prepare = [&](int row, int) {
-    kernels_.prepare(in[row], inputs_, scratch.data() + row * kernels_.input_bytes, block_stride);
-  };
-  if (int64_t{rows} * inputs_ >= kParallelValues) {
-    pool.run(rows, prepare);
-  } else {
-    for (int row = 0; row < rows; ++row) prepare(row, 0);
-  }
+size_t Matrix::prepared_bytes(int rows) const {
+  return (size_t(blocks_) * rows + kSpareRows) * kernels_.input_bytes;
+}
 
-  const size_t fitting =
-      slab_bytes(rows) / std::max(block_stride, kGroupPanels * kernels_.block_bytes);
-  const int slabs =
-      divide_up(blocks_, std::max(int(fitting), kLongestBlock / kernels_.block_length));
+void Matrix::prepare(const float* values, int row, int rows, uint8_t* prepared) const {
+  kernels_.prepare(values, inputs_, prepared, row, rows);
+}
+
+Partition Matrix::partition(int rows, int threads) const {
   const int groups = divide_up(outputs_, kGroup);
-  for (int slab = 0; slab < slabs; ++slab) {
-    const int begin = int(int64_t{blocks_} * slab / slabs);
-    const int end = int(int64_t{blocks_} * (slab + 1) / slabs);
-    pool.run(groups, [&](int group, int) {
-      const int next = std::min(group + 1, groups - 1);
-      kernels_.multiply({block(group * kGroupPanels, begin), block(next * kGroupPanels, begin),
-                         panel_bytes_, scratch.data() + begin * block_stride, end - begin, rows,
-                         out.data + group * kGroup, out.stride, slab > 0});
-    });
+  const int row_parts = threads > 1 ? divide_up(2 * threads, groups) : 1;
+  const int own_rows = std::min(rows, round_up(divide_up(rows, row_parts), kLeastRows));
+  const size_t block_bytes =
+      std::max(own_rows * kernels_.input_bytes, kGroupPanels * kernels_.block_bytes);
+  const int fitting = int(slab_bytes(own_rows) / block_bytes);
+  const int slabs = divide_up(blocks_, std::max(fitting, kLongestBlock / kernels_.block_length));
+  // A slab of many rows comes from far away, so several groups should use it.
+  const bool shares = slabs > 1 && own_rows >= kLeastRows;
+  const int own_groups = shares ? std::clamp(groups / (8 * threads), 1, 8) : 1;
+  return {rows, own_rows, own_groups, slabs,
+          divide_up(groups, own_groups) * divide_up(rows, own_rows)};
+}
+
+void Matrix::multiply(const Partition& cut, int item, const uint8_t* prepared, Rows out) const {
+  const int groups = divide_up(outputs_, kGroup), across = divide_up(groups, cut.groups_per_item);
+  const int first = item % across * cut.groups_per_item, row = item / across * cut.rows_per_item;
+  const int end = std::min(first + cut.groups_per_item, groups);
+  const size_t stride = cut.rows * kernels_.input_bytes;
+  const auto start_of = [&](int slab) { return int(int64_t{blocks_} * slab / cut.slabs); };
+  const auto weights = [&](int group, int at) { return block(group * kGroupPanels, at); };
+  for (int slab = 0; slab < cut.slabs; ++slab) {
+    const int begin = start_of(slab), stop = start_of(slab + 1);
+    const uint8_t* after = stop < blocks_ ? weights(first, stop) : weights(end % groups, 0);
+    for (int group = first; group < end; ++group) {
+      kernels_.multiply({weights(group, begin), group + 1 < end ? weights(group + 1, begin) : after,
+                         panel_bytes_, prepared + begin * stride, cut.rows, stop - begin, row,
+                         std::min(cut.rows_per_item, cut.rows - row), out[row] + group * kGroup,
+                         out.stride, slab > 0});
+    }
   }
 }
 

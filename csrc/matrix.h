@@ -5,7 +5,6 @@
 
 #include "buffer.h"
 #include "kernels/api.h"
-#include "thread_pool.h"
 
 namespace forerun {
 
@@ -27,6 +26,14 @@ struct Source {
   ptrdiff_t input_stride;
 };
 
+// How a product is cut into items, each some rows of some groups of outputs.
+struct Partition {
+  int rows;
+  int rows_per_item, groups_per_item;
+  int slabs;  // runs of inputs, which an item goes through in turn
+  int items;
+};
+
 class Matrix {
  public:
   Matrix(const Kernels& kernels, Format format, int outputs, int inputs);
@@ -45,8 +52,13 @@ class Matrix {
   // One output's weights: an embedding lookup.
   void read(int output, float* values) const;
 
+  // A product takes two steps. Each row of inputs is prepared in the form that the format
+  // multiplies, and then each item is computed. Within a step, any thread may take any part.
+  size_t prepared_bytes(int rows) const;
+  void prepare(const float* values, int row, int rows, uint8_t* prepared) const;
+  Partition partition(int rows, int threads) const;
   // `out` needs room for the outputs rounded up to kGroup.
-  void multiply(Rows in, Rows out, int rows, Buffer& scratch, ThreadPool& pool) const;
+  void multiply(const Partition&, int item, const uint8_t* prepared, Rows out) const;
 
  private:
   uint8_t* block(int panel, int index) const {

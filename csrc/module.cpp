@@ -9,10 +9,10 @@
 
 #include <algorithm>
 
-#include "bandwidth.h"
 #include "dispatch.h"
 #include "noise.h"
 #include "program.h"
+#include "roofline.h"
 #include "support.h"
 
 namespace nb = nanobind;
@@ -54,8 +54,8 @@ int dimension(size_t n) { return checked_dimension(int(std::min<size_t>(n, kMaxD
 
 void add(Program& program, const std::string& name, View out, std::vector<View> operands,
          std::vector<float> numbers, const std::vector<In<float, 1>>& vectors,
-         std::shared_ptr<Matrix> matrix) {
-  Arguments arguments{out, std::move(operands), std::move(numbers), {}, std::move(matrix)};
+         std::vector<std::shared_ptr<Matrix>> matrices) {
+  Arguments arguments{out, std::move(operands), std::move(numbers), {}, std::move(matrices)};
   for (const auto& vector : vectors) {
     const float* data = aligned_data(vector);
     arguments.vectors.emplace_back(data, data + vector.size());
@@ -130,9 +130,14 @@ void bind_storage(nb::module_& m) {
       .def_prop_ro("outputs", &Matrix::outputs)
       .def("fill", fill);
 
+  nb::enum_<CacheType>(m, "CacheType")
+      .value("f32", CacheType::f32)
+      .value("f16", CacheType::f16)
+      .value("int8", CacheType::int8);
+
   nb::class_<Cache>(m, "Cache")
-      .def(nb::new_([](int layers, int heads, int head_dim, int window, bool half) {
-        return std::make_shared<Cache>(layers, heads, head_dim, window, half);
+      .def(nb::new_([](int layers, int heads, int head_dim, int window, CacheType type) {
+        return std::make_shared<Cache>(layers, heads, head_dim, window, type);
       }))
       .def_prop_ro("page_bytes", &Cache::page_bytes)
       .def("allocate", &Cache::allocate)
@@ -149,6 +154,13 @@ void bind_program(nb::module_& m) {
       .def(nb::new_([](int threads) { return std::make_shared<ThreadPool>(threads); }))
       .def_prop_ro("size", &ThreadPool::size);
 
+  nb::enum_<Work>(m, "Work")
+      .value("rows", Work::rows)
+      .value("matmul", Work::matmul)
+      .value("attention", Work::attention);
+
+  nb::class_<Region>(m, "Region").def_ro("work", &Region::work).def_ro("items", &Region::items);
+
   nb::class_<View>(m, "View").def(nb::init<int, int, int>());
 
   nb::class_<Program>(m, "Program")
@@ -156,11 +168,12 @@ void bind_program(nb::module_& m) {
           nb::new_([](const std::string& kernels, std::shared_ptr<ThreadPool> pool, Caches caches) {
             return std::make_shared<Program>(kernels_named(kernels), pool, caches);
           }))
-      .def_prop_ro("attention_seconds", &Program::attention_seconds)
+      .def("seconds", &Program::seconds)
+      .def("regions", &Program::regions, Unlocked())
       .def("add_register", &Program::add_register)
       .def("add", add, nb::arg(), nb::arg(), nb::arg("operands") = nb::tuple(),
            nb::arg("numbers") = nb::tuple(), nb::arg("vectors") = nb::tuple(),
-           nb::arg("matrix") = nb::none())
+           nb::arg("matrices") = nb::tuple())
       .def("run", run, nb::arg(), nb::arg(), nb::arg("clamped") = nb::none());
 }
 
@@ -216,6 +229,12 @@ NB_MODULE(_native, m) {
   });
   m.def("is_intel", is_intel);
   m.def("read_bandwidth", read_bandwidth, Unlocked());
+  m.def(
+      "peak_arithmetic",
+      [](const std::string& kernels, Format format, ThreadPool& pool) {
+        return peak_arithmetic(kernels_named(kernels).formats[int(format)], pool);
+      },
+      Unlocked());
   bind_storage(m);
   bind_program(m);
   bind_sampling(m);

@@ -17,7 +17,13 @@ Pass::Pass(const std::vector<Segment>& segments, const Caches& caches) {
             "more rows need logits than are given");
     require(segment.committed >= 0 && segment.committed <= kMaxDimension, "a sequence is too long");
     require(segment.page_tables.size() == caches.size(), "each cache needs a page table");
-    sequences.push_back({{}, int(rows.size()), fresh, int(logit_rows.size()), segment.num_logits});
+    most_pending = std::max(most_pending, pending);
+    sequences.push_back({{},
+                         segment.committed,
+                         int(rows.size()),
+                         fresh,
+                         int(logit_rows.size()),
+                         segment.num_logits});
     for (size_t i = 0; i < caches.size(); ++i) {
       const std::vector<int>& table = segment.page_tables[i];
       require(segment.committed + parents.size() <= table.size() * kPageSlots,
@@ -25,7 +31,6 @@ Pass::Pass(const std::vector<Segment>& segments, const Caches& caches) {
       const int window = caches[i]->window();
       const int first_seen = window ? std::max(0, segment.committed + 1 - window) : 0;
       sequences.back().pages.push_back(caches[i]->addresses(table, first_seen));
-      most_pages = std::max(most_pages, int(table.size()));
     }
 
     // The pending rows that form a chain from the start lie in the slots of their positions.
@@ -40,9 +45,10 @@ Pass::Pass(const std::vector<Segment>& segments, const Caches& caches) {
       for (; node >= chain; node = parents[node]) branches.push_back(segment.committed + node);
       std::reverse(branches.begin() + start, branches.end());
       const int prefix_len = segment.committed + node + 1;
-      if (i >= pending - segment.num_logits) logit_rows.push_back(int(rows.size()));
+      const int logit_row = i >= pending - segment.num_logits ? int(logit_rows.size()) : -1;
+      if (logit_row >= 0) logit_rows.push_back(int(rows.size()));
       rows.push_back({segment.tokens[i - (pending - fresh)], segment.committed + i,
-                      prefix_len + int(branches.size() - start) - 1, prefix_len, start});
+                      prefix_len + int(branches.size() - start) - 1, prefix_len, start, logit_row});
     }
   }
 }

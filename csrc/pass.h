@@ -29,10 +29,12 @@ struct Pass {
     int position;
     int prefix_len;  // see Query
     size_t branch_start;
+    int logit_row;  // its index in `logit_rows`, or -1
   };
 
   struct Sequence {
     std::vector<std::vector<uint8_t*>> pages;  // by cache
+    int committed;
     int first_row;
     int rows;
     int first_logit_row;  // an index into `logit_rows`
@@ -45,7 +47,7 @@ struct Pass {
   std::vector<Sequence> sequences;
   std::vector<int> logit_rows;  // rows
   std::vector<int> branches;    // slots, for all rows end to end
-  int most_pages = 0;
+  int most_pending = 0;
 };
 
 }  // namespace forerun

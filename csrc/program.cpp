@@ -5,6 +5,9 @@
 
 namespace forerun {
 
+// With fewer values than this to work through, an item is not worth handing to another thread.
+constexpr int64_t kItemValues = 4096;
+
 Program::Program(const Kernels& kernels, std::shared_ptr<ThreadPool> pool, Caches caches)
     : kernels_(kernels), pool_(std::move(pool)), caches_(std::move(caches)) {
   std::set<Cache*> distinct;
@@ -36,8 +39,48 @@ int Program::count(View view, const Pass& pass) const {
   return int(logit_rows_only(view) ? pass.logit_rows.size() : pass.rows.size());
 }
 
-const Pass::Row& Program::row_of(View view, const Pass& pass, int index) const {
-  return pass.rows[logit_rows_only(view) ? pass.logit_rows[index] : index];
+int Program::pass_row(View view, const Pass& pass, int index) const {
+  return logit_rows_only(view) ? pass.logit_rows[index] : index;
+}
+
+std::vector<Region> Program::regions() {
+  const std::lock_guard guard(mutex_);
+  return regions_;
+}
+
+Program::Stage& Program::open_stage() {
+  if (stages_.empty() || stages_.back().for_all_rows) stages_.emplace_back();
+  return stages_.back();
+}
+
+void Program::for_each_row(View like, std::function<void(Run&, int)> run,
+                           std::function<void(Run&)> begin) {
+  open_stage().for_each_row.push_back(
+      {logit_rows_only(like), like.width, std::move(run), std::move(begin)});
+}
+
+void Program::run_rows(const std::vector<RowOperation>& operations, Run& run) {
+  const Pass& pass = run.pass;
+  int64_t values = 0;
+  bool all_rows = false;
+  for (const RowOperation& operation : operations) {
+    if (operation.begin) operation.begin(run);
+    all_rows |= !operation.logit_rows_only;
+    values +=
+        operation.width * (operation.logit_rows_only ? pass.logit_rows.size() : pass.rows.size());
+  }
+  if (values == 0) return;
+  const int n = int(all_rows ? pass.rows.size() : pass.logit_rows.size());
+  const int items = int(std::clamp<int64_t>(values / kItemValues, 1, n));
+  parallel(Work::rows, items, [&](int item, int) {
+    for (int i = n * item / items; i < n * (item + 1) / items; ++i) {
+      const int row = all_rows ? i : pass.logit_rows[i];
+      for (const RowOperation& operation : operations) {
+        const int index = operation.logit_rows_only ? pass.rows[row].logit_row : row;
+        if (index >= 0) operation.run(run, index);
+      }
+    }
+  });
 }
 
 std::vector<Table> Program::run(const std::vector<Segment>& segments,
@@ -64,7 +107,11 @@ std::vector<Table> Program::run(const std::vector<Segment>& segments,
     }
   }
   Run run{pass, inputs, {}, clamped, {}};
-  for (const Operation& operation : operations_) operation(run);
+  regions_.clear();
+  for (const Stage& stage : stages_) {
+    run_rows(stage.for_each_row, run);
+    if (stage.for_all_rows) stage.for_all_rows(run);
+  }
   return std::move(run.outputs);
 }
 

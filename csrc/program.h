@@ -1,6 +1,9 @@
 // A model as a list of operations on registers, described once from Python and run for each pass.
 // Each operation is checked when it is added and each pass before it starts, so no argument can
 // make a kernel leave its memory.
+//
+// Operations that need only their own row are fused: one thread takes a row through all that lie
+// between two matmuls, while the row is in its cache. That also saves parallel regions.
 #pragma once
 
 #include <chrono>
@@ -15,6 +18,7 @@
 #include "matrix.h"
 #include "pass.h"
 #include "support.h"
+#include "thread_pool.h"
 
 namespace forerun {
 
@@ -44,7 +48,15 @@ struct Arguments {
   std::vector<View> operands = {};
   std::vector<float> numbers = {};
   std::vector<std::vector<float>> vectors = {};
-  std::shared_ptr<Matrix> matrix = {};
+  std::vector<std::shared_ptr<Matrix>> matrices = {};
+};
+
+enum class Work { rows, matmul, attention };
+
+// One call to the thread pool. With a single item, the caller does it alone.
+struct Region {
+  Work work;
+  int items;
 };
 
 class Program {
@@ -53,14 +65,15 @@ class Program {
 
   // A register has a row for every row of the pass, or only for those that need logits.
   int add_register(int width, bool logit_rows_only);
-  // Appends the operation of this name: one of those in operations.cpp, or a row kernel.
+  // Appends the operation of this name: one of those below, or a row kernel.
   void add(std::string_view name, const Arguments& arguments);
 
   // `clamped` gets the rows whose keys or values were too large for the cache.
   std::vector<Table> run(const std::vector<Segment>& segments,
                          const std::vector<InputTable>& inputs, std::set<int>* clamped = nullptr);
 
-  double attention_seconds() const { return attention_time_.count(); }  // over all runs
+  double seconds(Work work) const { return time_[int(work)].count(); }  // over all runs
+  std::vector<Region> regions();                                        // of the last run
 
  private:
   struct Register {
@@ -84,33 +97,51 @@ class Program {
     std::mutex clamping;
   };
 
-  using Operation = std::function<void(Run&)>;
+  struct RowOperation {
+    bool logit_rows_only;
+    int width;  // the values that it works through in a row
+    std::function<void(Run&, int index)> run;
+    std::function<void(Run&)> begin = {};  // comes before all rows, and may throw
+  };
 
-  Operation input(const Arguments&);
-  Operation output(const Arguments&);
-  Operation embed(const Arguments&);
-  Operation linear(const Arguments&);
-  Operation rope(const Arguments&);
-  Operation attend(const Arguments&);
-  Operation copy(const Arguments&);
-  Operation row_wise(const RowKernel&, const Arguments&);
-  void run_attention(const Pass& pass, View out, View query, int group, int layer, float scale);
+  // Fused row operations, and then perhaps one that needs all rows.
+  struct Stage {
+    std::vector<RowOperation> for_each_row;
+    std::function<void(Run&)> for_all_rows;
+  };
+
+  struct Attention;
+
+  void input(const Arguments&);
+  void output(const Arguments&);
+  void embed(const Arguments&);
+  void linear(const Arguments&);
+  void rope(const Arguments&);
+  void attend(const Arguments&);
+  void copy(const Arguments&);
+  void row_wise(const RowKernel&, const Arguments&);
+
+  Stage& open_stage();
+  void for_each_row(View like, std::function<void(Run&, int)> run,
+                    std::function<void(Run&)> begin = {});
+  void run_rows(const std::vector<RowOperation>&, Run&);
+  void multiply(const std::vector<std::shared_ptr<Matrix>>&, Rows out, int rows);
 
   const RowKernel& row_kernel(std::string_view name) const;
   bool alike(View a, View b) const;
   bool logit_rows_only(View view) const { return registers_[view.reg].logit_rows_only; }
   Rows rows(View view) const;
   int count(View view, const Pass& pass) const;
-  const Pass::Row& row_of(View view, const Pass& pass, int index) const;
+  int pass_row(View view, const Pass& pass, int index) const;
+
+  static void require_counts(const Arguments&, size_t operands, size_t numbers, size_t vectors = 0);
 
   template <class Body>
-  void for_each_row(View view, const Pass& pass, const Body& body) {
-    const int n = count(view, pass);
-    if (int64_t{n} * view.width >= kParallelValues) {
-      pool_->run(n, [&](int row, int) { body(row); });
-    } else {
-      for (int row = 0; row < n; ++row) body(row);
-    }
+  void parallel(Work work, int items, const Body& body) {
+    const auto started = std::chrono::steady_clock::now();
+    pool_->run(items, body);
+    time_[int(work)] += std::chrono::steady_clock::now() - started;
+    regions_.push_back({work, items});
   }
 
   const Kernels& kernels_;
@@ -120,10 +151,12 @@ class Program {
   std::mutex mutex_;
   std::vector<Register> registers_;
   std::vector<Rope> ropes_;
-  std::vector<Operation> operations_;
-  size_t input_count_ = 0;
-  Buffer prepared_, attention_scratch_;
-  std::chrono::duration<double> attention_time_{};
+  std::vector<Stage> stages_;
+  size_t input_count_ = 0, output_count_ = 0;
+  std::vector<Buffer> prepared_;  // a matmul's inputs, for each of its matrices
+  Buffer attention_scratch_, attention_parts_;
+  std::chrono::duration<double> time_[3] = {};
+  std::vector<Region> regions_;
 };
 
 }  // namespace forerun

@@ -14,9 +14,6 @@ namespace forerun {
 // Far above any real model's, and low enough that sizes computed from it cannot overflow.
 constexpr int kMaxDimension = 1 << 24;
 
-// With fewer values than this to work through, waking other threads costs more than it saves.
-constexpr int64_t kParallelValues = 16384;
-
 inline void require(bool condition, const char* message) {
   if (!condition) throw std::invalid_argument(message);
 }

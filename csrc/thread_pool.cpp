@@ -2,9 +2,11 @@
 
 #include <pthread.h>
 
+#include <algorithm>
 #include <atomic>
 #include <chrono>
 #include <condition_variable>
+#include <numeric>
 #include <thread>
 #include <vector>
 
@@ -58,15 +60,29 @@ class Signal {
   std::condition_variable wake_;
 };
 
-struct alignas(128) Range {
+// What belongs to one thread, in cache lines of its own.
+struct alignas(128) Member {
   std::atomic<int> next{0};
   int end = 0;
+  std::atomic<bool> joined{false};
+  int64_t probes = 0;
 };
+
+// A worker stops helping after this many empty ranges in a row, or the looks would grow with the
+// square of the threads. The caller looks at all, so none is left over.
+constexpr int kPatience = 4;
+
+// Steps through all threads, far from each other: slow cores tend to have neighbouring numbers.
+int scattering_step(int threads) {
+  int step = threads * 3 / 8 + 1;
+  while (std::gcd(step, threads) != 1) ++step;
+  return step;
+}
 
 }  // namespace
 
 struct ThreadPool::Team {
-  explicit Team(int size) : ranges(size) {}
+  explicit Team(int size) : members(size) {}
 
   ~Team() {
     stopping = true;
@@ -74,14 +90,24 @@ struct ThreadPool::Team {
     for (std::thread& worker : workers) worker.join();
   }
 
-  void drain(int thread) {
-    for (size_t i = 0; i < ranges.size(); ++i) {
-      Range& range = ranges[(thread + i) % ranges.size()];
-      while (range.next.load(std::memory_order_relaxed) < range.end) {
-        const int item = range.next.fetch_add(1, std::memory_order_relaxed);
-        if (item < range.end) call(context, item, thread);
-      }
+  bool take_from(Member& owner, int thread) {
+    bool took = false;
+    while (owner.next.load(std::memory_order_relaxed) < owner.end) {
+      const int item = owner.next.fetch_add(1, std::memory_order_relaxed);
+      if (item >= owner.end) break;
+      call(context, item, thread);
+      took = true;
     }
+    return took;
+  }
+
+  void drain(int thread, int patience) {
+    take_from(members[thread], thread);
+    int looks = 0;
+    for (int misses = 0; looks < active - 1 && misses < patience;) {
+      misses = take_from(members[(thread + ++looks * step) % active], thread) ? 0 : misses + 1;
+    }
+    members[thread].probes += looks;
   }
 
   void work(int thread) {
@@ -90,23 +116,27 @@ struct ThreadPool::Team {
       uint64_t run = 0;
       opened.wait([&] { return ((run = open_run) != 0 && run != done) || stopping; });
       if (stopping) return;
-      ++helpers;
-      if (open_run == run) drain(thread);
-      if (--helpers == 0) finished.notify();
       done = run;
+      members[thread].joined = true;
+      if (open_run == run && thread < active) drain(thread, kPatience);
+      members[thread].joined = false;
+      finished.notify();
     }
   }
 
   const int forks_at_start = forks;
-  std::vector<Range> ranges;
-  const void* context = nullptr;
-  Call call = nullptr;
-  uint64_t runs = 0;
+  std::vector<Member> members;
+  std::vector<std::thread> workers;
+  // A worker gets all that it needs to know of a run in one cache line.
   alignas(128) std::atomic<uint64_t> open_run{0};  // 0 while none may be joined
   std::atomic<bool> stopping{false};
-  alignas(128) std::atomic<int> helpers{0};
-  Signal opened, finished;
-  std::vector<std::thread> workers;
+  const void* context = nullptr;
+  Call call = nullptr;
+  int active = 0;  // the threads that have a range
+  int step = 1;
+  uint64_t runs = 0;
+  alignas(128) Signal opened;
+  Signal finished;
 };
 
 ThreadPool::ThreadPool(int threads) : size_(threads) {
@@ -137,15 +167,26 @@ void ThreadPool::dispatch(int items, const void* context, Call call) {
   Team& team = *team_;
   team.context = context;
   team.call = call;
-  for (int thread = 0; thread < size_; ++thread) {
-    team.ranges[thread].next.store(int(int64_t{items} * thread / size_), std::memory_order_relaxed);
-    team.ranges[thread].end = int(int64_t{items} * (thread + 1) / size_);
+  const int active = team.active = std::min(items, size_);
+  team.step = scattering_step(active);
+  for (int thread = 0; thread < active; ++thread) {
+    Member& member = team.members[thread];
+    member.next.store(int(int64_t{items} * thread / active), std::memory_order_relaxed);
+    member.end = int(int64_t{items} * (thread + 1) / active);
   }
   team.open_run = ++team.runs;
   team.opened.notify();
-  team.drain(0);
+  team.drain(0, active);
   team.open_run = 0;
-  team.finished.wait([&] { return team.helpers == 0; });
+  for (const Member& member : team.members) {
+    if (member.joined) team.finished.wait([&] { return !member.joined; });
+  }
+}
+
+int64_t ThreadPool::probes() const {
+  int64_t total = 0;
+  for (int thread = 0; team_ && thread < size_; ++thread) total += team_->members[thread].probes;
+  return total;
 }
 
 }  // namespace forerun

@@ -1,10 +1,12 @@
 // A persistent pool in which the caller works too.
 //
 // Each thread takes items from a contiguous range of its own, so it can prefetch the next one, and
-// then helps with the others' ranges. A run waits only for threads that joined it: one that has
-// lost its core to another process delays nothing that it has not started.
+// then helps with the others' ranges, so faster cores take more items. A run waits only for threads
+// that joined it: one that has lost its core to another process delays nothing that it has not
+// started.
 #pragma once
 
+#include <cstdint>
 #include <memory>
 #include <mutex>
 
@@ -18,6 +20,8 @@ class ThreadPool {
   ~ThreadPool();
 
   int size() const { return size_; }
+  // How often a thread has looked at another's range. Each look is a cache miss.
+  int64_t probes() const;
 
   // Calls body(item, thread) for each item in [0, items). The body must not throw.
   template <class Body>

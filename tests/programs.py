@@ -1,14 +1,14 @@
 """Runs one native operation by itself."""
 
 from forerun import _native
-from forerun._native import Cache, Program, ThreadPool, View
+from forerun._native import Cache, CacheType, Program, ThreadPool, View
 
 SETS = _native.instruction_sets()
 POOL = ThreadPool(2)
 
 
 def _run(kernels, widths, add, tokens, inputs):
-    cache = Cache(1, 1, 2, 0, False)
+    cache = Cache(1, 1, 2, 0, CacheType.f32)
     program = Program(kernels, POOL, [cache])
     views = [View(program.add_register(width, False), 0, width) for width in widths]
     add(program, *views)
@@ -20,7 +20,7 @@ def _run(kernels, widths, add, tokens, inputs):
 def multiply(kernels, matrix, rows):
     def add(program, x, y):
         program.add("input", x)
-        program.add("linear", y, [x], matrix=matrix)
+        program.add("linear", y, [x], matrices=[matrix])
 
     return _run(kernels, (rows.shape[1], matrix.outputs), add, [0] * len(rows), [rows])
 
@@ -29,6 +29,6 @@ def look_up(kernels, matrix, inputs):
     """Returns all of the matrix's weights, as an embedding reads them."""
 
     def add(program, y):
-        program.add("embed", y, numbers=[0], matrix=matrix)
+        program.add("embed", y, numbers=[0], matrices=[matrix])
 
     return _run(kernels, (inputs,), add, list(range(matrix.outputs)), [])

@@ -10,27 +10,30 @@
 namespace forerun {
 
 // A matrix is stored as panels of 16 outputs, one per vector lane. A panel is a run of blocks,
-// each covering 32 inputs or a multiple. Four panels make a group, the unit of work of one thread.
+// each covering 32 inputs or a multiple. Two panels make a group, the least work for one thread.
 constexpr int kPanel = 16;
 constexpr int kBlock = 32;
-constexpr int kGroupPanels = 4;
+constexpr int kGroupPanels = 2;
 constexpr int kGroup = kPanel * kGroupPanels;
 
 constexpr int kPageSlots = 64;   // positions in a page of the KV cache
 constexpr int kMaxQueries = 48;  // queries that share one read of a head's keys and values
+constexpr int kSpan = 512;       // positions that attention sums by themselves
+constexpr int kSpareRows = 16;   // a matmul may read this many prepared rows past its last
 
 // The formats from `first_block_type` on are those of kBlockTypes.
 enum class Format { f32, f16, bf16, compressed_bf16, int8, int4, first_block_type };
 constexpr int kFormatCount = int(Format::first_block_type) + kBlockTypeCount;
 
-// One group of outputs times a run of input blocks, for all rows.
+// One group of outputs times a run of input blocks, for some rows.
 struct Matmul {
   const uint8_t* weights;  // the first block of the group's first panel
   const uint8_t* next;     // the same for the group that probably follows, to prefetch
   size_t panel_bytes;
-  const uint8_t* input;  // prepared blocks, [block][row]
+  const uint8_t* input;  // prepared, from the first block on
+  int input_rows;
   int blocks;
-  int rows;
+  int first_row, rows;  // of the input's; `out` starts with the first
   float* out;
   size_t out_stride;
   bool resume;  // continue the sums in `out`
@@ -39,27 +42,32 @@ struct Matmul {
 struct FormatKernels {
   int block_length;  // in inputs
   size_t block_bytes;
-  size_t input_bytes;
+  size_t input_bytes;  // of one row, for a block
   // values: [kBlock inputs][kPanel outputs]. False if the format cannot hold them.
   bool (*pack)(const float* values, uint8_t* block);
   // In place of `pack` for a BlockType: takes a stored block for each of kPanel outputs.
   void (*repack)(const uint8_t* const* stored, uint8_t* block);
   // One output's weights in a block.
   void (*unpack)(const uint8_t* block, int lane, float* values);
-  // Turns one row into input blocks, `stride` bytes apart.
-  void (*prepare)(const float* row, int width, uint8_t* blocks, size_t stride);
+  // Writes one of `rows` rows into the prepared inputs, which are [run of inputs][row].
+  void (*prepare)(const float* values, int width, uint8_t* prepared, int row, int rows);
   void (*multiply)(const Matmul&);
+  // Runs only the instruction that the format multiplies with, and returns its multiply-adds.
+  int64_t (*peak)();
 };
 
+enum class CacheType { f32, f16, int8 };
+
 // One KV head of one layer of one sequence. Within a page, keys are [dimension][slot] and values
-// are [slot][dimension], so that in both matmuls each lane is an output of its own.
+// are [slot][dimension], so that in both matmuls each lane is an output of its own. In int8,
+// the keys and the values are each followed by an f32 scale for each slot.
 struct HeadCache {
   uint8_t* const* pages;
   size_t key_offset;
   size_t value_offset;
   int head_dim;
   int padded_dim;  // a multiple of kPanel
-  bool half;       // f16, or else f32
+  CacheType type;
 };
 
 // A query sees positions [first, prefix_len + branch_length). The first `prefix_len` positions lie
@@ -74,13 +82,18 @@ struct Query {
   float* entropy;  // of its attention, in bits; usually null
 };
 
+// The part of one query's attention that lies in one span: padded_dim floats, and these beyond.
+constexpr int kPartExtra = kPanel;
+
 struct AttentionTask {
   HeadCache cache;
   const Query* queries;
   int count;
   float scale;
-  float* scratch;       // count * (score_stride + 2 * padded_dim) floats
-  size_t score_stride;  // at least the sequence's slots, in whole pages
+  int first_span, end_span;
+  float* parts;         // [span][query], from `first_span` on
+  float* scratch;       // count * (score_stride + 3 * (padded_dim + kPartExtra)) floats
+  size_t score_stride;  // at least kSpan, the pending rows, and two pages
 };
 
 constexpr int kMaxRowArguments = 3;
@@ -106,7 +119,10 @@ struct Kernels {
   FormatKernels formats[kFormatCount];
   // False if a value was too large for the cache's type.
   bool (*store_slot)(const HeadCache&, int slot, const float* key, const float* value);
+  // Without `parts` it does all the spans, and writes the results. With them it does those of the
+  // task, and `merge_parts` writes the results when all are done. The bits are the same.
   void (*attend)(const AttentionTask&);
+  void (*merge_parts)(const AttentionTask&);
   const RowKernel* row_kernels;  // the last has no name
   // Rotates dimension i with dimension half + i.
   void (*rotate)(const float* x, const float* cos, const float* sin, float* out, int half);

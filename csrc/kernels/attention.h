@@ -1,64 +1,13 @@
 // Attention over a paged cache, for the queries of one KV head.
 //
+// The text's positions are cut into spans at fixed multiples of kSpan. Each span has a softmax and
+// a sum of values of its own, and these parts are merged in order. So the scores stay in the
+// processor's cache however long the text is, and threads can share one query's spans.
+//
 // Scores are computed per slot, moved to their logical positions, and only then summed, so a row
 // gets the same bits wherever its ancestors are stored. All queries read the shared prefix
 // together; each then continues the same sums through its own branch.
 #pragma once
-
-constexpr float kLargestF16 = 65504;
-
-template <class Stored>
-INLINE Floats load_stored(const Stored* p) {
-  if constexpr (sizeof(Stored) == 2) {
-    return load_f16(p);
-  } else {
-    return load(p);
-  }
-}
-
-template <class Stored>
-INLINE void store_row(Stored* out, const float* x, int width) {
-  for (int i = 0; i < width; i += kLanes) {
-    const Floats values = load_up_to(x + i, width - i);
-    if constexpr (sizeof(Stored) == 2) {
-      store_f16(out + i, min(max(values, splat(-kLargestF16)), splat(kLargestF16)));
-    } else {
-      store(out + i, values);
-    }
-  }
-}
-
-template <class Stored>
-INLINE Stored* keys_of(const HeadCache& cache, int page) {
-  return reinterpret_cast<Stored*>(cache.pages[page] + cache.key_offset);
-}
-
-template <class Stored>
-INLINE Stored* value_of(const HeadCache& cache, int slot) {
-  return reinterpret_cast<Stored*>(cache.pages[slot / kPageSlots] + cache.value_offset) +
-         slot % kPageSlots * cache.padded_dim;
-}
-
-template <class Stored>
-void store_slot_as(const HeadCache& cache, int slot, const float* key, const float* value) {
-  Stored* column = keys_of<Stored>(cache, slot / kPageSlots) + slot % kPageSlots;
-  for (int d = 0; d < cache.head_dim; d += kLanes) {
-    const int count = min(kLanes, cache.head_dim - d);
-    Stored rounded[kLanes];
-    store_row(rounded, key + d, count);
-    for (int i = 0; i < count; ++i) column[(d + i) * kPageSlots] = rounded[i];
-  }
-  store_row(value_of<Stored>(cache, slot), value, cache.head_dim);
-}
-
-bool store_slot(const HeadCache& cache, int slot, const float* key, const float* value) {
-  (cache.half ? store_slot_as<uint16_t> : store_slot_as<float>)(cache, slot, key, value);
-  int clamped = 0;
-  for (int d = 0; d < cache.head_dim; ++d) {
-    clamped |= (__builtin_fabsf(key[d]) > kLargestF16) | (__builtin_fabsf(value[d]) > kLargestF16);
-  }
-  return !(cache.half && clamped);
-}
 
 // out[q] (+)= sum over i < depth of factors[q][i] * matrix[i], in the order of i.
 template <class Stored>
@@ -74,8 +23,9 @@ struct Gemm {
   bool resume;
 };
 
+// Prefetches `step` bytes from `ahead` on with each row of the matrix.
 template <int Q, int V, class Stored>
-void gemm_tile(const Gemm<Stored>& gemm, int query, int column) {
+void gemm_tile(const Gemm<Stored>& gemm, int query, int column, const char* ahead, size_t step) {
   const size_t stride = gemm.factor_stride, width = gemm.width;
   const float* factors = gemm.factors + query * stride;
   float* out = gemm.out + query * gemm.out_stride + column;
@@ -86,9 +36,10 @@ void gemm_tile(const Gemm<Stored>& gemm, int query, int column) {
     }
   }
   const Stored* row = gemm.matrix + column;
-  const Stored* ahead = gemm.ahead + column;
-  for (int i = 0; i < gemm.depth; ++i, row += width, ahead += width) {
-    UNROLL for (int k = 0; k < V * kLanes; k += 64 / sizeof(Stored)) { prefetch_line(ahead + k); }
+  for (int i = 0; i < gemm.depth; ++i, row += width, ahead += step) {
+    UNROLL for (size_t at = 0; at < V * kLanes * sizeof(Stored); at += kLine) {
+      prefetch_line(ahead + at);
+    }
     add_products(
         sums, LAMBDA(int v) { return load_stored(row + v * kLanes); },
         LAMBDA(int q) { return factors + q * stride + i; });
@@ -98,120 +49,236 @@ void gemm_tile(const Gemm<Stored>& gemm, int query, int column) {
   }
 }
 
+// Each tile prefetches its share of `ahead`, which keeps the memory bus busy throughout.
 template <class Stored>
 void run_gemm(const Gemm<Stored>& gemm, int queries) {
   constexpr int kQueries = kAccumulators < 12 ? 2 : 6;
   const int tiles = (queries + kQueries - 1) / kQueries;
+  const char* ahead = reinterpret_cast<const char*>(gemm.ahead);
   for (int tile = 0, query = 0; tile < tiles; ++tile) {
     const int count = (queries - query) / (tiles - tile);
     with_constant<kQueries>(count, [&](auto q) {
       constexpr int Q = decltype(q)::value;
-      constexpr int V = tile_panels(Q) * kPanelVectors;
-      int column = 0;
-      for (; column + V * kLanes <= gemm.width; column += V * kLanes) {
-        gemm_tile<Q, V>(gemm, query, column);
-      }
-      for (; column < gemm.width; column += kPanel)
-        gemm_tile<Q, kPanelVectors>(gemm, query, column);
+      const auto columns = LAMBDA(auto v, int column) {
+        constexpr int V = decltype(v)::value;
+        const size_t step = (V * kLanes * sizeof(Stored) + tiles - 1) / tiles;
+        for (; column + V * kLanes <= gemm.width; column += V * kLanes) {
+          gemm_tile<Q, V>(gemm, query, column, ahead, step);
+          ahead += step * gemm.depth;
+        }
+        return column;
+      };
+      columns(Constant<kPanelVectors>{}, columns(Constant<tile_panels(Q, 4) * kPanelVectors>{}, 0));
     });
     query += count;
   }
 }
 
-// Turns a query's scores from `begin` on into weights by logical position, and returns their sum.
-INLINE float softmax(const Query& query, float* scores, int begin) {
-  const int length = query.prefix_len + query.branch_length;
-  const int end = (length + kLanes - 1) / kLanes * kLanes;
-  for (int i = max(query.prefix_len, query.first); i < length; ++i) {
-    scores[i] = scores[query.branch[i - query.prefix_len]];
+// What follows a part's sum of values. Each weight in that sum is exp(score - peak).
+struct PartSums {
+  float peak;
+  float total;  // of the weights
+  float entropy;
+};
+
+INLINE PartSums& sums_of(float* part, size_t dim) {
+  return *reinterpret_cast<PartSums*>(part + dim);
+}
+
+// The positions that a query sees in one span.
+struct Seen {
+  int from, to;
+
+  INLINE Seen(const Query& query, int span)
+      : from(max(query.first, span * kSpan)),
+        to(min(query.prefix_len + query.branch_length, (span + 1) * kSpan)) {}
+  INLINE explicit operator bool() const { return from < to; }
+};
+
+INLINE int slot_of(const Query& query, int position) {
+  return position < query.prefix_len ? position : query.branch[position - query.prefix_len];
+}
+
+// Turns a query's scores by slot into weights by position. Both are counted from `base`.
+INLINE PartSums softmax(const Query& query, Seen seen, float* scores, int base) {
+  for (int i = max(query.prefix_len, seen.from); i < seen.to; ++i) {
+    scores[i - base] = scores[slot_of(query, i) - base];
   }
-  for (int i = begin; i < query.first; ++i) scores[i] = -kInfinity;
+  const int length = seen.to - base, end = (length + kLanes - 1) / kLanes * kLanes;
+  for (int i = 0; i < seen.from - base; ++i) scores[i] = -kInfinity;
   for (int i = length; i < end; ++i) scores[i] = -kInfinity;
   Floats largest = splat(-kInfinity), total{};
-  for (int i = begin; i < end; i += kLanes) largest = max(largest, load(scores + i));
+  for (int i = 0; i < end; i += kLanes) largest = max(largest, load(scores + i));
   const float peak = max_lanes(largest);
-  for (int i = begin; i < end; i += kLanes) {
+  for (int i = 0; i < end; i += kLanes) {
     const Floats weights = exp(load(scores + i) - peak);
     store(scores + i, weights);
     total += weights;
   }
-  return sum_lanes(total);
+  return {peak, sum_lanes(total), 0};
 }
 
-float entropy_of(const Query& query, const float* weights, float total) {
-  double entropy = 0;
-  for (int i = query.first; i < query.prefix_len + query.branch_length; ++i) {
-    const double share = weights[i] / total;
-    if (share > 0) entropy -= share * __builtin_log2(share);
-  }
-  return float(entropy);
-}
+INLINE double surprise(double share) { return share > 0 ? -share * __builtin_log2(share) : 0; }
 
+// Writes each query's part for one span, if it sees any of that span.
 template <class Stored>
-void attend_as(const AttentionTask& task) {
+void attend_span(const AttentionTask& task, int span, const float* scaled, float* parts) {
   const HeadCache& cache = task.cache;
-  const size_t stride = task.score_stride, dim = cache.padded_dim;
-  float* scores = task.scratch;
-  float* scaled = scores + task.count * stride;
-  float* mixed = scaled + task.count * dim;
-
-  int first = task.queries[0].first, shared = task.queries[0].prefix_len, last_slot = 0;
+  const size_t stride = task.score_stride, dim = cache.padded_dim, part_size = dim + kPartExtra;
+  const int start = span * kSpan;
+  int first = start + kSpan, shared = first, last_slot = -1;
   for (int q = 0; q < task.count; ++q) {
     const Query& query = task.queries[q];
-    first = min(first, query.first);
-    shared = min(shared, query.prefix_len);
-    const int own =
-        query.branch_length ? query.branch[query.branch_length - 1] : query.prefix_len - 1;
-    last_slot = max(last_slot, own);
-    for (int d = 0; d < cache.head_dim; ++d) scaled[q * dim + d] = query.in[d] * task.scale;
+    const Seen seen(query, span);
+    first = min(first, seen.from);
+    shared = min(shared, seen ? query.prefix_len : start);
+    if (seen) last_slot = max(last_slot, slot_of(query, seen.to - 1));
   }
+  if (last_slot < 0) return;
 
   const int first_page = first / kPageSlots, last_page = last_slot / kPageSlots;
+  const int base = first_page * kPageSlots;
+  float* scores = task.scratch;
   for (int page = first_page; page <= last_page; ++page) {
-    const Stored* ahead = page < last_page ? keys_of<Stored>(cache, page + 1)
-                                           : value_of<Stored>(cache, first_page * kPageSlots);
-    run_gemm<Stored>({scaled, dim, keys_of<Stored>(cache, page), ahead, cache.head_dim, kPageSlots,
-                      scores + page * kPageSlots, stride, false},
+    const Stored* keys = keys_of<Stored>(cache, page);
+    const Stored* ahead =
+        page < last_page ? keys_of<Stored>(cache, page + 1) : value_of<Stored>(cache, base);
+    float* own = scores + (page - first_page) * kPageSlots;
+    if (kHasScales<Stored>) prefetch_scales(cache, keys);
+    run_gemm<Stored>({scaled, dim, keys, ahead, cache.head_dim, kPageSlots, own, stride, false},
                      task.count);
+    for (int q = 0; kHasScales<Stored> && q < task.count; ++q) {
+      apply_scales(own + q * stride, scales_of(cache, keys), kPageSlots);
+    }
+    if (kHasScales<Stored>) prefetch_scales(cache, value_of<Stored>(cache, page * kPageSlots));
   }
 
-  float totals[kMaxQueries];
   for (int q = 0; q < task.count; ++q) {
     const Query& query = task.queries[q];
-    totals[q] = softmax(query, scores + q * stride, first_page * kPageSlots);
-    if (query.entropy) *query.entropy = entropy_of(query, scores + q * stride, totals[q]);
+    const Seen seen(query, span);
+    if (!seen) continue;
+    float *weights = scores + q * stride, *part = parts + q * part_size;
+    for (size_t d = 0; d < dim; d += kLanes) store(part + d, Floats{});
+    PartSums& sums = sums_of(part, dim) = softmax(query, seen, weights, base);
+    if (query.entropy) {
+      double entropy = 0;
+      for (int i = seen.from; i < seen.to; ++i) entropy += surprise(weights[i - base] / sums.total);
+      sums.entropy = float(entropy);
+    }
   }
 
-  // Adds the values of `count` slots of one page, which hold the positions from `position` on.
-  const auto add_values = [&](int query, int queries, int position, int slot, int count) {
-    const int next_page = min(slot / kPageSlots + 1, last_page);
-    run_gemm<Stored>({scores + query * stride + position, stride, value_of<Stored>(cache, slot),
-                      value_of<Stored>(cache, next_page * kPageSlots), count, int(dim),
-                      mixed + query * dim, dim, true},
-                     queries);
-  };
-  const auto add_prefix = [&](int query, int queries, int from, int to) {
-    while (from < to) {
-      const int count = min(to - from, kPageSlots - from % kPageSlots);
-      add_values(query, queries, from, from, count);
-      from += count;
+  // After the last values come the next span's keys, or else probably the next head's.
+  const Stored* afterwards =
+      span + 1 < task.end_span
+          ? keys_of<Stored>(cache, (start + kSpan) / kPageSlots)
+          : next_heads_keys<Stored>(
+                cache, max(task.first_span * kSpan, task.queries[0].first) / kPageSlots);
+  // Adds the values of consecutive slots, which hold the positions [from, to).
+  const auto add_values = [&](int query, int queries, int from, int to, int slot) {
+    for (int count; from < to; from += count, slot += count) {
+      count = min(to - from, kPageSlots - slot % kPageSlots);
+      const int page = slot / kPageSlots;
+      float* weights = scores + query * stride + from - base;
+      for (int q = 0; kHasScales<Stored> && q < queries; ++q) {
+        const float* scales = scales_of(cache, value_of<Stored>(cache, page * kPageSlots));
+        apply_scales(weights + q * stride, scales + slot % kPageSlots, count);
+      }
+      const Stored* ahead =
+          page < last_page ? value_of<Stored>(cache, (page + 1) * kPageSlots) : afterwards;
+      run_gemm<Stored>({weights, stride, value_of<Stored>(cache, slot), ahead, count, int(dim),
+                        parts + query * part_size, part_size, true},
+                       queries);
     }
   };
-
-  __builtin_memset(mixed, 0, task.count * dim * sizeof(float));
   // Before a query's window its weights are zero and the values finite, which changes no sum.
-  add_prefix(0, task.count, first, shared);
+  add_values(0, task.count, first, shared, first);
   for (int q = 0; q < task.count; ++q) {
     const Query& query = task.queries[q];
-    add_prefix(q, 1, max(shared, query.first), query.prefix_len);
-    for (int i = max(0, query.first - query.prefix_len); i < query.branch_length; ++i) {
-      add_values(q, 1, query.prefix_len + i, query.branch[i], 1);
+    const Seen seen(query, span);
+    for (int from = max(shared, seen.from), to; from < seen.to; from = to) {
+      const int slot = slot_of(query, from);
+      to = max(from + 1, min(query.prefix_len, seen.to));
+      while (to < seen.to && slot_of(query, to) == slot + to - from) ++to;
+      add_values(q, 1, from, to, slot);
     }
-    const float inverse = 1 / totals[q];
-    for (int d = 0; d < cache.head_dim; ++d) query.out[d] = mixed[q * dim + d] * inverse;
+  }
+}
+
+// Merges one span's parts into those of the spans before it.
+void merge_span(const AttentionTask& task, int span, float* parts, float* merged) {
+  const size_t dim = task.cache.padded_dim, part_size = dim + kPartExtra;
+  for (int q = 0; q < task.count; ++q, parts += part_size, merged += part_size) {
+    const Query& query = task.queries[q];
+    const Seen seen(query, span);
+    if (!seen) continue;
+    PartSums &all = sums_of(merged, dim), own = sums_of(parts, dim);
+    if (seen.from == query.first) {
+      for (size_t d = 0; d < dim; d += kLanes) store(merged + d, load(parts + d));
+      all = own;
+      continue;
+    }
+    const float peak = max(all.peak, own.peak);
+    const Floats factors = exp(Floats{all.peak, own.peak} - peak);
+    for (size_t d = 0; d < dim; d += kLanes) {
+      store(merged + d, fma(load(merged + d), splat(factors[0]), load(parts + d) * factors[1]));
+    }
+    const float before = all.total * factors[0], total = before + own.total * factors[1];
+    if (query.entropy) {
+      const double share = before / total;
+      all.entropy = float(share * all.entropy + (1 - share) * own.entropy + surprise(share) +
+                          surprise(1 - share));
+    }
+    all.peak = peak;
+    all.total = total;
+  }
+}
+
+// After the scores, the scratch space has three tables with a part's size for each query.
+INLINE float* scratch_table(const AttentionTask& task, int index) {
+  return task.scratch +
+         task.count * (task.score_stride + index * (task.cache.padded_dim + kPartExtra));
+}
+
+void write_results(const AttentionTask& task, float* merged) {
+  const int dim = task.cache.padded_dim;
+  for (int q = 0; q < task.count; ++q, merged += dim + kPartExtra) {
+    const Query& query = task.queries[q];
+    const PartSums& sums = sums_of(merged, dim);
+    const float inverse = 1 / sums.total;
+    for (int d = 0; d < task.cache.head_dim; d += kLanes) {
+      store_up_to(query.out + d, task.cache.head_dim - d, load(merged + d) * inverse);
+    }
+    if (query.entropy) *query.entropy = sums.entropy;
   }
 }
 
 void attend(const AttentionTask& task) {
-  (task.cache.half ? attend_as<uint16_t> : attend_as<float>)(task);
+  const int dim = task.cache.padded_dim, head_dim = task.cache.head_dim;
+  float *scaled = scratch_table(task, 0), *merged = scratch_table(task, 1);
+  for (int q = 0; q < task.count; ++q) {
+    for (int d = 0; d < head_dim; d += kLanes) {
+      store(scaled + q * dim + d, load_up_to(task.queries[q].in + d, head_dim - d) * task.scale);
+    }
+  }
+  float* parts = task.parts ? task.parts : scratch_table(task, 2);
+  for (int span = task.first_span; span < task.end_span; ++span) {
+    with_stored_type(task.cache.type, [&](auto stored) {
+      attend_span<decltype(stored)>(task, span, scaled, parts);
+    });
+    if (task.parts) {
+      parts += task.count * (dim + kPartExtra);
+    } else {
+      merge_span(task, span, parts, merged);
+    }
+  }
+  if (!task.parts) write_results(task, merged);
+}
+
+void merge_parts(const AttentionTask& task) {
+  float *parts = task.parts, *merged = scratch_table(task, 1);
+  for (int span = task.first_span; span < task.end_span; ++span) {
+    merge_span(task, span, parts, merged);
+    parts += task.count * (task.cache.padded_dim + kPartExtra);
+  }
+  write_results(task, merged);
 }

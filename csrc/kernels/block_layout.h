@@ -6,8 +6,6 @@
 // A line of 4 bits holds two such quads of inputs, one of 2 bits four, and one of 1 bit all eight.
 #pragma once
 
-constexpr int kQuads = kBlock / 4;
-
 // The lowest `bits` bits of each byte.
 constexpr uint32_t byte_mask(int bits) { return ((1u << bits) - 1) * 0x01010101u; }
 

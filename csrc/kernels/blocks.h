@@ -1,204 +1,160 @@
-// The kernel for blocks of small integers. Inputs are rounded to 8 bits, with a scale for each
-// group. A group is summed exactly in integers, then scaled and added to the f32 total.
+// The matmul for blocks of small integers. It unpacks one group of one strip at a time, and runs
+// all rows past it, so any number of rows share the unpacking. The f32 sums stay in `out`.
 #pragma once
 
-// Rounds N inputs to integers within +-limit, and returns their scale.
-template <int N>
-INLINE float quantize_inputs(const float* x, float limit, Ints (&rounded)[N / kLanes]) {
-  Floats largest{}, poison{};
-  UNROLL for (int k = 0; k < N; k += kLanes) {
-    largest = max(largest, abs(load(x + k)));
-    poison += load(x + k) * 0.0f;  // carries a NaN through, which integers would hide
+// Up to this many rows, each count has a kernel of its own, which takes time to compile.
+#if defined(FORERUN_PORTABLE)
+constexpr int kFewRows = 1;
+#else
+constexpr int kFewRows = kLanes == 16 && kDotsBytes ? 10 : 6;
+#endif
+
+INLINE void start_sums(const Matmul& task) {
+  for (int row = 0; row < task.rows && !task.resume; ++row) {
+    UNROLL for (int at = 0; at < kGroup; at += kLanes) {
+      store(task.out + row * task.out_stride + at, Floats{});
+    }
   }
-  const float peak = max_lanes(largest);
-  const float inverse = peak > 1e-30f ? limit / peak : 0;
-  UNROLL for (int k = 0; k < N; k += kLanes) {
-    rounded[k / kLanes] = round_to_ints(load(x + k) * inverse);
-  }
-  return peak / limit + sum_lanes(poison);
 }
 
-// What decides the arithmetic. Types that agree in it share the kernel for many rows.
-struct GroupShape {
-  int length;
-  int per_block;
-  bool wide;
-  bool has_zero;
-  bool has_minimum;
-};
-
-template <GroupShape S>
-struct Groups {
-  struct Group {
-    int8_t x[S.length];
-    float scale;
-    float sum;      // of the rounded inputs
-    int32_t start;  // the running sum that cancels the levels' zero
-  };
-  struct Input {
-    Group groups[S.per_block];
-  };
-
-  static INLINE void add_quad(Ints& total, Ints levels, Ints x) {
-    S.wide ? add_bytes(total, levels, x) : add_nibbles(total, levels, x);
-  }
-
-  static INLINE void prepare(const float* x, Input& input, int zero) {
-    for (Group& group : input.groups) {
-      Ints rounded[S.length / kLanes], sum{}, start{};
-      group.scale = quantize_inputs<S.length>(x, 127, rounded);
-      UNROLL for (int k = 0; k < S.length; k += kLanes) {
-        store_i8(group.x + k, rounded[k / kLanes]);
-        sum += rounded[k / kLanes];
-      }
-      if constexpr (S.has_minimum) group.sum = sum_lanes(to_floats(sum)) * group.scale;
-      if constexpr (S.has_zero) {
-        UNROLL for (int k = 0; k < S.length; k += 4) {
-          add_quad(start, (Ints)(Bits{} + zero * byte_mask(1)), splat_word(group.x + k));
-        }
-        group.start = (S.wide ? -start : negate_nibbles(start))[0];
-      }
-      x += S.length;
-    }
-  }
-
-  // Adds one group to a tile, given levels(v, quad), scale(v) and minimum(v).
-  template <int R, int V, class Levels, class Scales, class Minimums>
-  static INLINE void add(Floats (&sums)[R][V], const Input* in, int group, Levels levels,
-                         Scales scale, Minimums minimum) {
-    const auto own = LAMBDA(int r)->const Group& { return in[r].groups[group]; };
-    Ints totals[R][V];
-    UNROLL for (int r = 0; r < R; ++r) {
-      UNROLL for (int v = 0; v < V; ++v) {
-        totals[r][v] = S.has_zero ? splat_word(&own(r).start) : Ints{};
-      }
-    }
-    UNROLL for (int quad = 0; quad < S.length / 4; ++quad) {
-      outer_product(
-          totals, LAMBDA(int v) { return levels(v, quad); },
-          LAMBDA(int r) { return splat_word(own(r).x + 4 * quad); },
-          LAMBDA(Ints & total, Ints w, Ints x) {
-            if (quad == 0 && !S.has_zero && !S.wide) return void(total = multiply_nibbles(w, x));
-            add_quad(total, w, x);
-          });
-      asm("" ::: "memory");  // load the weights again: keeping them would spill totals
-    }
-    UNROLL for (int r = 0; r < R; ++r) {
-      UNROLL for (int v = 0; v < V; ++v) {
-        const Floats total = to_floats(S.wide ? totals[r][v] : finish_nibbles(totals[r][v]));
-        Floats sum = fma(total, scale(v) * own(r).scale, sums[r][v]);
-        if constexpr (S.has_minimum) sum = fma(minimum(v), splat(own(r).sum), sum);
-        sums[r][v] = sum;
-      }
-    }
-  }
-};
-
-// A block with a byte for each level and an f32 for each scale. For many rows, blocks are expanded
-// to this form once. The integers, the scales and the order of the sums stay, and so do the bits.
-template <GroupShape S>
-struct Expanded {
-  using Input = typename Groups<S>::Input;
-  static constexpr int kScaleAt = S.length / 4 * kLine, kMinimumAt = kScaleAt + kLine;
-  static constexpr int kGroupBytes = kMinimumAt + S.has_minimum * kLine;
-  static constexpr int kBytes = S.per_block * kGroupBytes;
-
-  template <int R, int V>
-  static INLINE void accumulate(Floats (&sums)[R][V], const Blocks<V>& w, const Input* in) {
-    _Pragma("GCC unroll 1") for (int group = 0; group < S.per_block; ++group) {
-      const auto at = LAMBDA(int v, int offset) {
-        return w.at(v, group * kGroupBytes + offset, 4);
-      };
-      Groups<S>::add(
-          sums, in, group, LAMBDA(int v, int quad) { return load<Ints>(at(v, quad * kLine)); },
-          LAMBDA(int v) { return load(at(v, kScaleAt)); },
-          LAMBDA(int v) { return load(at(v, kMinimumAt)); });
-    }
-  }
-};
-
-template <const BlockType& T>
+// `Precise` gives the inputs 16 bits.
+template <const BlockType& T, bool Precise = false>
 struct Quantized : BlockLayout<T> {
   using Layout = BlockLayout<T>;
-  using Layout::kGroups, Layout::kHasMinimum, Layout::kLevelsAt, Layout::kRunBytes;
+  using Layout::kBytes, Layout::kGroups, Layout::kHasMinimum, Layout::kLevelBits;
 
   // A running sum has room for 32 levels of 5 bits only if they are centred on zero.
-  static constexpr int kCentre = kHasMinimum && Layout::kLevelBits == 5 ? 16 : 0;
+  static constexpr int kCentre = kHasMinimum && kLevelBits == 5 && !kDotsBytes ? 16 : 0;
   static constexpr int kZero = Layout::kZero + kCentre;
-  static constexpr GroupShape kShape{T.group, kGroups, Layout::kWide, kZero != 0, kHasMinimum};
-  static constexpr int kRunGroups = kBlock / T.group, kGroupQuads = T.group / 4;
+  static constexpr int kLevels = Layout::kWide ? 256 : T.table ? 64 : 1 << kLevelBits;
+  using Arithmetic = Groups<GroupShape{T.group, kLevels, kZero, kHasMinimum, Precise}>;
+  using Input = typename Arithmetic::Input;
+  static constexpr int kInputLength = T.group;
+  static constexpr auto peak = Arithmetic::peak;
 
-  using Input = typename Groups<kShape>::Input;
-  using ForManyRows = Expanded<kShape>;
+  static INLINE void prepare(const float* x, Input& input) { Arithmetic::prepare(x, input); }
 
-  static INLINE void prepare(const float* x, Input& input) {
-    Groups<kShape>::prepare(x, input, kZero);
-  }
+  static constexpr int kVectors = kGroupPanels * kPanelVectors;
 
-  template <class At>
-  static INLINE Floats minimum(At at, int group) {
-    if constexpr (!kHasMinimum) return Floats{};
-    if constexpr (!kCentre) return Layout::minimum(at, group);
-    return fma(Layout::scale(at, group), splat(kCentre), Layout::minimum(at, group));
-  }
+  // One block of each panel.
+  struct Block {
+    const uint8_t* first;
+    size_t panel_bytes;
 
-  template <int R, int V>
-  static INLINE void accumulate(Floats (&sums)[R][V], const Blocks<V>& w, const Input* in) {
-    const auto vector = LAMBDA(int v) {
-      return [&w, v](int offset, int lane_bytes)
-                 __attribute__((always_inline)) { return w.at(v, offset, lane_bytes); };
-    };
-    constexpr int kHeadLines = (kLevelsAt + kLine - 1) / kLine;
-    UNROLL for (int line = 0; line < kHeadLines; ++line) w.prefetch(line);
+    INLINE auto vector(int v) const {
+      return [own = first + v / kPanelVectors * panel_bytes, lane = v % kPanelVectors * kLanes](
+                 int offset, int lane_bytes)
+                 __attribute__((always_inline)) { return own + offset + lane * lane_bytes; };
+    }
+
+    // `part` counts the groups in a run of 32 inputs.
+    INLINE Ints levels(int v, int run, int part, int quad) const {
+      return Layout::levels(vector(v), Layout::kLevelsAt + run * Layout::kRunBytes,
+                            part * Arithmetic::kQuads + quad);
+    }
+  };
+
+  struct Scales {
+    Floats scales[kGroups][kVectors], minimums[kGroups][kVectors];
+
     // Each s and t has a place of its own, which is a constant only in an unrolled loop.
-    Floats scales[kGroups][V], minimums[kGroups][V];
-    if constexpr (kGroups > 1) {
-      _Pragma("GCC unroll 1") for (int v = 0; v < V; ++v) {
+    INLINE explicit Scales(Block block) {
+      _Pragma("GCC unroll 2") for (int v = 0; v < kVectors; ++v) {
         UNROLL for (int group = 0; group < kGroups; ++group) {
-          scales[group][v] = Layout::scale(vector(v), group);
-          if constexpr (kHasMinimum) minimums[group][v] = minimum(vector(v), group);
+          const Floats scale = scales[group][v] = Layout::scale(block.vector(v), group);
+          if constexpr (kHasMinimum) {
+            const Floats minimum = Layout::minimum(block.vector(v), group);
+            minimums[group][v] = kCentre ? fma(scale, splat(kCentre), minimum) : minimum;
+          }
         }
       }
     }
-    _Pragma("GCC unroll 1") for (int run = 0; run < T.length / kBlock; ++run) {
-      UNROLL for (int part = 0; part < kRunGroups; ++part) {
-        // Where the sums and the totals do not both fit in registers, the totals must.
-        if constexpr (2 * R * V > kAccumulators) asm("" : "+m"(sums));
-        const int group = run * kRunGroups + part;
-        const auto levels = LAMBDA(int v, int own_quad) {
-          const int quad = part * kGroupQuads + own_quad;
-          const int line = quad * Layout::kLevelBits / kQuads;  // spread over the run's quads
-          if (v == 0 && line != (quad + 1) * Layout::kLevelBits / kQuads) {
-            w.prefetch(kHeadLines + run * Layout::kLevelBits + line);
+  };
+
+  // Calls body(block, scales, run, part, the rows' inputs) for each group in turn.
+  template <class Body>
+  static INLINE void for_each_group(const Matmul& task, Body body) {
+    constexpr int kRuns = T.length / kBlock, kRunLines = (kBytes / kRuns + kLine - 1) / kLine;
+    constexpr int kLead = (kPrefetchBytes / kGroupPanels + kBytes - 1) / kBytes;  // blocks
+    const int lead = min(kLead, task.blocks), input_rows = task.input_rows;
+    const uint8_t* ahead = task.weights + lead * kBytes;
+    const Input* in = reinterpret_cast<const Input*>(task.input) + task.first_row;
+    Block block{task.weights, task.panel_bytes};
+    for (int left = task.blocks; left > 0; --left, block.first += kBytes) {
+      if (left == lead) ahead = task.next;
+      const Scales scales(block);
+      _Pragma("GCC unroll 1") for (int run = 0; run < kRuns; ++run, ahead += kBytes / kRuns) {
+        UNROLL for (int line = 0; line < kRunLines; ++line) {
+          UNROLL for (int p = 0; p < kGroupPanels; ++p) {
+            prefetch_line(ahead + p * block.panel_bytes + line * kLine);
           }
-          return Layout::levels(vector(v), kLevelsAt + run * kRunBytes, quad);
-        };
-        Groups<kShape>::add(
-            sums, in, group, levels,
-            LAMBDA(int v) { return kGroups > 1 ? scales[group][v] : Layout::scale(vector(v), 0); },
-            LAMBDA(int v) { return kGroups > 1 ? minimums[group][v] : minimum(vector(v), 0); });
+        }
+        UNROLL for (int part = 0; part < kBlock / T.group; ++part, in += input_rows) {
+          body(block, scales, run, part, in);
+        }
       }
     }
   }
 
-  static INLINE void expand(const uint8_t* block, uint8_t* expanded) {
-    constexpr int kGroupBytes = ForManyRows::kGroupBytes;
-    for (int lane = 0; lane < kPanel; lane += kLanes) {
-      const auto at = LAMBDA(int offset, int lane_bytes) {
-        return block + offset + lane * lane_bytes;
-      };
-      uint8_t* out = expanded + 4 * lane;
-      UNROLL for (int group = 0; group < kGroups; ++group) {
-        store(out + group * kGroupBytes + ForManyRows::kScaleAt, Layout::scale(at, group));
-        if constexpr (kHasMinimum)
-          store(out + group * kGroupBytes + ForManyRows::kMinimumAt, minimum(at, group));
-      }
-      for (int run = 0; run < T.length / kBlock; ++run, out += kRunGroups * kGroupBytes) {
-        UNROLL for (int quad = 0; quad < kQuads; ++quad) {
-          store(out + quad / kGroupQuads * kGroupBytes + quad % kGroupQuads * kLine,
-                Layout::levels(at, kLevelsAt + run * kRunBytes, quad));
-        }
-      }
+  // Adds all groups to `sums`. With R above 0 there are that many rows, which are too few to pay
+  // for unpacking ahead.
+  template <int R>
+  static INLINE void accumulate(const Matmul& task, float* sums, size_t stride) {
+    const int rows = task.rows;
+    for_each_group(
+        task, LAMBDA(Block block, const Scales& own, int run, int part, const Input* first_in) {
+          const int group = run * (kBlock / T.group) + part;
+          _Pragma("GCC unroll 1") for (int strip = 0; strip < kVectors; strip += kStrip) {
+            const Input* in = first_in;
+            float* out = sums + strip * kLanes;
+            const auto add = LAMBDA(auto r, auto& weights) {
+              Arithmetic::template add<decltype(r)::value>(
+                  weights, own.scales[group] + strip, own.minimums[group] + strip, in, out, stride);
+              in += r.value;
+              out += r.value * stride;
+            };
+            const auto levels = LAMBDA(int v, int quad) {
+              return block.levels(strip + v, run, part, quad);
+            };
+            typename Arithmetic::template Packed<decltype(levels)> packed{levels};
+            if constexpr (R > 0) {
+              // Where the sums and the totals do not both fit in registers, the totals must.
+              if constexpr (2 * R * kStrip > kAccumulators) asm("" : : "r"(sums) : "memory");
+              add(Constant<R>{}, packed);
+            } else {
+              typename Arithmetic::Unpacked weights(packed);
+              int left = rows;
+              for (; left >= kBatchRows; left -= kBatchRows) add(Constant<kBatchRows>{}, weights);
+              if (left) with_constant<kBatchRows - 1>(left, LAMBDA(auto r) { add(r, weights); });
+            }
+          }
+        });
+  }
+
+  template <int R>
+  __attribute__((noinline)) static void multiply_few(const Matmul& task) {
+    Floats sums[R][kVectors];
+    const auto out = LAMBDA(int r, int v) { return task.out + r * task.out_stride + v * kLanes; };
+    UNROLL for (int r = 0; r < R; ++r) {
+      UNROLL for (int v = 0; v < kVectors; ++v) sums[r][v] =
+          task.resume ? load(out(r, v)) : Floats{};
     }
+    accumulate<R>(task, reinterpret_cast<float*>(sums), kGroup);
+    UNROLL for (int r = 0; r < R; ++r) {
+      UNROLL for (int v = 0; v < kVectors; ++v) store(out(r, v), sums[r][v]);
+    }
+  }
+
+  static void multiply(const Matmul& task) {
+    if (task.rows <= kFewRows) {
+      return with_constant<kFewRows>(task.rows,
+                                     [&](auto r) { multiply_few<decltype(r)::value>(task); });
+    }
+    start_sums(task);
+    accumulate<0>(task, task.out, task.out_stride);
   }
 };
+
+// A template takes a reference only to a whole object.
+template <int Index>
+constexpr BlockType kBlockType = kBlockTypes[Index];

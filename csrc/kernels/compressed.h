@@ -6,8 +6,7 @@
 // dot products leave idle, and give the same bits as Bf16.
 #pragma once
 
-struct CompressedBf16 {
-  static constexpr int kLength = kBlock;
+struct CompressedBf16 : Bf16Inputs {
   static constexpr int kTable = 16;
   static constexpr int kExceptions = 5;
   static constexpr int kLines = kBlock * kPanel / 64;  // of low bytes; each makes two of Bf16's
@@ -25,8 +24,7 @@ struct CompressedBf16 {
   };
   static constexpr int kBytes = sizeof(Block);
 
-  using Input = Bf16::Input;
-  static INLINE void prepare(const float* x, Input& input) { Bf16::prepare(x, input); }
+  static constexpr auto peak = Bf16::peak;
 
   static INLINE __m512i high_bytes(const Block& block, int run, int half) {
     const Bits codes = load<Bits>(block.runs[run].codes) >> 4 * half & 0x0f0f0f0f;
@@ -163,6 +161,3 @@ struct CompressedBf16 {
     w.prefetch(kBytes / 64);
   }
 };
-
-template <>
-constexpr bool kDecodes<CompressedBf16> = true;

@@ -27,12 +27,7 @@ struct Blocks {
   }
 };
 
-// Weights that must be decoded want tall, narrow tiles: the rows share that work, and it needs
-// registers for each panel.
-template <class Format>
-constexpr bool kDecodes = false;
-
-#define LAMBDA(...) [&](__VA_ARGS__) __attribute__((always_inline))
+constexpr int kPrefetchBytes = 6144;  // in flight, over all of a tile's panels
 
 // A full, wide tile has no registers left for all its weights, but has for its inputs.
 template <int R, int V>
@@ -83,8 +78,29 @@ INLINE void add_products(Floats (&sums)[R][V], Weights weights, Input input) {
   }
 }
 
+// Runs add(sum, a, b) as fast as the processor can, and returns the products that this made.
+template <class Sum, class Operand, class Add>
+int64_t run_at_peak(int products_per_lane, Add add) {
+  constexpr int kRounds = 1 << 15;
+  Sum sums[kAccumulators] = {};
+  Operand a = (Operand)(Bits{} + 0x3f353a29), b = (Operand)(Bits{} + 0x3c1d3b47);
+  for (int round = 0; round < kRounds; ++round) {
+    UNROLL for (Sum& sum : sums) {
+      hide(a);
+      add(sum, a, b);
+    }
+  }
+  UNROLL for (Sum& sum : sums) hide(sum);
+  return int64_t{kRounds} * kAccumulators * kLanes * products_per_lane;
+}
+
 struct FloatInputs {
-  static constexpr int kLength = kBlock;
+  static int64_t peak() {
+    return run_at_peak<Floats, Floats>(
+        1, [](Floats& sum, Floats a, Floats b) { add_product(sum, a, b); });
+  }
+
+  static constexpr int kLength = kBlock, kInputLength = kBlock;
   struct Input {
     float x[kBlock];
   };
@@ -167,19 +183,26 @@ struct Bf16Layout {
   }
 };
 
-#ifdef FORERUN_BF16
-// The bf16 dot product does twice the work per instruction, on inputs rounded to bf16.
-struct Bf16 : Bf16Layout {
-  static constexpr int kLength = kBlock;
+struct Bf16Inputs {
+  static constexpr int kLength = kBlock, kInputLength = kBlock;
   struct Input {
     uint16_t x[kBlock];
   };
 
   static INLINE void prepare(const float* x, Input& input) {
+    using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
     for (int k = 0; k < kBlock; k += kLanes) {
-      const Bits rounded = (Bits)round_to_bf16(load(x + k)) >> 16;
-      store(input.x + k, _mm512_cvtepi32_epi16((__m512i)rounded));
+      store(input.x + k, __builtin_convertvector((Bits)round_to_bf16(load(x + k)) >> 16, Halves));
     }
+  }
+};
+
+#ifdef FORERUN_BF16
+// The bf16 dot product does twice the work per instruction, on inputs rounded to bf16.
+struct Bf16 : Bf16Layout, Bf16Inputs {
+  static int64_t peak() {
+    return run_at_peak<Floats, Ints>(
+        2, [](Floats& sum, Ints a, Ints b) { add_bf16_pairs(sum, a, b); });
   }
 
   template <int R, int V>

@@ -16,10 +16,18 @@ namespace {
 // clang-format off
 #include "simd.h"
 #include "formats.h"
+#ifdef FORERUN_BF16
+#include "compressed.h"
+#else
+// Without the bf16 dot product a few rows are bound by arithmetic, which compression would add to.
+using CompressedBf16 = Bf16;
+#endif
 #include "block_layout.h"
+#include "groups.h"
 #include "blocks.h"
 #include "quantized.h"
 #include "matmul.h"
+#include "pages.h"
 #include "attention.h"
 #include "rowwise.h"
 // clang-format on
@@ -38,22 +46,18 @@ int32_t read(const uint8_t* data, size_t bytes, int streams, size_t prefetch) {
   return any;
 }
 
-template <int Index>
-constexpr BlockType kBlockType = kBlockTypes[Index];
-
 // Calls itself with one more index, until it has those of all block types.
 template <int... Index>
 constexpr Kernels all_kernels() {
   if constexpr (sizeof...(Index) < kBlockTypeCount) {
     return all_kernels<Index..., sizeof...(Index)>();
   } else {
-    // Only bf16.cpp compresses: elsewhere a few rows are bound by arithmetic, which it would add
-    // to.
     return {{format_kernels<F32>(), format_kernels<F16>(), format_kernels<Bf16>(),
-             format_kernels<Bf16>(), format_kernels<Int8>(), format_kernels<Int4>(),
+             format_kernels<CompressedBf16>(), format_kernels<Int8>(), format_kernels<Int4>(),
              format_kernels<Quantized<kBlockType<Index>>>()...},
             store_slot,
             attend,
+            merge_parts,
             kRowKernels,
             rotate,
             top_k,

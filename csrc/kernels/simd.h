@@ -1,18 +1,24 @@
 // Vector helpers. Each instruction set supplies the types Floats, Ints and Bits, and:
 //
-//   fma, add_product, any_greater
-//   load_f16, store_f16, load_u16   16 bits per lane in memory
-//   load_i8_pairs, add_pairs        per lane, two int8 weights times two int16 inputs
-//   load_u8, store_i8               8 bits per lane in memory
-//   look_up                         replaces each byte in 0..15 by its entry in a table
-//   add_bytes                       per lane, four int8 weights plus kByteZero times four int8
-//   inputs multiply_nibbles, add_nibbles   the same for weights in 0..63. The running sum has a
-//   form of its negate_nibbles, finish_nibbles  own, which finish_nibbles turns into int32. It may
-//   wrap around,
-//                                   but each half of its products must end within 16 bits.
+//   fma, add_product, any_greater, any_nan
+//   load_f16, store_f16, load_u16  16 bits per lane in memory
+//   load_u8, load_i8, store_i8     8 bits per lane in memory
+//   look_up                        replaces each byte in 0..15 by its entry in a table
+//   multiply_quads, add_quads      per lane, four bytes of weights times four int8 inputs
+//   negate_quads, finish_quads
+//   kDotsBytes, kByteZero          whether add_quads takes any int8 weight, plus kByteZero
+//   kHasSpareAdders                whether the cores can add more vectors than they can multiply
+//
+// Without kDotsBytes, weights are in 0..63 and the running sum has a form of its own, which
+// finish_quads turns into int32. It may wrap around, but each half of its products must end within
+// 16 bits. Wider weights then need:
+//
+//   widen_pairs                    a lane's even bytes, or its odd ones, as two int16
+//   multiply_pairs, add_pairs      per lane, those times two int16 inputs
 #pragma once
 
 #define INLINE inline __attribute__((always_inline))
+#define LAMBDA(...) [&](__VA_ARGS__) __attribute__((always_inline))
 #ifdef FORERUN_NO_UNROLL
 #define UNROLL  // instrumented builds would take very long to compile
 #else
@@ -29,6 +35,12 @@
 #include "simd_neon.h"
 #endif
 
+#ifndef FORERUN_I8MM
+constexpr bool kDotsMatrices = false;  // see simd_neon.h
+void zip_quads(auto&...);
+void add_matrices(auto&...);
+#endif
+
 constexpr int kLine = 64;  // bytes of a cache line, which are four for each output of a panel
 constexpr int kPanelVectors = kPanel / kLanes;
 constexpr float kInfinity = __builtin_inff();
@@ -41,6 +53,18 @@ constexpr INLINE T min(T a, T b) {
 template <class T>
 INLINE T max(T a, T b) {
   return b > a ? b : a;
+}
+
+template <int N>
+struct Constant {
+  static constexpr int value = N;
+};
+
+// Calls body(Constant<n>) for a run-time n in 1..Limit.
+template <int Limit, class Body>
+INLINE void with_constant(int n, Body body) {
+  if (Limit == 1 || n == Limit) return body(Constant<Limit>{});
+  if constexpr (Limit > 1) with_constant<Limit - 1>(n, body);
 }
 
 template <class T = Floats>
@@ -59,8 +83,21 @@ INLINE void store(void* p, T x) {
 // few rows takes up to a quarter less time.
 INLINE void prefetch_line(const void* p) { __builtin_prefetch(p, 0, 2); }
 
+// Makes the compiler forget what it knows of a vector, and keeps it in a register.
+template <class Vector>
+INLINE void hide(Vector& x) {
+#if defined(__x86_64__)
+  asm volatile("" : "+v"(x));
+#elif defined(__aarch64__)
+  asm volatile("" : "+w"(x));
+#else
+  asm volatile("" : "+m"(x));
+#endif
+}
+
 INLINE Floats splat(float x) { return x - Floats{}; }
 INLINE Ints splat_word(const void* p) { return load<int32_t>(p) + Ints{}; }
+INLINE Ints splat_byte(int x) { return (Ints)(Bits{} + uint8_t(x) * 0x01010101u); }
 INLINE Floats to_floats(Ints x) { return __builtin_convertvector(x, Floats); }
 INLINE Floats abs(Floats x) { return (Floats)((Bits)x & 0x7fffffff); }
 INLINE Floats load_bf16(const void* p) { return (Floats)(load_u16(p) << 16); }
@@ -78,20 +115,39 @@ INLINE void store_up_to(float* p, int count, Floats x) {
   __builtin_memcpy(p, &x, count * sizeof(float));
 }
 
+INLINE Ints add_bytes(Ints a, Ints b) {
+  using Bytes = uint8_t __attribute__((vector_size(sizeof a)));
+  return (Ints)((Bytes)a + (Bytes)b);
+}
+
+// As int16, with each quad's even lanes before its odd ones, to match widen_pairs.
+INLINE void store_pairs(void* p, Ints x) {
+  using Words = int16_t __attribute__((vector_size(sizeof x / 2)));
+  Ints ordered;
+  UNROLL for (int i = 0; i < kLanes; ++i) ordered[i] = x[i / 4 * 4 + i % 2 * 2 + i % 4 / 2];
+  store(p, __builtin_convertvector(ordered, Words));
+}
+
+template <int Step, class Vector>
+INLINE Vector swap_lanes(Vector x) {
+  Vector swapped;
+  UNROLL for (int i = 0; i < kLanes; ++i) swapped[i] = x[i ^ Step];
+  return swapped;
+}
+
 // Folds the lanes by halves.
-template <int Step = kLanes / 2, class Combine>
-INLINE float reduce(Floats x, Combine combine) {
+template <int Step = kLanes / 2, class Vector, class Combine>
+INLINE auto reduce(Vector x, Combine combine) {
   if constexpr (Step == 0) {
     return x[0];
   } else {
-    Floats swapped;
-    UNROLL for (int i = 0; i < kLanes; ++i) swapped[i] = x[i ^ Step];
-    return reduce<Step / 2>(combine(x, swapped), combine);
+    return reduce<Step / 2>(combine(x, swap_lanes<Step>(x)), combine);
   }
 }
 
-INLINE float sum_lanes(Floats x) {
-  return reduce(x, [](Floats a, Floats b) { return a + b; });
+template <class Vector>
+INLINE auto sum_lanes(Vector x) {
+  return reduce(x, [](Vector a, Vector b) { return a + b; });
 }
 
 INLINE float max_lanes(Floats x) {

@@ -48,15 +48,16 @@ INLINE Ints field(Ints x, int from, int bits) {
   return (Ints)((Bits)x << (32 - from - bits)) >> (32 - bits);
 }
 
-INLINE Ints load_i8_pairs(const void* p) { return (Ints)load_u16(p); }
+INLINE Ints widen_pairs(Ints w, bool odd) { return w >> 8 * odd; }
 
 INLINE void add_product(Floats& sum, Floats w, Floats x) { sum = fma(w, x, sum); }
 
 INLINE void add_pairs(Ints& sum, Ints w, Ints x) {
-  sum += field(w, 0, 8) * field(x, 0, 16) + field(w, 8, 8) * field(x, 16, 16);
+  sum += field(w, 0, 8) * field(x, 0, 16) + field(w, 16, 8) * field(x, 16, 16);
 }
 
-INLINE void add_nibbles(Ints& sum, Ints w, Ints x) {
+constexpr bool kDotsBytes = false;
+INLINE void add_quads(Ints& sum, Ints w, Ints x) {
   for (int from = 0; from < 32; from += 8) sum += field(w, from, 8) * field(x, from, 8);
 }
 

@@ -2,15 +2,26 @@
 // summed in int32.
 #pragma once
 
-INLINE Ints multiply_nibbles(Ints w, Ints x) {
+constexpr bool kHasSpareAdders = false;
+constexpr int kByteZero = 0;
+
+INLINE Ints multiply_pairs(Ints w, Ints x) {
   Ints sum{};
-  add_nibbles(sum, w, x);
+  add_pairs(sum, w, x);
   return sum;
 }
-INLINE Ints finish_nibbles(Ints sum) { return sum; }
-INLINE Ints negate_nibbles(Ints sum) { return -sum; }
-constexpr int kByteZero = 0;
-INLINE void add_bytes(Ints& sum, Ints w, Ints x) { add_nibbles(sum, w, x); }
+INLINE Ints multiply_quads(Ints w, Ints x) {
+  Ints sum{};
+  add_quads(sum, w, x);
+  return sum;
+}
+INLINE Ints finish_quads(Ints sum) { return sum; }
+INLINE Ints negate_quads(Ints sum) { return -sum; }
+
+INLINE bool any_nan(Floats x) {
+  const Ints unordered = x != x;
+  return (unordered[0] | unordered[1] | unordered[2] | unordered[3]) != 0;
+}
 
 using FourBytes = uint8_t __attribute__((vector_size(4)));
 INLINE Ints load_u8(const void* p) {
@@ -18,6 +29,7 @@ INLINE Ints load_u8(const void* p) {
   __builtin_memcpy(&bytes, p, sizeof bytes);
   return __builtin_convertvector(bytes, Ints);
 }
+INLINE Ints load_i8(const void* p) { return (Ints)((Bits)load_u8(p) << 24) >> 24; }
 INLINE void store_i8(void* p, Ints x) {
   const FourBytes bytes = __builtin_convertvector(x, FourBytes);
   __builtin_memcpy(p, &bytes, sizeof bytes);

@@ -8,15 +8,20 @@
 #include <cstring>
 #include <numeric>
 #include <random>
+#include <thread>
 
 #include "dispatch.h"
 #include "program.h"
 
 using namespace forerun;
 
+namespace forerun {
+Kernels kernels_amx_model();
+}
+
 namespace {
 
-constexpr int kVocabulary = 75, kWidth = 72, kHeadDim = 12, kKeys = 24, kPrompt = 58, kTree = 14;
+constexpr int kVocabulary = 75, kWidth = 72, kHeadDim = 12, kKeys = 24, kTree = 14;
 
 void expect(bool condition, const char* what) {
   if (condition) return;
@@ -24,17 +29,27 @@ void expect(bool condition, const char* what) {
   std::exit(1);
 }
 
+struct Setting {
+  Format format;
+  CacheType cache_type = format == Format::f32 ? CacheType::f32 : CacheType::f16;
+  int prompt = 58;
+  int window = 40;
+  int threads = 3;
+};
+
 // One layer with every kind of operation.
 class Network {
  public:
-  Network(const Kernels& kernels, Format format, int threads)
-      : cache_(std::make_shared<Cache>(1, kKeys / kHeadDim, kHeadDim, 40, format != Format::f32)),
-        program_(kernels, std::make_shared<ThreadPool>(threads), {cache_}) {
+  Network(const Kernels& kernels, Setting setting, int threads)
+      : cache_(std::make_shared<Cache>(1, kKeys / kHeadDim, kHeadDim, setting.window,
+                                       setting.cache_type)),
+        program_(kernels, std::make_shared<ThreadPool>(threads), {cache_}),
+        pages_(divide_up(setting.prompt + kTree, kPageSlots)) {
     std::mt19937 random(1);
     const auto matrix = [&](int outputs) {
       std::vector<float> values(outputs * kWidth);
       for (float& value : values) value = (float(random() % 2001) - 1000) / 4000;
-      auto packed = std::make_shared<Matrix>(kernels, format, outputs, kWidth);
+      auto packed = std::make_shared<Matrix>(kernels, setting.format, outputs, kWidth);
       expect(packed->fill(0, {values.data(), Format::f32, outputs, kWidth, kWidth, 1}), "fill");
       return packed;
     };
@@ -46,10 +61,10 @@ class Network {
     const auto table = matrix(kVocabulary);
     const View query{qkv.reg, 0, kWidth}, key{qkv.reg, kWidth, kKeys};
     const View value{qkv.reg, kWidth + kKeys, kKeys};
-    program_.add("embed", {x, {}, {0}, {}, table});
+    program_.add("embed", {x, {}, {0}, {}, {table}});
     program_.add("layer_norm", {y, {x}, {1e-5f}, {std::vector<float>(kWidth, 1)}});
     program_.add("linear",
-                 {qkv, {y}, {}, {std::vector<float>(qkv.width, 0.1f)}, matrix(qkv.width)});
+                 {qkv, {y}, {}, {std::vector<float>(qkv.width, 0.1f)}, {matrix(qkv.width)}});
     program_.add("rope", {rotated, {rotated}, {1}, {{1, .5f, .2f, .1f, .05f, .01f}}});
     program_.add("attend", {y, {query, key, value}, {0, 0, 0.3f}});
     program_.add("add", {x, {x, y}, {1}});
@@ -58,7 +73,7 @@ class Network {
       program_.add("add", {x, {x, y}, {1}});
     }
     program_.add("scale", {x, {x}, {0.7f}});
-    program_.add("linear", {logits, {x}, {}, {}, table});
+    program_.add("linear", {logits, {x}, {}, {}, {table}});
     program_.add("output", {logits});
     for (int& page : pages_) cache_->fill(page = cache_->allocate(), 0xff);
   }
@@ -72,14 +87,15 @@ class Network {
  private:
   std::shared_ptr<Cache> cache_;
   Program program_;
-  std::vector<int> pages_ = {0, 0};
+  std::vector<int> pages_;
 };
 
 // Returns the logits of a tree after a prompt, having checked them against plain decoding.
-std::vector<float> check_identity(const Kernels& kernels, Format format) {
-  Network batched(kernels, format, 3), plain(kernels, format, 1);
-  std::vector<int> prompt(kPrompt), chain(kPrompt), tokens(kTree), parents(kTree, -1);
-  std::iota(prompt.begin(), prompt.end(), 3);
+std::vector<float> check_identity(const Kernels& kernels, Setting setting) {
+  Network batched(kernels, setting, setting.threads), plain(kernels, setting, 1);
+  const int length = setting.prompt;
+  std::vector<int> prompt(length), chain(length), tokens(kTree), parents(kTree, -1);
+  for (int i = 0; i < length; ++i) prompt[i] = (i * i + 3) % kVocabulary;
   std::iota(chain.begin(), chain.end(), -1);
   std::iota(tokens.begin(), tokens.end(), 20);
   for (int row = 1; row < kTree; ++row) parents[row] = (row - 1) * 2 / 3;
@@ -88,18 +104,18 @@ std::vector<float> check_identity(const Kernels& kernels, Format format) {
   };
 
   const auto prefilled = batched.run(0, chain, prompt);
-  for (int i = 0; i < kPrompt; ++i)
+  for (int i = 0; i < length; ++i)
     expect(same(plain.run(i, {-1}, {prompt[i]}), prefilled, i), "prefill");
   for (int size = 1; size <= kTree; ++size) {
-    const auto tree = batched.run(kPrompt, {parents.begin(), parents.begin() + size},
+    const auto tree = batched.run(length, {parents.begin(), parents.begin() + size},
                                   {tokens.begin(), tokens.begin() + size});
     std::vector<int> path;
     for (int row = size - 1; row >= 0; row = parents[row]) path.insert(path.begin(), tokens[row]);
     std::vector<float> last;
-    for (size_t i = 0; i < path.size(); ++i) last = plain.run(kPrompt + int(i), {-1}, {path[i]});
+    for (size_t i = 0; i < path.size(); ++i) last = plain.run(length + int(i), {-1}, {path[i]});
     expect(same(last, tree, size - 1), "tree");
   }
-  return batched.run(kPrompt, parents, tokens);
+  return batched.run(length, parents, tokens);
 }
 
 double relative_error(const std::vector<float>& found, const std::vector<float>& exact) {
@@ -111,9 +127,56 @@ double relative_error(const std::vector<float>& found, const std::vector<float>&
   return std::sqrt(error / size);
 }
 
+constexpr int kOutputs = 70, kRows = 40, kStride = 3 * kGroup;
+
+void multiply(const Matrix& matrix, const std::vector<float>& in, int rows, std::vector<float>& out,
+              int slabs = 1) {
+  const Buffer prepared(matrix.prepared_bytes(rows));
+  for (int row = 0; row < rows; ++row) {
+    matrix.prepare(&in[row * matrix.inputs()], row, rows, prepared.data());
+  }
+  Partition partition = matrix.partition(rows, slabs == 1 ? 1 : 3);
+  partition.slabs = slabs;
+  for (int item = 0; item < partition.items; ++item) {
+    matrix.multiply(partition, item, prepared.data(), {out.data(), kStride});
+  }
+}
+
+// Returns a product, having checked it against doubles, and against fewer rows and more slabs.
+std::vector<float> check_product(const Matrix& matrix) {
+  const int inputs = matrix.inputs();
+  std::mt19937 random(3);
+  std::vector<float> in(kRows * inputs), all(kRows * kStride), some(all), exact(all), own(inputs);
+  for (float& x : in) x = float(random() % 2001) - 1000;
+  for (int output = 0; output < kOutputs; ++output) {
+    matrix.read(output, own.data());
+    for (int row = 0; row < kRows; ++row) {
+      exact[row * kStride + output] =
+          float(std::inner_product(own.begin(), own.end(), &in[row * inputs], 0.0));
+    }
+  }
+  multiply(matrix, in, kRows, all);
+  expect(relative_error(all, exact) < 0.01, "accuracy of a product");
+  for (int rows = 1; rows <= kRows; rows += rows < 18 ? 1 : 7) {
+    multiply(matrix, in, rows, some, 1 + (rows % 3 != 0));
+    expect(std::memcmp(some.data(), all.data(), rows * kStride * sizeof(float)) == 0, "few rows");
+  }
+  return all;
+}
+
+std::vector<float> check_rounded(const Kernels& kernels, Format format) {
+  constexpr int kInputs = 100;
+  std::mt19937 random(2);
+  std::vector<float> values(kOutputs * kInputs);
+  for (float& value : values) value = float(random() % 2001) - 1000.5f;
+  Matrix matrix(kernels, format, kOutputs, kInputs);
+  expect(matrix.fill(0, {values.data(), Format::f32, kOutputs, kInputs, kInputs, 1}), "fill");
+  return check_product(matrix);
+}
+
 // The Python tests tie the portable kernels' weights to the gguf package's.
-void check_blocks(const Kernels& kernels, int index) {
-  constexpr int kOutputs = 70, kInputs = 512, kRows = 40, kStride = 2 * kGroup;
+std::vector<float> check_blocks(const Kernels& kernels, int index) {
+  constexpr int kInputs = 512;
   const BlockType& type = kBlockTypes[index];
   std::mt19937 random(2);
   std::vector<uint8_t> stored(kOutputs * kInputs / type.length * type.bytes);
@@ -127,27 +190,23 @@ void check_blocks(const Kernels& kernels, int index) {
   Matrix matrix(kernels, format, kOutputs, kInputs);
   Matrix portable(*instruction_sets().back().kernels, format, kOutputs, kInputs);
   for (Matrix* each : {&matrix, &portable}) each->fill_blocks(0, kOutputs, stored);
-
-  std::vector<float> in(kRows * kInputs), all(kRows * kStride), some(all), exact(all);
-  for (float& x : in) x = float(random() % 2001) - 1000;
   for (int output = 0; output < kOutputs; ++output) {
     std::vector<float> found(kInputs), expected(kInputs);
     matrix.read(output, found.data());
     portable.read(output, expected.data());
     expect(found == expected, "dequantised weights");
-    for (int row = 0; row < kRows; ++row) {
-      exact[row * kStride + output] =
-          float(std::inner_product(found.begin(), found.end(), &in[row * kInputs], 0.0));
-    }
   }
-  ThreadPool pool(2);
-  Buffer scratch;
-  matrix.multiply({in.data(), kInputs}, {all.data(), kStride}, kRows, scratch, pool);
-  expect(relative_error(all, exact) < 0.01, "accuracy of blocks");
-  for (int rows = 1; rows <= 13; ++rows) {
-    matrix.multiply({in.data(), kInputs}, {some.data(), kStride}, rows, scratch, pool);
-    expect(std::memcmp(some.data(), all.data(), rows * kStride * sizeof(float)) == 0, "few rows");
+  return check_product(matrix);
+}
+
+// Returns the products of all integer formats.
+std::vector<std::vector<float>> check_products(const Kernels& kernels) {
+  for (Format format : {Format::f32, Format::f16, Format::bf16}) check_rounded(kernels, format);
+  std::vector products{check_rounded(kernels, Format::int8), check_rounded(kernels, Format::int4)};
+  for (int index = 0; index < kBlockTypeCount; ++index) {
+    products.push_back(check_blocks(kernels, index));
   }
+  return products;
 }
 
 void check_sampling(const Kernels& kernels) {
@@ -167,20 +226,69 @@ void check_pool() {
   expect(std::count(counts.begin(), counts.end(), 3000) == 9, "each item runs once");
 }
 
+// Each thread takes one item, and waits in it for all the others to do so.
+void check_stealing() {
+  constexpr int kThreads = 64;
+  ThreadPool pool(kThreads);
+  std::atomic<int> arrived = 0;
+  pool.run(kThreads, [&](int, int) {
+    for (++arrived; arrived < kThreads;) std::this_thread::yield();
+  });
+  expect(pool.probes() >= kThreads && pool.probes() <= 6 * kThreads, "a few looks for each thread");
+}
+
+// All threads but one are so slow that they end their first items last.
+void check_unequal_cores(int fast) {
+  constexpr int kThreads = 8, kItems = 200;
+  ThreadPool pool(kThreads);
+  std::atomic<int> started = 0;
+  int taken = 0;
+  pool.run(kItems, [&](int, int thread) {
+    ++started;
+    if (thread == fast) return void(++taken);
+    while (started < kItems) std::this_thread::yield();
+  });
+  expect(taken > kItems - kThreads, "a fast core takes over the items of slow ones");
+}
+
+void check(const Kernels& kernels) {
+  // The Python tests tie the portable f32 kernels to transformers.
+  const Kernels& portable = *instruction_sets().back().kernels;
+  static const auto exact = check_identity(portable, {Format::f32});
+  constexpr double kErrors[] = {1e-5, 3e-3, 2e-2, 2e-2, 3e-2, 0.35};
+  for (int format = 0; format < int(Format::first_block_type); ++format) {
+    const auto logits = check_identity(kernels, {Format(format)});
+    expect(relative_error(logits, exact) < kErrors[format], "accuracy");
+  }
+  check_sampling(kernels);
+}
+
+// The tree crosses into a third span, and threads share the spans.
+void check_spans(const Kernels& kernels) {
+  Setting setting{Format::f32, CacheType::f32, 2 * kSpan - 3, kSpan + 100, 9};
+  static const auto exact = check_identity(*instruction_sets().back().kernels, setting);
+  setting.cache_type = CacheType::int8;
+  expect(relative_error(check_identity(kernels, setting), exact) < 3e-3, "accuracy over spans");
+}
+
 }  // namespace
 
 int main() {
   check_pool();
-  // The Python tests tie the portable f32 kernels to transformers.
-  const auto exact = check_identity(*instruction_sets().back().kernels, Format::f32);
-  constexpr double kErrors[] = {1e-5, 3e-3, 2e-2, 2e-2, 3e-2, 0.35};
+  check_stealing();
+  for (int fast : {0, 5}) check_unequal_cores(fast);
   for (const InstructionSet& set : instruction_sets()) {
-    for (int format = 0; format < int(Format::first_block_type); ++format) {
-      const auto logits = check_identity(*set.kernels, Format(format));
-      expect(relative_error(logits, exact) < kErrors[format], "accuracy");
+    check(*set.kernels);
+    check_spans(*set.kernels);
+    const auto products = check_products(*set.kernels);
+#ifdef FORERUN_AMX_MODEL
+    if (set.name == "avx512_vnni") {
+      const Kernels model = kernels_amx_model();
+      check(model);
+      expect(check_products(model) == products, "the integer tiles give VNNI's bits");
+      std::printf("amx_model\n");
     }
-    for (int index = 0; index < kBlockTypeCount; ++index) check_blocks(*set.kernels, index);
-    check_sampling(*set.kernels);
+#endif
     std::printf("%s\n", std::string(set.name).c_str());
   }
 }

@@ -9,6 +9,7 @@ import subprocess
 import sys
 
 import pytest
+from programs import SETS
 from support import ROOT, SMOL
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
@@ -57,8 +58,8 @@ def test_the_address_and_undefined_behaviour_sanitizers_find_nothing(tmp_path):
         "LD_PRELOAD": " ".join(libraries),
         "ASAN_OPTIONS": "detect_leaks=0:allocator_may_return_null=1",
     }
-    names = "native/test_kernels", "native/test_blocks", "common/test_textfiles"
-    names += "formats/test_damaged_files", "formats/test_damaged_gguf"
+    names = "native/test_kernels", "native/test_blocks", "native/test_attention"
+    names += "common/test_textfiles", "formats/test_damaged_files", "formats/test_damaged_gguf"
     tests = [ROOT / f"tests/{name}.py" for name in names]
     assert " passed" in output_of(tools / "pytest", "-s", *tests, env=environment, cwd=tmp_path)
 
@@ -73,8 +74,14 @@ def test_neon_under_qemu():
         "CMAKE_CXX_COMPILER=aarch64-linux-gnu-g++",
         "CMAKE_EXE_LINKER_FLAGS=-static",
     )
-    for cpu, sets in (("cortex-a53", ["neon"]), ("neoverse-n1", ["neon_dot", "neon"])):
-        assert output_of("qemu-aarch64", "-cpu", cpu, program).split() == [*sets, "portable"]
+    sets = ["neon_i8mm", "neon_dot", "neon", "portable"]
+    for lacking, cpu in enumerate(("max", "neoverse-n1", "cortex-a53")):
+        assert output_of("qemu-aarch64", "-cpu", cpu, program).split() == sets[lacking:]
+
+
+@pytest.mark.skipif("avx512_vnni" not in SETS, reason="the AMX kernels use AVX-512 too")
+def test_the_amx_kernels_against_a_model_of_the_tiles():
+    assert "amx_model" in output_of(built("x86")).split()
 
 
 @on_x86
@@ -85,7 +92,7 @@ def test_older_processors_meet_no_newer_instruction():
         assert output_of("qemu-x86_64", "-cpu", cpu, program).split() == [*sets, "portable"]
     # The linker could swap a weak symbol for another instruction set's copy.
     objects = list((ROOT / "build/x86/CMakeFiles").glob("kernels_*/**/*.o"))
-    assert len(objects) == 5
+    assert len(objects) == 7
     assert " W " not in output_of("nm", *objects)
 
 

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from programs import POOL, SETS
 
 from forerun import _native
-from forerun._native import Cache, Format, Matrix, Program, ThreadPool, View
+from forerun._native import Cache, CacheType, Format, Matrix, Program, ThreadPool, View
 from forerun.backends.native.machine import default_kernels
 
 
@@ -95,7 +95,7 @@ def test_top_k_is_a_stable_sort(values, k):
 
 @pytest.mark.parametrize(("committed", "runs"), [(64 + 6, False), (64 + 7, True)])
 def test_a_pass_refuses_a_freed_page_that_its_window_reaches(committed, runs):
-    cache = Cache(1, 1, 2, 8, False)
+    cache = Cache(1, 1, 2, 8, CacheType.f32)
     segment = [[-1, cache.allocate()]], committed, [-1], [0], 0
     with contextlib.nullcontext() if runs else pytest.raises(ValueError, match="no such page"):
         Program(SETS[0], POOL, [cache]).run([segment], [])
@@ -106,6 +106,7 @@ odd = st.sampled_from([-(2**31), -1, 0, 1, 2, 7, 16, 63, 64, 65, 2**24 + 1, 2**3
 small = st.integers(-1, 3) | odd
 views = st.tuples(st.integers(0, 3), st.sampled_from([0, 0, 16]), st.sampled_from([16, 32, 32]))
 views |= st.tuples(small, odd, odd).filter(lambda view: max(view) < 2**31)
+cache_types = st.sampled_from(list(CacheType))
 numbers = st.lists(small, max_size=4)
 segments = st.tuples(st.lists(numbers, max_size=2), small, numbers, numbers, small) | st.tuples(
     st.lists(st.sampled_from([0, 1, 0, 1, -1]), min_size=1, max_size=3).map(lambda table: [table]),
@@ -124,9 +125,9 @@ def test_no_program_can_crash():
     finished = []
 
     @settings(max_examples=400)
-    @given(st.data(), st.sampled_from(SETS), st.sampled_from(list(Format)), st.booleans())
-    def check(data, kernels, kind, half):
-        cache = Cache(2, 2, 8, data.draw(st.sampled_from([0, 1, 7, 70])), half)
+    @given(st.data(), st.sampled_from(SETS), st.sampled_from(list(Format)), cache_types)
+    def check(data, kernels, kind, cache_type):
+        cache = Cache(2, 2, 8, data.draw(st.sampled_from([0, 1, 7, 70])), cache_type)
         matrix = Matrix(kernels, kind, 32, 32)
         program = Program(kernels, POOL, [cache])
         cache.fill(cache.allocate(), 0xFF)
@@ -147,7 +148,7 @@ def test_no_program_can_crash():
             vectors = [np.resize(np.float32([1, 1e30, np.nan]), size) for size in sizes]
             name, own = (
                 data.draw(st.sampled_from(OPERATIONS)),
-                data.draw(st.sampled_from([matrix, None])),
+                data.draw(st.sampled_from([[matrix], [matrix] * 2, [None], []])),
             )
             program.add(name, view(), operands, data.draw(reals), vectors, own)
 
@@ -155,7 +156,7 @@ def test_no_program_can_crash():
             x, vectors = View(0, 0, 32), [np.ones(data.draw(st.sampled_from([4, 32])), "f")]
             operands = [x] * data.draw(st.integers(0, 3))
             program.add(
-                data.draw(st.sampled_from(OPERATIONS)), view(), operands, [0], vectors, matrix
+                data.draw(st.sampled_from(OPERATIONS)), view(), operands, [0], vectors, [matrix]
             )
 
         def attend():
@@ -192,10 +193,10 @@ def test_no_program_can_crash():
         lambda: Matrix(SETS[0], Format.f32, 2**24, 2**24),
         lambda: Matrix("other", Format.f32, 4, 4),
         lambda: Matrix(SETS[0], Format.f32, 4, 4).fill(0, np.ones((4, 4), np.int8)),
-        lambda: Cache(2**24, 2**24, 2**24, 0, True).allocate(),
-        lambda: Cache(1, 1, 2, 0, True).release(0),
-        lambda: Cache(1, 1, 2, -1, True),
-        lambda: Program(SETS[0], POOL, [Cache(1, 1, 2, 0, True)] * 2),
+        lambda: Cache(2**24, 2**24, 2**24, 0, CacheType.f16).allocate(),
+        lambda: Cache(1, 1, 2, 0, CacheType.f16).release(0),
+        lambda: Cache(1, 1, 2, -1, CacheType.f16),
+        lambda: Program(SETS[0], POOL, [Cache(1, 1, 2, 0, CacheType.f16)] * 2),
         lambda: Program(SETS[0], POOL, [None]),
         lambda: ThreadPool(0),
         lambda: ThreadPool(10**6),

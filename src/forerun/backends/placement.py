@@ -22,7 +22,7 @@ from forerun.models.describe import describe
 from forerun.models.graph import Graph
 
 BACKENDS = ("auto", "native", "torch")
-CACHE_TYPES = ("auto", "f16", "f32")
+CACHE_TYPES = ("auto", "f16", "f32", "int8")
 QUANTISED = ("int8", "int4")
 
 _GPU_DRIVERS = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")

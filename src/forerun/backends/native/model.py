@@ -37,11 +37,11 @@ _MOST_CACHE_ERROR, _MOST_WITH_8_BIT_INPUTS = 0.03, 0.15
 
 
 class NativeGraph(Model):
-    """Runs one graph on the native kernels. `half` makes its KV cache f16."""
+    """Runs one graph on the native kernels."""
 
-    def __init__(self, graph: Graph, weights: Weights, half: bool) -> None:
-        self.pools = [PagePool(spec, layers, half) for spec, layers in graph.cache_layers.items()]
-        self._weights, self._half = weights, half
+    def __init__(self, graph: Graph, weights: Weights, cache_type: str) -> None:
+        self.pools = [PagePool(spec, n, cache_type) for spec, n in graph.cache_layers.items()]
+        self._weights, self._cache_type = weights, cache_type
         self._programs: dict[Layers, tuple[Graph, _native.Program]] = {}
         self._compile((), graph)
         self.weights = weights.format
@@ -51,9 +51,13 @@ class NativeGraph(Model):
         self.busy_rows = max(Model.busy_rows, 4 * threads)
         self.backend = f"native {weights.machine.kernels}, {threads} thread{'s' * (threads > 1)}"
 
-    @property
-    def attention_seconds(self) -> float:
-        return sum(program.attention_seconds for _, program in self._programs.values())
+    def seconds(self, work: _native.Work) -> float:
+        """Returns the time that all passes so far have spent on one kind of work."""
+        return sum(program.seconds(work) for _, program in self._programs.values())
+
+    def regions(self) -> list[_native.Region]:
+        """Returns the parallel regions of the last pass that showed no hidden states."""
+        return self._programs[()][1].regions()
 
     def new_sequence(self) -> PagedSequence:
         return PagedSequence([], {pool: [] for pool in self.pools})
@@ -118,10 +122,10 @@ class NativeModel(NativeGraph):
         graph = build(self._config, ())
         with _explained(source.name, option):
             packed = pack(graph.matrices, tensors, weights, machine)
-            half = cache_type == "f16"
             if cache_type == "auto":
                 half = packed.format != "f32" and _suits_an_f16_cache(graph, packed, config)
-            super().__init__(graph, packed, half)
+                cache_type = "f16" if half else "f32"
+            super().__init__(graph, packed, cache_type)
         if source.gguf and packed.format in QUANTISED_TYPES:
             self.weights = source.gguf.recipe or packed.format
         tied = [f"{config.names.head}.weight"] * self._config.tied
@@ -132,7 +136,7 @@ class NativeModel(NativeGraph):
     def with_graph(self, build: GraphBuilder) -> Model:
         """Returns a model that runs another graph on the same weights, with its own cache."""
         other = copy.copy(self)
-        NativeGraph.__init__(other, build(self._config, ()), self._weights, self._half)
+        NativeGraph.__init__(other, build(self._config, ()), self._weights, self._cache_type)
         other._build, other.weights = build, self.weights
         return other
 
@@ -156,7 +160,8 @@ def native_graphs(
     matrices = list(dict.fromkeys(matrix for graph in graphs for matrix in graph.matrices))
     with _explained(tensors.owner, "--draft-weights"):
         packed = pack(matrices, tensors, weights, machine)
-        return [NativeGraph(graph, packed, packed.format != "f32") for graph in graphs]
+        cache_type = "f32" if packed.format == "f32" else "f16"
+        return [NativeGraph(graph, packed, cache_type) for graph in graphs]
 
 
 def _suits_an_f16_cache(graph: Graph, weights: Weights, config: ModelConfig) -> bool:
@@ -166,8 +171,8 @@ def _suits_an_f16_cache(graph: Graph, weights: Weights, config: ModelConfig) -> 
     """
     tokens = probe_tokens(config.vocab_size)[:_PROBE_TOKENS]
     logits = []
-    for half in (True, False):
-        model = NativeGraph(graph, weights, half)
+    for cache_type in ("f16", "f32"):
+        model = NativeGraph(graph, weights, cache_type)
         sequence = model.new_sequence()
         rows = ForwardInput.chain(sequence, tokens[: config.context_length], 1)
         logits.append(model.forward([rows])[0].logits)

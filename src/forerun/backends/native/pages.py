@@ -20,8 +20,9 @@ _SPARE_PAGES = 2
 class PagePool:
     """Allocates the pages of one group of layers, and counts the sequences that hold each."""
 
-    def __init__(self, spec: CacheSpec, layers: int, half: bool) -> None:
-        self.cache = _native.Cache(layers, spec.kv_heads, spec.head_dim, spec.window, half)
+    def __init__(self, spec: CacheSpec, layers: int, cache_type: str) -> None:
+        kind = _native.CacheType[cache_type]
+        self.cache = _native.Cache(layers, spec.kv_heads, spec.head_dim, spec.window, kind)
         self.window, self.page_bytes = spec.window, self.cache.page_bytes
         self.holders: Counter[int] = Counter()
         self._spare: list[int] = []

@@ -19,15 +19,8 @@ def compile_graph(graph: Graph, weights: Weights, caches: list[_native.Cache]) -
         op, operands = step.operation, [view(operand) for operand in step.operands]
         name, numbers = op.kernel()
         stored = [weights.tensors.get(*each).floats() for each in op.stored_vectors().items()]
-        vectors = op.vectors(stored)
-        runs = weights.matrices[op.matrix] if isinstance(op, MatrixOperation) else []
-        if len(runs) <= 1:
-            program.add(name, view(step.result), operands, numbers, vectors, *runs)
-            continue
-        # The parts differ in format, so each fills its own columns.
-        for out, run in zip(step.result.split(*(run.outputs for run in runs)), runs, strict=True):
-            biases = [vector[out.offset : out.offset + out.width] for vector in vectors]
-            program.add(name, view(out), operands, numbers, biases, run)
+        matrices = weights.matrices[op.matrix] if isinstance(op, MatrixOperation) else []
+        program.add(name, view(step.result), operands, numbers, op.vectors(stored), matrices)
     for value in graph.outputs:
         program.add("output", view(value))
     return program

@@ -1,6 +1,7 @@
-#include "bandwidth.h"
+#include "roofline.h"
 
 #include <algorithm>
+#include <atomic>
 #include <chrono>
 #include <cstring>
 
@@ -25,6 +26,18 @@ double read_bandwidth(ThreadPool& pool) {
       const std::chrono::duration<double> seconds = std::chrono::steady_clock::now() - start;
       best = std::max(best, double(memory.size()) / seconds.count());
     }
+  }
+  return best;
+}
+
+double peak_arithmetic(const FormatKernels& format, ThreadPool& pool) {
+  double best = 0;
+  for (int attempt = 0; attempt < 3; ++attempt) {
+    std::atomic<int64_t> products = 0;
+    const auto start = std::chrono::steady_clock::now();
+    pool.run(128 * pool.size(), [&](int, int) { products += format.peak(); });
+    const std::chrono::duration<double> seconds = std::chrono::steady_clock::now() - start;
+    best = std::max(best, double(products) / seconds.count());
   }
   return best;
 }
