@@ -57,15 +57,12 @@ def decoding(settings: Settings) -> Table:
 
 def long_context(settings: Settings) -> Table:
     """Measures decoding with 4,000 tokens of context."""
-    loaded, length = settings.load(), settings.scaled(3950)
+    loaded, length = settings.load(), settings.scaled(4000)
     model, llm = loaded.model, loaded.with_draft("none")
-    articles = "\n\n".join(settings.prompts("summarization", "rag"))
-    text = llm.decode(llm.encode((articles * 4)[: 6 * length], raw=True)[:length])
-    questions = ("What are these texts about?", "Write a short story inspired by the first text.")
-    cases = [Case("long", f"{text}\n\n{question}") for question in questions]
+    cases = [Case("long", prompt) for prompt in settings.long_prompts(llm, 4000)]
     plain, drafted = race(settings, loaded, cases, [settings.draft])
     short_s = time_passes(model, (1,), context=64, repeats=30).by_rows[1]
-    short, long = (model.weight_bytes + n * model.bytes_per_token for n in (64, length + 100))
+    short, long = (model.weight_bytes + n * model.bytes_per_token for n in (64, length + 50))
     rows = {
         "Speed-up": drafted.speedup,
         "Plain time per token, relative to a short context": 1 / plain.tokens_per_s / short_s,

@@ -18,31 +18,52 @@ _BEYOND_THE_FILES = Floor(at_most=400)
 _PACKED = Floor(at_most=1.05, reason="Blocks are repacked, and not widened.")
 
 
+def _groups(table: Table) -> list[str]:
+    return list(dict.fromkeys(label.partition(": ")[0] for label in table.rows))
+
+
 def _against_llama_servers(table: Table) -> dict[str, Floor]:
     """The lead depends on how cheap extra rows are, and only the files that were raced count."""
-    vnni = "avx512_vnni" in _native.instruction_sets()
-    decoding, prefill, requests, other_types = (2.2, 1.6, 2, 1.8) if vnni else (1.5, 1, 1.3, 1.5)
-    floors = {
-        "Q4_K_M: decoding, tokens/s": Floor(decoding),
-        "Q4_K_M: prefill, tokens/s": Floor(prefill),
-        "Q4_K_M: all requests, s": Floor(requests),
-        "Q4_K_M: plain decoding, tokens/s": Floor(1, reason="The kernels must not need drafts."),
-    }
-    floors |= {f"{t}: decoding, tokens/s": Floor(other_types) for t in ("Q4_0", "Q8_0", "IQ4_XS")}
-    raced = tuple(label.partition(": ")[0] + ": " for label in table.rows)
-    return {label: floor for label, floor in floors.items() if label.startswith(raced)}
+    floors = {}
+    for group in _groups(table):
+        kind, _, forced = group.partition(" on ")
+        wide = "avx512_vnni" in _native.instruction_sets() and forced in ("", "amx", "avx512_vnni")
+        decoding, prefill, requests, others = (2.7, 2.2, 2.5, 1.8) if wide else (1.7, 1.2, 1.3, 1.5)
+        if kind == "Q4_K_M":
+            floors |= {
+                f"{group}: decoding, tokens/s": Floor(decoding),
+                f"{group}: prefill, tokens/s": Floor(prefill),
+                f"{group}: all requests, s": Floor(requests),
+                f"{group}: plain decoding, tokens/s": Floor(1, reason="Kernels must not need drafts."),
+            }
+        elif kind in ("Q4_0", "Q8_0", "IQ4_XS"):
+            floors[f"{group}: decoding, tokens/s"] = Floor(others)
+    return floors
 
 
-# Known misses. The Zen 3 has only AVX2, so it is limited by arithmetic from about five rows. It
-# misses both floors of `kernels`, the two for drafting with eight requests, and the gain from
-# batching. The Zen 4 just misses the share of the bandwidth.
+def _for_each_group(floors: dict[str, Floor]):
+    return lambda table: {f"{g}: {row}": own for g in _groups(table) for row, own in floors.items()}
+
+
 FLOORS = {
     "compare": {
         "Decoding with the draft, tokens/s": NO_REGRESSION,
         "Decoding with no draft, tokens/s": NO_REGRESSION,
         "Prefill, tokens/s": NO_REGRESSION,
     },
+    "peers": {
+        "Decoding, tokens/s": Floor(2.6),
+        "Prefill, tokens/s": Floor(1.2),
+        "All requests, s": Floor(1.8),
+    },
     "gguf": _against_llama_servers,
+    "gguf-long": {"Decoding, tokens/s": Floor(2), "Prefill, tokens/s": Floor(1)},
+    "gguf-batch": _for_each_group(
+        {"eight at once, tokens/s": Floor(1.5), "relative to Forerun with no draft": Floor(0.97)}
+    ),
+    "kernel-sets": lambda table: dict.fromkeys(
+        table.rows, Floor(at_most=1.05, reason="The default kernels should be the fastest.")
+    ),
     "decoding": {
         "Greedy": Floor(1.8),
         "Temperature 0.7": Floor(1.6),
@@ -83,14 +104,15 @@ FLOORS = {
             at_most=2.5, reason="Losing one of two cores should cost little more than half."
         ),
     },
-    "kernels": {
-        "Time of a pass of 8 rows, relative to one row": Floor(
+    "kernels": _for_each_group({
+        "time of a pass of 8 rows, relative to one row": Floor(
             at_most=1.5, reason="Speculation pays only if extra rows are cheap."
         ),
-        "Share of the memory bandwidth that plain decoding uses": Floor(
+        "share of the memory bandwidth that plain decoding uses": Floor(
             0.85, reason="One row should be limited by reading the weights."
         ),
-    },
+        "share of the peak arithmetic that prefill's matmuls reach": Floor(0.7),
+    }),
     "batching": {
         "Eight at once, relative to one at a time": Floor(2),
         "Eight at once, relative to eight with no draft": NEVER_SLOWER,
@@ -117,6 +139,7 @@ FLOORS = {
         "Peak memory beyond the file, draft and KV cache, MB": _BEYOND_THE_FILES,
     },
     "gguf-large": {
+        "Time to the first token, s": Floor(at_most=8),
         "Packed weights, relative to the file": _PACKED,
         "Peak memory beyond the file, draft and KV cache, MB": _BEYOND_THE_FILES,
     },

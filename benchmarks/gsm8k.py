@@ -81,4 +81,4 @@ def _table(records: list[dict]) -> Table:
         "Points above greedy (95% interval)",
         "Decoded tokens per problem",
     )
-    return Table(rows, columns, by_processor=False)
+    return Table(rows, columns)

@@ -2,12 +2,17 @@
 
 import math
 import time
+from contextlib import contextmanager
+from unittest.mock import patch
 
 from forerun import LLM
+from forerun._native import Format
 from forerun.api.llm import service_of
 from forerun.backends.model import Model
+from forerun.backends.native.model import NativeGraph
 from forerun.engine.loop import Engine
 from forerun.engine.request import RequestState
+from forerun.models.operations import Linear
 
 
 def idle_engine(llm: LLM) -> Engine:
@@ -63,9 +68,31 @@ def forget_prompts(llm: LLM) -> None:
     idle_engine(llm).cache.clear()
 
 
+@contextmanager
+def timing_catch_up(llm: LLM):
+    """Yields a list that gets the seconds of each prefill by a drafter."""
+    drafters, spent = idle_engine(llm).drafters, []
+    catch_up = drafters.catch_up
+
+    def timed(*arguments):
+        started = time.perf_counter()
+        catch_up(*arguments)
+        spent.append(time.perf_counter() - started)
+
+    with patch.object(drafters, "catch_up", timed):
+        yield spent
+
+
 def models_of(llm: LLM) -> list[Model]:
     """Returns the target, and then any draft models."""
     return [cache.model for cache in idle_engine(llm).cache._caches]
+
+
+def products_per_row(model: NativeGraph) -> tuple[int, Format]:
+    """Returns the multiply-adds of a row's matmuls, and the format that most weights have."""
+    operations = (step.operation for step in model._programs[()][0].steps)
+    products = sum(op.matrix.outputs * op.matrix.inputs for op in operations if type(op) is Linear)
+    return products, Format[model._weights.format]
 
 
 def leaked_pages(llm: LLM) -> int:

@@ -7,8 +7,12 @@ import signal
 import socket
 import subprocess
 import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
+from functools import partial
 from http.client import HTTPConnection, HTTPException
+from itertools import count
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,7 +20,7 @@ from forerun import ForerunError
 
 DRAFT = "DRAFT"  # stands for the draft model's file in flags
 _PATIENCE_S = 600  # for a start or a reply
-_ALWAYS = "--jinja --parallel 1 --cache-ram 0 --ctx-checkpoints 0"
+_ALWAYS = "--jinja --cache-ram 0 --ctx-checkpoints 0"
 _GREEDY = {"temperature": 0, "top_k": 1, "samplers": ["top_k"], "repeat_penalty": 1}
 
 
@@ -96,15 +100,17 @@ class Launch(NamedTuple):
     threads: int
     context: int
     log: Path
+    slots: int = 1  # each has the whole context
 
     @contextmanager
     def server(self, peer: Peer, flags: str):
-        """Yields a function that times one greedy reply. Between replies the server is suspended,
-        so that its threads cannot spin while another engine is timed."""
+        """Yields a Server. Between replies it is suspended, so that its threads cannot spin while
+        another engine is timed."""
         with socket.create_server(("127.0.0.1", 0)) as unused:
             port = unused.getsockname()[1]
         command = [peer.path, "--host", "127.0.0.1", "--port", port, "-m", self.file]
-        command += ["-t", self.threads, "-c", self.context, *_ALWAYS.split()]
+        command += ["-t", self.threads, "-c", self.context * self.slots, "--parallel", self.slots]
+        command += _ALWAYS.split()
         command += [self.draft_file if word == DRAFT else word for word in flags.split()]
         env = {key: value for key, value in os.environ.items() if not key.startswith("LLAMA_")}
         with self.log.open("a") as log:
@@ -115,37 +121,54 @@ class Launch(NamedTuple):
         def failure(what: str) -> ForerunError:
             return ForerunError(f"{peer.path} with `{flags}` {what}: see {self.log}")
 
-        def generate(ids: list[int], max_tokens: int) -> dict:
-            request = {"prompt": ids, "n_predict": max_tokens, "cache_prompt": False} | _GREEDY
-            process.send_signal(signal.SIGCONT)
-            started = time.perf_counter()
-            try:
-                timings = _ask(port, "POST", "/completion", json.dumps(request))["timings"]
-            except (OSError, HTTPException) as error:
-                raise failure(f"failed a request ({error})") from None
-            waited_s = time.perf_counter() - started
-            process.send_signal(signal.SIGSTOP)
-            if timings["prompt_n"] != len(ids):
-                raise failure(f"prefilled {timings['prompt_n']} of a prompt's {len(ids)} tokens")
-            # Both engines divide their time at the first token, as Forerun's statistics do. Timing
-            # a stream in the client would instead take a core from them for each token.
-            return {
-                "prompt_tokens": len(ids),
-                "tokens": timings["predicted_n"],
-                "first_token_s": timings["prompt_ms"] / 1000,
-                "decode_s": timings["predicted_ms"] / 1000,
-                "waited_s": waited_s,
-                "drafted": timings.get("draft_n", 0),
-                "accepted": timings.get("draft_n_accepted", 0),
-            }
-
         try:
             if not _comes_up(process, port):
                 raise failure("did not start")
-            yield generate
+            yield Server(process, port, failure)
         finally:
             process.kill()
             process.wait()
+
+
+class Server(NamedTuple):
+    process: subprocess.Popen
+    port: int
+    failure: Callable[[str], ForerunError]
+
+    def __call__(self, ids: list[int], max_tokens: int, reuse: bool = False) -> dict:
+        """Times one greedy reply. With `reuse`, the server may keep a prefix of its last prompt."""
+        return self.batch([ids], max_tokens, reuse)[0]
+
+    def batch(self, prompts: list[list[int]], max_tokens: int, reuse: bool) -> list[dict]:
+        """Sends the prompts at once, each to its own slot."""
+        self.process.send_signal(signal.SIGCONT)
+        with ThreadPoolExecutor(len(prompts)) as threads:
+            runs = list(threads.map(partial(self._reply, max_tokens, reuse), count(), prompts))
+        self.process.send_signal(signal.SIGSTOP)
+        return runs
+
+    def _reply(self, max_tokens: int, reuse: bool, slot: int, ids: list[int]) -> dict:
+        request = {"prompt": ids, "n_predict": max_tokens, "cache_prompt": reuse, "id_slot": slot}
+        started = time.perf_counter()
+        try:
+            answer = _ask(self.port, "POST", "/completion", json.dumps(request | _GREEDY))
+        except (OSError, HTTPException) as error:
+            raise self.failure(f"failed a request ({error})") from None
+        waited_s, timings = time.perf_counter() - started, answer["timings"]
+        if timings["prompt_n"] != len(ids) and not reuse:
+            raise self.failure(f"prefilled {timings['prompt_n']} of a prompt's {len(ids)} tokens")
+        # Both engines divide their time at the first token, as Forerun's statistics do. Timing a
+        # stream in the client would instead take a core from them for each token.
+        return {
+            "prompt_tokens": len(ids),
+            "cached_tokens": len(ids) - timings["prompt_n"],
+            "tokens": timings["predicted_n"],
+            "first_token_s": timings["prompt_ms"] / 1000,
+            "decode_s": timings["predicted_ms"] / 1000,
+            "waited_s": waited_s,
+            "drafted": timings.get("draft_n", 0),
+            "accepted": timings.get("draft_n_accepted", 0),
+        }
 
 
 def _comes_up(process: subprocess.Popen, port: int) -> bool:

@@ -1,6 +1,6 @@
 """Updates a benchmark's table in the docs, between `<!-- NAME -->` and `<!-- /NAME -->`.
 
-A table of single figures has a column for each processor. A wider table has rows for each.
+All tables come from one processor, which the page names in `<!-- processor: NAME -->`.
 """
 
 import platform
@@ -35,48 +35,29 @@ def split(page: Path, name: str) -> tuple[str, list[list[str]], str]:
     return found[1], [[cell.strip() for cell in line.split("|")[1:-1]] for line in lines], found[3]
 
 
-def write(page: Path, name: str, processor: str, table: Table) -> None:
-    """Replaces this processor's figures, and keeps those of the others."""
+def require_processor(page: Path) -> None:
+    named, own = re.search("<!-- processor: (.+?) -->", page.read_text()), this_processor()
+    if not named or named[1] != own:
+        raise ForerunError(
+            f"all tables in {page.name} come from one processor, and that is not this one: to "
+            f"measure them all again here, give it the marker <!-- processor: {own} -->"
+        )
+
+
+def write(page: Path, name: str, table: Table) -> None:
     before, old, after = split(page, name)
-    if not table.by_processor:
-        text = table.markdown()
-    elif len(table.columns) == 2:
-        text = _with_column(old or [table.columns[:1]], processor, table)
-    else:
-        text = _with_rows(old, processor, table)
-    page.write_text(before + text + after)
+    rows = table.texts()
+    if table.grouped and old[:1] == [list(table.columns)]:
+        rows = [row for own in (_by_group(old[1:]) | _by_group(rows)).values() for row in own]
+    page.write_text(before + markdown(table.columns, rows) + after)
     if table.details:
-        write(page, f"{name}-details", processor, table.details)
-    if table.chart and split(page, name)[1][1][0] == processor:  # it shows the first processor
+        write(page, f"{name}-details", table.details)
+    if table.chart:
         table.chart(page.with_name(f"{name}.png"))
 
 
-def _with_column(old: list[list[str]], processor: str, table: Table) -> str:
-    (_, *processors), *rows = old
-    columns = {name: {row[0]: row[at] for row in rows} for at, name in enumerate(processors, 1)}
-    columns[processor] = dict(table.texts())
-    labels = dict.fromkeys([*table.rows, *(row[0] for row in rows)])
-    rows = [[label, *(column.get(label, "") for column in columns.values())] for label in labels]
-    return markdown([table.columns[0], *columns], [row for row in rows if any(row[1:])])
-
-
-def _with_rows(old: list[list[str]], processor: str, table: Table) -> str:
-    groups = {}
-    for row in old[1:]:
-        groups.setdefault(row[0], []).append(dict(zip(old[0], row, strict=True)))
-    header = ["Processor", *table.columns]
-    own = [dict(zip(header, [processor, *row], strict=True)) for row in table.texts()]
-    if table.grouped:
-        earlier = _by_group(groups.get(processor, []), header[1])
-        own = [row for rows in (earlier | _by_group(own, header[1])).values() for row in rows]
-    groups[processor] = own
-    rows = [row for group in groups.values() for row in group]
-    header = list(dict.fromkeys([*header, *(column for row in rows for column in row)]))
-    return markdown(header, [[row.get(column, "") for column in header] for row in rows], labels=2)
-
-
-def _by_group(rows: list[dict], label: str) -> dict[str, list[dict]]:
+def _by_group(rows: list[list[str]]) -> dict[str, list[list[str]]]:
     groups = {}
     for row in rows:
-        groups.setdefault(row[label].partition(": ")[0], []).append(row)
+        groups.setdefault(row[0].partition(": ")[0], []).append(row)
     return groups

@@ -4,7 +4,9 @@ from collections import defaultdict
 from contextlib import ExitStack
 from functools import partial
 
-from benchmarks.processes import decoding_speed, interleave, total_seconds, worker
+from benchmarks.internals import forget_prompts, timing_catch_up
+from benchmarks.processes import decoding_speed, interleave, worker
+from benchmarks.race import SPEEDS, Speeds
 from benchmarks.settings import Settings, defaults
 from benchmarks.table import Figure, Table
 from forerun import ForerunError
@@ -17,19 +19,19 @@ _SETTINGS = {"openvino": ["plain", 2, 3, 4, 5, 7], "transformers": ["plain", "ad
 
 @defaults(per_task=5)
 def peers(settings: Settings) -> Table:
-    """Races Forerun against transformers, and against OpenVINO GenAI if --openvino is given."""
+    """Races Forerun against OpenVINO GenAI if --openvino is given, and else transformers."""
     if (settings.write or settings.openvino) and len(settings.openvino) != 3:
         raise ForerunError("the docs' table needs --openvino with three paths: PYTHON TARGET DRAFT")
     loading = {"transformers": {"target": settings.model, "draft": settings.draft_model}}
     if settings.openvino:
         paths = dict(zip(("python", "target", "draft"), settings.openvino, strict=True))
-        loading = {"openvino": paths} | loading
+        loading = {"openvino": paths}
     cases, loaded = settings.cases(), settings.load()
     llm, plain = loaded.with_draft(settings.draft), loaded.with_draft("none")
     prompts, trial = ([llm.encode(case.prompt) for case in of] for of in (cases, BUILT_IN[:4]))
     engines = {
-        "Forerun": lambda ids: vars(llm.generate(ids, **settings.greedy).stats),
-        "Forerun, plain": lambda ids: vars(plain.generate(ids, **settings.greedy).stats),
+        "Forerun": partial(_forerun, llm, settings.greedy),
+        "Forerun, plain": partial(_forerun, plain, settings.greedy),
     }
     prefillers = {}
     with ExitStack() as stack:
@@ -39,20 +41,23 @@ def peers(settings: Settings) -> Table:
             name = f"{_NAMES[kind]}, {setting}{' draft tokens' * isinstance(setting, int)}"
             engines[name] = partial(ask, setting=setting, max_tokens=settings.max_tokens)
             prefillers[name] = partial(ask, setting="plain", max_tokens=1)  # a draft would slow it
+        for name in ("Forerun", "Forerun, plain"):
+            engines[name](trial[0])
         both = engines | {(name, "prefill"): run for name, run in prefillers.items()}
         runs = interleave(both, prompts)
     prefills = {name: runs.pop((name, "prefill")) for name in prefillers}
 
-    fastest, rows = max(decoding_speed(runs[name]) for name in prefillers), {}
-    for name, own in runs.items():
-        prefill = sum(map(len, prompts)) / sum(r["first_token_s"] for r in prefills.get(name, own))
-        speed, seconds = decoding_speed(own), total_seconds(own)
-        rows[name] = [
-            Figure(speed),
-            speed / fastest,
-            Figure(seconds, ".0f"),
-            Figure(prefill, ".0f"),
-        ]
+    speeds = {name: Speeds.of(own, runs["Forerun"]) for name, own in runs.items()}
+    for name, own in (runs | prefills).items():
+        seconds = sum(run["first_token_s"] + run.get("catch_up_s", 0) for run in own)
+        speeds[name] = speeds[name]._replace(prefill=Figure(sum(map(len, prompts)) / seconds, ".0f"))
+    (peer,) = prefillers
+    rows = {
+        label: [peer, theirs, ours, (ours / theirs) ** power]
+        for label, theirs, ours, power in zip(
+            SPEEDS, speeds[peer], speeds["Forerun"], (1, 1, -1), strict=True
+        )
+    }
     by_task = defaultdict(dict)
     for task in [*dict.fromkeys(case.task for case in cases), "overall"]:
         for name, own in runs.items():
@@ -60,9 +65,16 @@ def peers(settings: Settings) -> Table:
                 r for r, case in zip(own, cases, strict=True) if task in (case.task, "overall")
             ]
             by_task[task][name] = decoding_speed(chosen)
-    columns = "Decoding, tokens/s", "Relative to the fastest peer", "All requests, s"
     chart = partial(plot_speeds, title=f"{settings.model}, 16-bit weights, greedy", speeds=by_task)
-    return Table(rows, ("Engine", *columns, "Prefill, tokens/s"), chart=chart)
+    notes = [f"{name}: {', '.join(f'{figure:.1f}' for figure in own)}" for name, own in speeds.items()]
+    columns = "Figure", "Fastest peer", "Peer", "Forerun", "Times as fast"
+    return Table(rows, columns, notes, chart=chart)
+
+
+def _forerun(llm, options: dict, ids: list[int]) -> dict:
+    forget_prompts(llm)
+    with timing_catch_up(llm) as spent:
+        return vars(llm.generate(ids, **options).stats) | {"catch_up_s": sum(spent)}
 
 
 def _best_setting(ask, choices: list, prompts: list, max_tokens: int):

@@ -122,7 +122,7 @@ class World(FunctionModel, Drafter):
     def catch_up(self, context, tokens):
         self._prefilled[context] = self._prefilled.get(context, 0) + tokens
         self._spend(passes := max(self._scenario.call, self._scenario.prefill * tokens))
-        self.pause = max(self.pause, passes * (len(context.tokens) > context.prompt_length))
+        self.pause = max(self.pause, passes * (len(context.tokens) > context.prompt_length + 2))
 
     def propose(self, drafts):
         rows = sum(
@@ -185,4 +185,4 @@ def planner(settings: Settings) -> Table:
         shares = (Figure(share, "+.1%") for share in (added.mean(), added.max()))
         rows[field.name] = [*shares, list(scenarios)[added.argmax()], Figure(pause)]
     columns = "Without", "Mean time", "Worst time", "Worst scenario", "Longest pause, in passes"
-    return Table(rows, columns, by_processor=False)
+    return Table(rows, columns)

@@ -1,8 +1,9 @@
 """Forerun beside llama-server binaries, on the same GGUF files and the same token ids."""
 
 import json
+import os
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -16,53 +17,94 @@ from benchmarks.trial import WARM_UP, best_flags
 from forerun import LLM, ForerunError
 
 _RATIOS = "Figure", "Prompts", "Fastest peer", "Peer", "Forerun", "Times as fast"
-_SPEEDS = "Decoding, tokens/s", "Prefill, tokens/s", "All requests, s"
-_DETAILS = "Engine", "Version", "Flags", *_SPEEDS
+SPEEDS = "Decoding, tokens/s", "Prefill, tokens/s", "All requests, s"
+_DETAILS = "Engine", "Flags", *SPEEDS
 _OURS, _OURS_PLAIN = "Forerun", "Forerun, plain"
 
 
 @defaults(per_task=5)
 def gguf(settings: Settings) -> Table:
     """Races Forerun against each --llama-server, on each of the --files."""
-    files = settings.gguf_files()
-    if not (settings.llama_server and settings.draft_file):
-        raise ForerunError("gguf needs --llama-server with binaries, and --draft-file for them")
+    files, ratios, details = settings.gguf_files(), {}, {}
+    peers = peers_of(settings)
     if len({gguf_type(file) for file in files}) < len(files):
         raise ForerunError("the rows are named by the files' types, so give one file of each type")
-    gguf_type(settings.draft_file)  # a wrong path would only look like a peer that cannot draft
-    peers, ratios, details = {}, {}, {}
-    for number, peer in enumerate(map(Peer.at, settings.llama_server), 1):
-        peers[peer.kind.name + f" ({number})" * (peer.kind.name in peers)] = peer
     for file in files:
         runs, about = _race(settings, file, peers)
-        speeds = {name: _Speeds.of(own, runs[_OURS]) for name, own in runs.items()}
+        speeds = {name: Speeds.of(own, runs[_OURS]) for name, own in runs.items()}
         for label, cells in _ratios(speeds).items():
-            ratios[f"{gguf_type(file)}: {label}"] = [str(len(runs[_OURS])), *cells]
+            ratios[f"{group_of(file)}: {label}"] = [str(len(runs[_OURS])), *cells]
         for name, own in speeds.items():
-            details[f"{gguf_type(file)}: {name}"] = [*about.get(name, ("", "")), *own]
+            details[f"{group_of(file)}: {name}"] = [about.get(name, ""), *own]
         if file != files[-1]:  # a later file may fail
             progress(Table(ratios, _RATIOS).markdown())
     return Table(ratios, _RATIOS, grouped=True, details=Table(details, _DETAILS, grouped=True))
 
 
+def group_of(file: Path) -> str:
+    """Names a race by the file's type, and by the kernels if they are not the default."""
+    return " on ".join(filter(None, [gguf_type(file), os.environ.get("FORERUN_KERNELS")]))
+
+
+def peers_of(settings: Settings) -> dict[str, Peer]:
+    if not (settings.llama_server and settings.draft_file):
+        raise ForerunError("a race needs --llama-server with binaries, and --draft-file for them")
+    for file in (*settings.gguf_files(), settings.draft_file):
+        gguf_type(file)  # a wrong path would only look like a peer that cannot draft
+    peers = {}
+    for number, peer in enumerate(map(Peer.at, settings.llama_server), 1):
+        peers[peer.kind.name + f" ({number})" * (peer.kind.name in peers)] = peer
+        progress(f"{peer.path} is {peer.kind.name} {peer.version}")
+    return peers
+
+
+class Field:
+    """Forerun on one file, and each peer with the flags that a trial found best."""
+
+    def __init__(self, settings: Settings, file: Path, peers: dict[str, Peer]) -> None:
+        self.loaded = loaded = settings.load(model=file)
+        self.llm, model = loaded.with_draft(settings.draft), loaded.model
+        self.warm_up = self.llm.encode(WARM_UP)
+        stamp = time.strftime("%Y%m%d-%H%M%S")
+        self.raw = settings.work_file(f"{file.stem}-{stamp}.jsonl").absolute()
+        threads, draft_file = loaded.placement.machine.pool.size, settings.draft_file.absolute()
+        self._launch = Launch(file, draft_file, threads, 0, self.raw.with_suffix(".log"))
+        self._reply_tokens = settings.max_tokens
+        progress(self.llm.description)
+        size = model.layers, model.hidden_size, model.vocab_size
+        self.entrants = {
+            f"{name}, {role}": (peer, flags)
+            for name, peer in peers.items()
+            for role, flags in best_flags(peer, self._launch, self.llm, settings, size).items()
+        }
+
+    @contextmanager
+    def servers(self, prompts: list[list[int]], slots: int = 1):
+        """Yields a warm server for each entrant, with room for these prompts."""
+        context = max(map(len, [self.warm_up, *prompts])) + self._reply_tokens + 256
+        launch, servers = self._launch._replace(context=context, slots=slots), {}
+        with ExitStack() as stack:
+            for label, entrant in self.entrants.items():
+                servers[label] = stack.enter_context(launch.server(*entrant))
+                servers[label](self.warm_up, 8)
+            yield servers
+
+    def flags(self) -> dict[str, str]:
+        draft = self._launch.draft_file.name
+        return {name: f"`{own.replace(DRAFT, draft)}`" for name, (_, own) in self.entrants.items()}
+
+
 def _race(settings: Settings, file: Path, peers: dict[str, Peer]) -> tuple[dict, dict]:
-    """Returns each engine's runs, and each peer's version and flags."""
-    loaded = settings.load(model=file)
-    llm, plain = loaded.with_draft(settings.draft), loaded.with_draft("none")
-    prompts, about = [llm.encode(prompt) for prompt in settings.prompts()], {}
-    warm_up, model = llm.encode(WARM_UP), loaded.model
-    context = max(map(len, [warm_up, *prompts])) + settings.max_tokens + 256
-    raw = settings.work_file(f"{file.stem}-{time.strftime('%Y%m%d-%H%M%S')}.jsonl").absolute()
-    threads, draft_file = loaded.placement.machine.pool.size, settings.draft_file.absolute()
-    launch = Launch(file, draft_file, threads, context, raw.with_suffix(".log"))
-    progress(f"{llm.description}\nEach reply's timings go to {raw}")
-    size = model.layers, model.hidden_size, model.vocab_size
-    chosen = {name: best_flags(peer, launch, llm, settings, size) for name, peer in peers.items()}
+    """Returns each engine's runs, and each peer's flags."""
+    field = Field(settings, file, peers)
+    llm, plain = field.llm, field.loaded.with_draft("none")
+    prompts = [llm.encode(prompt) for prompt in settings.prompts()]
     engines = {_OURS: partial(_forerun, llm), _OURS_PLAIN: partial(_forerun, plain)}
+    progress(f"Each reply's timings go to {field.raw}")
 
     def timed(name: str, number: int) -> dict:
         run = engines[name](prompts[number], settings.max_tokens)
-        with raw.open("a") as out:
+        with field.raw.open("a") as out:
             print(json.dumps({"engine": name, "prompt": number} | run), file=out)
         progress(
             f"{number + 1}/{len(prompts)} {name}: prefill of {run['prompt_tokens']} in "
@@ -70,16 +112,12 @@ def _race(settings: Settings, file: Path, peers: dict[str, Peer]) -> tuple[dict,
         )
         return run
 
-    with ExitStack() as stack:
-        for name, roles in chosen.items():
-            for role, flags in roles.items():
-                label, peer = f"{name}, {role}", peers[name]
-                engines[label] = generate = stack.enter_context(launch.server(peer, flags))
-                generate(warm_up, 8)
-                about[label] = peer.version, f"`{flags.replace(DRAFT, draft_file.name)}`"
-        for name in (_OURS, _OURS_PLAIN):
-            engines[name](warm_up, 8)
-        return interleave({n: partial(timed, n) for n in engines}, range(len(prompts))), about
+    with field.servers(prompts) as servers:
+        for engine in engines.values():
+            engine(field.warm_up, 8)
+        engines |= servers
+        runs = interleave({name: partial(timed, name) for name in engines}, range(len(prompts)))
+    return runs, field.flags()
 
 
 def _forerun(llm: LLM, ids: list[int], max_tokens: int) -> dict:
@@ -89,20 +127,20 @@ def _forerun(llm: LLM, ids: list[int], max_tokens: int) -> dict:
     return vars(stats)
 
 
-class _Speeds(NamedTuple):
+class Speeds(NamedTuple):
     decoding: Figure
     prefill: Figure
     seconds: Figure
 
     @classmethod
-    def of(cls, runs: list[dict], ours: list[dict]) -> "_Speeds":
+    def of(cls, runs: list[dict], ours: list[dict]) -> "Speeds":
         """Engines round differently, so their replies differ. Each is timed at Forerun's length."""
         decoding, tokens = decoding_speed(runs), sum(run["tokens"] - 1 for run in ours)
         seconds = sum(run["first_token_s"] for run in runs) + tokens / decoding
         return cls(Figure(decoding), Figure(prefill_speed(runs), ".0f"), Figure(seconds, ".0f"))
 
 
-def _ratios(speeds: dict[str, _Speeds]) -> dict[str, list]:
+def _ratios(speeds: dict[str, Speeds]) -> dict[str, list]:
     """Sets each of Forerun's figures against the peer and setting that is best at it."""
     peers = [name for name in speeds if name not in (_OURS, _OURS_PLAIN)]
 

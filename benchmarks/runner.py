@@ -20,6 +20,8 @@ _FUNCTIONS = (
     "compare.compare",
     "peers.peers",
     "race.gguf",
+    "race_loads.gguf_long",
+    "race_loads.gguf_batch",
     "decoding.decoding",
     "decoding.long_context",
     "decoding.gpt2",
@@ -28,6 +30,8 @@ _FUNCTIONS = (
     "planner.planner",
     "breakdown.breakdown",
     "kernels.kernels",
+    "kernels.kernel_sets",
+    "roofline.roofline",
     "batching.batching",
     "batching.batching_peer",
     "server.server",
@@ -86,6 +90,7 @@ def main(arguments: list[str]) -> int:
                 raise ForerunError(f"the page describes the defaults, so drop --{changed[0]}")
             for name in names:
                 page.split(PAGE, name)
+            page.require_processor(PAGE)
         for name in names:
             settings = settings_for(name, **given)
             table = BENCHMARKS[name](settings)
@@ -96,7 +101,7 @@ def main(arguments: list[str]) -> int:
                 print(f"{name} missed its floor: {label}", file=sys.stderr)
             missed |= bool(misses)
             if settings.write:
-                page.write(PAGE, name, settings.machine, table)
+                page.write(PAGE, name, table)
     except ForerunError as error:
         print(f"error: {error}", file=sys.stderr)
         return 2

@@ -5,7 +5,6 @@ from argparse import ArgumentTypeError
 from collections import Counter, namedtuple
 from pathlib import Path
 
-from benchmarks import page
 from forerun import ForerunError
 from forerun.api.drafter_loading import DRAFT_WORDS
 from forerun.api.loading import DEFAULT_MODEL, Loaded, load_target
@@ -16,6 +15,11 @@ ROOT = Path(__file__).resolve().parents[1]
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MEDIUM = "HuggingFaceTB/SmolLM2-360M-Instruct"
 _TASKS = ("translation", "summarization", "qa", "math_reasoning", "rag")  # the rest is chat
+_QUESTIONS = (
+    "What are these texts about?",
+    "Write a short story inspired by the first text.",
+    "Summarize the second text in detail.",
+)
 
 
 def _positive(kind):
@@ -38,13 +42,12 @@ OPTIONS = {  # the default, the type and the help
     "data": (ROOT.parent / "shared/data", Path, "The folder of spec_bench.jsonl and gsm8k.jsonl."),
     "work": (ROOT / "build/benchmarks", Path, "The folder for generated models and results."),
     "write": (False, bool, "Also put the figures into docs/performance.md."),
-    "processor": (None, str, "This processor's name in the docs. Default: detected."),
     "against": (None, Path, "For compare: a folder that holds another build's forerun package."),
     "heads": ((), list, "For heads: folders from `forerun train`."),
     "openvino": ((), list, "For peers: a Python with openvino-genai, the target and the draft."),
-    "files": ((), list, "For gguf: GGUF files. gguf-startup and gguf-accuracy take the first."),
-    "llama_server": ((), list, "For gguf and gguf-accuracy: binaries of (ik_)llama.cpp's server."),
-    "draft_file": (None, Path, "For gguf: the GGUF file of the peers' draft model."),
+    "files": ((), list, "GGUF files. gguf takes each, and the others take the first."),
+    "llama_server": ((), list, "Binaries of llama.cpp's server, or of ik_llama.cpp's."),
+    "draft_file": (None, Path, "The GGUF file of those servers' draft model."),
 }
 
 
@@ -70,11 +73,6 @@ class Settings(namedtuple("Settings", OPTIONS, defaults=[d for d, _, _ in OPTION
     def draft_model(self) -> str:
         """The draft as a model's name, for uses that cannot take a word such as `auto`."""
         return SMALL if self.draft in DRAFT_WORDS else self.draft
-
-    @property
-    def machine(self) -> str:
-        """This processor's name in the docs."""
-        return self.processor or page.this_processor()
 
     @property
     def greedy(self) -> dict:
@@ -122,6 +120,13 @@ class Settings(namedtuple("Settings", OPTIONS, defaults=[d for d, _, _ in OPTION
 
     def prompts(self, *tasks: str, per_task: int | None = None) -> list[str]:
         return [case.prompt for case in self.cases(per_task) if not tasks or case.task in tasks]
+
+    def long_prompts(self, llm, length: int) -> list[str]:
+        """Questions that each follow the same articles, and come to about this many tokens."""
+        articles = "\n\n".join(self.prompts("summarization", "rag", per_task=8))
+        length = self.scaled(length - 60)
+        text = llm.decode(llm.encode((articles * length)[: 6 * length], raw=True)[:length])
+        return [f"{text}\n\n{question}" for question in _QUESTIONS]
 
     def batches(self) -> list[list[str]]:
         """Groups of four chat and four math prompts. Their long replies keep a batch full."""

@@ -23,7 +23,6 @@ class Table:
     rows: dict  # by label: a number or a text, or a list of them if there are several columns
     columns: Sequence[str] = ("Figure", "Measured")  # the first is above the labels
     notes: Sequence[str] = ()  # printed below the table, and not written to the docs
-    by_processor: bool = True  # false if the figures do not depend on the processor
     chart: Callable[[Path], None] | None = None  # draws the table into an image file
     grouped: bool = False  # labels are "group: row", and the docs keep the rows of other groups
     details: "Table | None" = None  # a second table, which the docs hold as NAME-details
@@ -42,6 +41,6 @@ def _text(cell) -> str:
     return cell if isinstance(cell, str) else format(cell, getattr(cell, "spec", ".2f"))
 
 
-def markdown(columns: Sequence[str], rows: list[list[str]], labels: int = 1) -> str:
+def markdown(columns: Sequence[str], rows: list[list[str]]) -> str:
     header, *lines = ("|" + "".join(f" {c} |" if c else " |" for c in r) for r in [columns, *rows])
-    return "\n".join([header, "|" + "---|" * labels + "--:|" * (len(columns) - labels), *lines, ""])
+    return "\n".join([header, "|---|" + "--:|" * (len(columns) - 1), *lines, ""])

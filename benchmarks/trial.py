@@ -8,6 +8,7 @@ import zlib
 from typing import NamedTuple
 
 from benchmarks.llama_server import DRAFT, Launch, Peer
+from benchmarks.page import this_processor
 from benchmarks.processes import decoding_speed, prefill_speed, progress
 from benchmarks.settings import Settings
 from forerun import LLM, ForerunError
@@ -21,7 +22,7 @@ _TIE = 0.97  # a setting this near to the best is not worth the time of racing b
 def best_flags(peer: Peer, launch: Launch, llm: LLM, settings: Settings, size: tuple) -> dict:
     """Returns the flags to race, by their role. They are kept for other files of this size."""
     built, tokens = peer.path.stat().st_mtime_ns, settings.scaled(48)
-    key = peer, built, launch.threads, launch.draft_file.name, size, tokens, settings.machine
+    key = peer, built, launch.threads, launch.draft_file.name, size, tokens, this_processor()
     path = settings.work_file(f"{peer.kind.name}-flags-{zlib.crc32(str(key).encode()):08x}.json")
     if not path.exists():
         # Attention's share of the time shows only in a long context.

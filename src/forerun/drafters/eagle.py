@@ -16,6 +16,7 @@ from forerun.engine.draft import Draft
 from forerun.engine.drafter import CachingDrafter
 
 _MOST_UNREAD = 32  # so that states do not pile up while the head is not drafting
+_MOST_OF_A_PROMPT = 1024  # that wait until the first token is out; more would take much memory
 
 
 @dataclass
@@ -56,8 +57,17 @@ class EagleDrafter(CachingDrafter):
         state.expanded.clear()
         held = len(state.sequence.tokens) + len(state.unread) - start
         state.unread += list(np.hstack([states[layer][held:] for layer in self.reads]))
-        if len(state.unread) > _MOST_UNREAD:
+        if start < context.prompt_length:
+            self._absorb(context, max(0, len(state.unread) - _MOST_OF_A_PROMPT))
+        elif len(state.unread) > _MOST_UNREAD:
             self._absorb(context, len(state.unread) - 1)  # the last is needed for its logits
+
+    def backlog(self, context: Context) -> int:
+        unread = len(self._states[context].unread)
+        return unread if unread > _MOST_UNREAD else 0  # fewer go with the first call
+
+    def catch_up(self, context: Context, tokens: int) -> None:
+        self._absorb(context, tokens)
 
     def propose(self, drafts: list[Draft]) -> None:
         batch = [self._rows(draft) for draft in drafts]

@@ -69,8 +69,6 @@ class Engine:
         began = planner.clock()
         decoding, prefilling = self._schedule()
         self.stepping = [*decoding, *prefilling]
-        for req, count in prefilling.items():
-            planner.prepare(req, count, sequences=min(len(self.requests), MAX_RUNNING))
         prefill_rows = sum(prefilling.values())
         trees = dict(zip(decoding, planner.plan(decoding, prefill_rows), strict=True))
         batch = {req: _tree_rows(req, tree) for req, tree in trees.items()}

@@ -64,15 +64,6 @@ class Planner:
         self._plain_measured |= bool(reqs)
         return [VerifyTree(drafts[req].tree, chosen[req]) for req in reqs]
 
-    def prepare(self, req: RequestState, rows: int, sequences: int) -> None:
-        """Lets the drafters prefill a prompt along with the target, if they are likely to be
-        used."""
-        if self._depth(req):
-            tokens_per_s = self._tokens_per_s([req], sequences)
-            for drafter in self._drafter_stats:
-                if self._chain or self._worth_catching_up(drafter, req, tokens_per_s, sequences):
-                    self._catch_up(drafter, req, rows)
-
     def learn(self, req: RequestState, tree: VerifyTree, path: list[int], cost: float) -> None:
         """Learns from a step that took `cost` plain passes, also about nodes that got no row."""
         stats = self._stats_of(req)
@@ -111,6 +102,7 @@ class Planner:
         """Returns a chain from the first drafter that has anything to propose."""
         for index in self.drafters.serving(req.context) if self._depth(req) else ():
             drafter = self.drafters.all[index]
+            self._catch_up(self._drafter_stats[index], req, len(req.context.tokens))
             while draft.start_turn(index, drafter, 0.0, draft.tree.best_chain()[-1:] or [0]):
                 self._call(index, [draft])
             if draft.tree.nodes[0].children:
@@ -158,7 +150,10 @@ class Planner:
                 cost = backlog * drafter.prefill_s.value + drafter.call_s.value
                 pays = self._worth_catching_up(drafter, req, tokens_per_s, len(drafts))
                 if pays or cost <= drafter.exploration_budget:
-                    spent = self._catch_up(drafter, req, settings.catch_up_tokens)
+                    # After its prompt a lone reply has no flow yet that a pause could break.
+                    at_once = len(drafts) == 1 and req.stats.passes <= 2
+                    limit = backlog if at_once else settings.catch_up_tokens
+                    spent = self._catch_up(drafter, req, limit)
                     drafter.exploration_budget -= 0 if pays else spent
                     backlog = self.drafters.backlog(index, req.context)
             if backlog <= settings.small_backlog and self.drafters.serves(index, req.context):
