@@ -18,6 +18,7 @@ def accuracy(settings: Settings) -> Table:
     truth = _log_probs(_reference(settings, texts))
     runs = {
         "Forerun bf16": _native(settings, texts, "bf16"),
+        "Forerun bf16, with an int8 cache": _native(settings, texts, "bf16", "int8"),
         "transformers bf16": _reference(settings, texts, "bfloat16"),
         "Forerun int8": _native(settings, texts, "int8"),
         "Q8_0": _reference(settings, texts, rounding="Q8_0"),
@@ -64,8 +65,8 @@ def _distance(truth, logits) -> list[Figure]:
     return [Figure(divergence, ".5f"), Figure(agreement, ".1%")]
 
 
-def _native(settings: Settings, texts: list, weights: str):
-    model = settings.load(weights=weights).model
+def _native(settings: Settings, texts: list, weights: str, cache_type: str = "auto"):
+    model = settings.load(weights=weights, cache_type=cache_type).model
     for ids in texts:
         sequence = model.new_sequence()
         yield model.forward([ForwardInput.chain(sequence, ids, len(ids))])[0].logits

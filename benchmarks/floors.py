@@ -34,7 +34,9 @@ def _against_llama_servers(table: Table) -> dict[str, Floor]:
                 f"{group}: decoding, tokens/s": Floor(decoding),
                 f"{group}: prefill, tokens/s": Floor(prefill),
                 f"{group}: all requests, s": Floor(requests),
-                f"{group}: plain decoding, tokens/s": Floor(1, reason="Kernels must not need drafts."),
+                f"{group}: plain decoding, tokens/s": Floor(
+                    1, reason="Kernels must not need drafts."
+                ),
             }
         elif kind in ("Q4_0", "Q8_0", "IQ4_XS"):
             floors[f"{group}: decoding, tokens/s"] = Floor(others)
@@ -104,15 +106,17 @@ FLOORS = {
             at_most=2.5, reason="Losing one of two cores should cost little more than half."
         ),
     },
-    "kernels": _for_each_group({
-        "time of a pass of 8 rows, relative to one row": Floor(
-            at_most=1.5, reason="Speculation pays only if extra rows are cheap."
-        ),
-        "share of the memory bandwidth that plain decoding uses": Floor(
-            0.85, reason="One row should be limited by reading the weights."
-        ),
-        "share of the peak arithmetic that prefill's matmuls reach": Floor(0.7),
-    }),
+    "kernels": _for_each_group(
+        {
+            "time of a pass of 8 rows, relative to one row": Floor(
+                at_most=1.5, reason="Speculation pays only if extra rows are cheap."
+            ),
+            "share of the memory bandwidth that plain decoding uses": Floor(
+                0.85, reason="One row should be limited by reading the weights."
+            ),
+            "share of the peak arithmetic that prefill's matmuls reach": Floor(0.7),
+        }
+    ),
     "batching": {
         "Eight at once, relative to one at a time": Floor(2),
         "Eight at once, relative to eight with no draft": NEVER_SLOWER,

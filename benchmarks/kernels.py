@@ -9,8 +9,8 @@ from benchmarks.internals import forget_prompts, products_per_row
 from benchmarks.processes import interleave
 from benchmarks.race import SPEEDS, Speeds
 from benchmarks.settings import Settings, defaults
-from benchmarks.trial import WARM_UP
 from benchmarks.table import Figure, Table
+from benchmarks.trial import WARM_UP
 from forerun import _native
 from forerun.backends.model import ForwardInput
 from forerun.backends.native.machine import Machine
@@ -78,7 +78,9 @@ def kernel_sets(settings: Settings) -> Table:
         ]
         for name, own in speeds.items()
     }
-    return Table(rows, ("Kernels", "Prompts", *SPEEDS, "Times as fast as the default"), grouped=True)
+    return Table(
+        rows, ("Kernels", "Prompts", *SPEEDS, "Times as fast as the default"), grouped=True
+    )
 
 
 def bandwidth_share(loaded, prompts: list, unread_bytes: float = 0) -> Figure:

@@ -50,7 +50,9 @@ def peers(settings: Settings) -> Table:
     speeds = {name: Speeds.of(own, runs["Forerun"]) for name, own in runs.items()}
     for name, own in (runs | prefills).items():
         seconds = sum(run["first_token_s"] + run.get("catch_up_s", 0) for run in own)
-        speeds[name] = speeds[name]._replace(prefill=Figure(sum(map(len, prompts)) / seconds, ".0f"))
+        speeds[name] = speeds[name]._replace(
+            prefill=Figure(sum(map(len, prompts)) / seconds, ".0f")
+        )
     (peer,) = prefillers
     rows = {
         label: [peer, theirs, ours, (ours / theirs) ** power]
@@ -66,7 +68,9 @@ def peers(settings: Settings) -> Table:
             ]
             by_task[task][name] = decoding_speed(chosen)
     chart = partial(plot_speeds, title=f"{settings.model}, 16-bit weights, greedy", speeds=by_task)
-    notes = [f"{name}: {', '.join(f'{figure:.1f}' for figure in own)}" for name, own in speeds.items()]
+    notes = [
+        f"{name}: {', '.join(f'{figure:.1f}' for figure in own)}" for name, own in speeds.items()
+    ]
     columns = "Figure", "Fastest peer", "Peer", "Forerun", "Times as fast"
     return Table(rows, columns, notes, chart=chart)
 

@@ -34,7 +34,9 @@ def gguf_long(settings: Settings) -> Table:
 
     def timed(name, ids):
         run = engines[name](ids, settings.max_tokens, ids is not prompts[0])
-        progress(f"{name}: {run['first_token_s']:.1f} s, {run['tokens']} in {run['decode_s']:.1f} s")
+        progress(
+            f"{name}: {run['first_token_s']:.1f} s, {run['tokens']} in {run['decode_s']:.1f} s"
+        )
         return run
 
     with field.servers(prompts) as servers:

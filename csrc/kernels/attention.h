@@ -24,8 +24,10 @@ struct Gemm {
 };
 
 // Prefetches `step` bytes from `ahead` on with each row of the matrix.
+// Inlined, it would keep its sums on the stack.
 template <int Q, int V, class Stored>
-void gemm_tile(const Gemm<Stored>& gemm, int query, int column, const char* ahead, size_t step) {
+__attribute__((noinline)) void gemm_tile(const Gemm<Stored>& gemm, int query, int column,
+                                         const char* ahead, size_t step) {
   const size_t stride = gemm.factor_stride, width = gemm.width;
   const float* factors = gemm.factors + query * stride;
   float* out = gemm.out + query * gemm.out_stride + column;
@@ -36,7 +38,7 @@ void gemm_tile(const Gemm<Stored>& gemm, int query, int column, const char* ahea
     }
   }
   const Stored* row = gemm.matrix + column;
-  for (int i = 0; i < gemm.depth; ++i, row += width, ahead += step) {
+  for (int i = 0, depth = gemm.depth; i < depth; ++i, row += width, ahead += step) {
     UNROLL for (size_t at = 0; at < V * kLanes * sizeof(Stored); at += kLine) {
       prefetch_line(ahead + at);
     }
@@ -74,7 +76,18 @@ void run_gemm(const Gemm<Stored>& gemm, int queries) {
   }
 }
 
-// What follows a part's sum of values. Each weight in that sum is exp(score - peak).
+// 2^x for x <= 0, to within 1e-7 of the result, and exactly 0 from -127 down, which masks rely on.
+// Scores are scaled by log2(e), since this takes half the instructions of e^x.
+INLINE Floats exp2(Floats x) {
+  const Floats clamped = max(x, splat(-127)), shifted = clamped + (kRounder + 127);
+  const Floats r = clamped - (shifted - (kRounder + 127));
+  constexpr float kSeries[] = {0.00967151286f, 0.0555073375f, 0.240222421f, 0.693146978f, 1};
+  Floats series = splat(0.00132647271f);
+  UNROLL for (float coefficient : kSeries) series = fma(series, r, splat(coefficient));
+  return series * (Floats)((Bits)shifted << 23);
+}
+
+// What follows a part's sum of values. Each weight in that sum is 2^(score - peak).
 struct PartSums {
   float peak;
   float total;  // of the weights
@@ -107,11 +120,14 @@ INLINE PartSums softmax(const Query& query, Seen seen, float* scores, int base) 
   const int length = seen.to - base, end = (length + kLanes - 1) / kLanes * kLanes;
   for (int i = 0; i < seen.from - base; ++i) scores[i] = -kInfinity;
   for (int i = length; i < end; ++i) scores[i] = -kInfinity;
-  Floats largest = splat(-kInfinity), total{};
-  for (int i = 0; i < end; i += kLanes) largest = max(largest, load(scores + i));
-  const float peak = max_lanes(largest);
+  Floats largest = load(scores), other = largest, total{};  // two, to halve the latency
+  for (int low = 0, high = end - kLanes; low <= high; low += kLanes, high -= kLanes) {
+    largest = max(largest, load(scores + low));
+    other = max(other, load(scores + high));
+  }
+  const float peak = max_lanes(max(largest, other));
   for (int i = 0; i < end; i += kLanes) {
-    const Floats weights = exp(load(scores + i) - peak);
+    const Floats weights = exp2(load(scores + i) - peak);
     store(scores + i, weights);
     total += weights;
   }
@@ -168,11 +184,10 @@ void attend_span(const AttentionTask& task, int span, const float* scaled, float
   }
 
   // After the last values come the next span's keys, or else probably the next head's.
-  const Stored* afterwards =
-      span + 1 < task.end_span
-          ? keys_of<Stored>(cache, (start + kSpan) / kPageSlots)
-          : next_heads_keys<Stored>(
-                cache, max(task.first_span * kSpan, task.queries[0].first) / kPageSlots);
+  const int tasks_first = max(task.first_span * kSpan, task.queries[0].first);
+  const Stored* afterwards = span + 1 < task.end_span
+                                 ? keys_of<Stored>(cache, (start + kSpan) / kPageSlots)
+                                 : next_heads_keys<Stored>(cache, tasks_first / kPageSlots);
   // Adds the values of consecutive slots, which hold the positions [from, to).
   const auto add_values = [&](int query, int queries, int from, int to, int slot) {
     for (int count; from < to; from += count, slot += count) {
@@ -218,7 +233,7 @@ void merge_span(const AttentionTask& task, int span, float* parts, float* merged
       continue;
     }
     const float peak = max(all.peak, own.peak);
-    const Floats factors = exp(Floats{all.peak, own.peak} - peak);
+    const Floats factors = exp2(Floats{all.peak, own.peak} - peak);
     for (size_t d = 0; d < dim; d += kLanes) {
       store(merged + d, fma(load(merged + d), splat(factors[0]), load(parts + d) * factors[1]));
     }
@@ -254,10 +269,11 @@ void write_results(const AttentionTask& task, float* merged) {
 
 void attend(const AttentionTask& task) {
   const int dim = task.cache.padded_dim, head_dim = task.cache.head_dim;
+  const float scale = task.scale * kLog2E;
   float *scaled = scratch_table(task, 0), *merged = scratch_table(task, 1);
   for (int q = 0; q < task.count; ++q) {
     for (int d = 0; d < head_dim; d += kLanes) {
-      store(scaled + q * dim + d, load_up_to(task.queries[q].in + d, head_dim - d) * task.scale);
+      store(scaled + q * dim + d, load_up_to(task.queries[q].in + d, head_dim - d) * scale);
     }
   }
   float* parts = task.parts ? task.parts : scratch_table(task, 2);

@@ -101,9 +101,16 @@ struct Quantized : BlockLayout<T> {
   template <int R>
   static INLINE void accumulate(const Matmul& task, float* sums, size_t stride) {
     const int rows = task.rows;
+    int fetched = 0;
     for_each_group(
         task, LAMBDA(Block block, const Scales& own, int run, int part, const Input* first_in) {
           const int group = run * (kBlock / T.group) + part;
+          // The next group's sums would otherwise miss the cache all at once.
+          for (const int end = min(fetched + 4, R ? 0 : rows); fetched < end; ++fetched) {
+            UNROLL for (int p = 0; p < kGroupPanels; ++p) {
+              prefetch_line(sums + fetched * stride + kGroup + p * kPanel);
+            }
+          }
           _Pragma("GCC unroll 1") for (int strip = 0; strip < kVectors; strip += kStrip) {
             const Input* in = first_in;
             float* out = sums + strip * kLanes;

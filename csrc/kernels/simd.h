@@ -43,6 +43,7 @@ void add_matrices(auto&...);
 
 constexpr int kLine = 64;  // bytes of a cache line, which are four for each output of a panel
 constexpr int kPanelVectors = kPanel / kLanes;
+constexpr float kLog2E = 1.44269504f;
 constexpr float kInfinity = __builtin_inff();
 
 template <class T>
@@ -166,10 +167,10 @@ INLINE Floats round_to_bf16(Floats x) {
   return (Floats)(rounded & 0xffff0000);
 }
 
-// e^x = 2^n e^r with |r| <= ln(2) / 2. Exactly 0 below -87, which masks rely on.
+// e^x = 2^n e^r with |r| <= ln(2) / 2. It is 0 below -87.
 INLINE Floats exp(Floats x) {
   const Floats clamped = min(max(x, splat(-87)), splat(88));
-  const Floats n = round(clamped * 1.44269504f);
+  const Floats n = round(clamped * kLog2E);
   const Floats r = fma(n, splat(2.12194440e-4f), fma(n, splat(-0.693359375f), clamped));
   constexpr float kTaylor[] = {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 0.5f, 1, 1};
   Floats series = splat(1.f / 5040);

@@ -67,6 +67,8 @@ def test_the_caches_type_does_not_depend_on_the_weights(tiny_folder, tiny):
     ):
         model = load_target(tiny_folder, weights, cache_type=cache_type).model
         assert model.bytes_per_token == share * tiny.model.bytes_per_token
+    small = load_target(tiny_folder, cache_type="int8").model
+    assert 0.25 < small.bytes_per_token / tiny.model.bytes_per_token < 0.32
     with pytest.raises(forerun.ForerunError, match="leave cache_type out"):
         forerun.load(tiny_folder, backend="torch", cache_type="f32")
 

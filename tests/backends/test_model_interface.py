@@ -1,5 +1,7 @@
 """What every back end owes the loop."""
 
+import contextlib
+
 import numpy as np
 import pytest
 import torch
@@ -127,3 +129,17 @@ def test_the_back_ends_sample_the_same_tokens(folder, device):
     assert reply.stats.cached_tokens == len(PROMPT) - 1
     engine_of(llm).cache.clear()
     assert not target.model.slots.holders.any()
+
+
+def test_a_finished_sequences_pages_serve_the_next_up_to_a_limit(tiny_folder):
+    (pool,) = load_target(tiny_folder).model.pools
+    pool.give_back(first := [pool.take() for _ in range(40)])
+
+    def is_kept(page):
+        with contextlib.suppress(ValueError):
+            return pool.cache.fill(page, 0) is None
+        return False
+
+    kept = set(filter(is_kept, first))
+    assert len(kept) == 32
+    assert {pool.take() for _ in kept} == kept

@@ -30,10 +30,10 @@ class Handler(BaseHTTPRequestHandler):
 
     def do_POST(self):
         request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        assert (request["cache_prompt"], request["temperature"]) == (False, 0)
+        assert request["temperature"] == 0
         effects = [effect for flag, effect in EFFECTS.items() if flag in FLAGS]
         decoding, prefill = map(math.prod, zip((10, 100), *effects, strict=True))
-        prompt = len(request["prompt"]) - ("caching" in NAME)
+        prompt = len(request["prompt"]) - ("caching" in NAME or request["cache_prompt"])
         tokens = max(2, request["n_predict"] // 2)  # shorter than Forerun's replies
         timings = {"prompt_n": prompt, "prompt_ms": 1000 * prompt / prefill}
         timings |= {"predicted_n": tokens, "predicted_ms": 1000 * (tokens - 1) / decoding}

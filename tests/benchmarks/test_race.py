@@ -35,7 +35,7 @@ def test_each_figure_meets_the_setting_that_is_best_at_it(run, stand_in, tmp_pat
         "--spec-type suffix:n_max=8,n_min=1,suffix_min_match_len=3 "
         "-md tiny.gguf --spec-type draft:n_max=3,p_min=0"
     )
-    assert {name: row[1].strip("`") for name, row in details.items() if row[0] == "7 (abc)"} == {
+    assert {name: row[0].strip("`") for name, row in details.items() if row[0]} == {
         "llama.cpp, plain": "-fa on",
         "llama.cpp, speculative": "-fa on -md tiny.gguf --spec-type draft-simple "
         "--spec-draft-n-max 5 --spec-draft-p-min 0",
@@ -52,15 +52,15 @@ def test_each_figure_meets_the_setting_that_is_best_at_it(run, stand_in, tmp_pat
     prompts, replies = (sum(run[key] for run in ours) for key in ("prompt_tokens", "tokens"))
     decoding, prefill, requests, plain = table.rows.values()
     assert decoding[:3] == ["6", "ik_llama.cpp, speculative", pytest.approx(27)]
-    assert decoding[4] == pytest.approx(details["Forerun"][2] / 27)
-    assert prefill[2:4] == [pytest.approx(110), details["Forerun"][3]]
+    assert decoding[4] == pytest.approx(details["Forerun"][1] / 27)
+    assert prefill[2:4] == [pytest.approx(110), details["Forerun"][2]]
     seconds = prompts / 110 + (replies - 6) / 22.5  # although its own replies were shorter
     assert requests[1:3] == ["ik_llama.cpp, fastest prefill", pytest.approx(seconds)]
-    assert requests[4] == pytest.approx(seconds / details["Forerun"][4])
-    assert plain[1:4] == ["ik_llama.cpp, plain", pytest.approx(12), details["Forerun, plain"][2]]
+    assert requests[4] == pytest.approx(seconds / details["Forerun"][3])
+    assert plain[1:4] == ["ik_llama.cpp, plain", pytest.approx(12), details["Forerun, plain"][1]]
 
     again = run(*servers).details
-    assert [row[1] for row in again.rows.values()] == [row[1] for row in details.values()]
+    assert [row[0] for row in again.rows.values()] == [row[0] for row in details.values()]
     assert "Trial" not in capsys.readouterr().err
 
 
@@ -91,6 +91,7 @@ def test_the_floors_follow_the_processor_and_the_files(sets, missed, monkeypatch
     monkeypatch.setattr(_native, "instruction_sets", lambda: sets)
     rows = {"Q8_0: decoding, tokens/s": 1.6, "Q6_K: decoding, tokens/s": 1}
     assert floors.check("gguf", Table(rows))[1] == missed
+    assert floors.check("gguf", Table({"Q8_0 on avx2: decoding, tokens/s": 1.6}))[1] == []
     assert len(floors.check("gguf", Table({"Q4_K_M: renamed": 9}))[1]) == 4
 
 
@@ -98,6 +99,6 @@ def test_the_floors_follow_the_processor_and_the_files(sets, missed, monkeypatch
 @pytest.mark.skipif(not shutil.which("llama-server"), reason="needs llama.cpp on the PATH")
 def test_a_real_llama_cpp(run):
     table = run(shutil.which("llama-server"))
-    assert all(row[2] > 0 for row in table.details.rows.values())
+    assert all(row[1] > 0 for row in table.details.rows.values())
     table = run(shutil.which("llama-server"), name="gguf-accuracy", scale=1)
     assert 0 < table.rows["llama.cpp"][-1] < 0.01

@@ -17,6 +17,10 @@ from benchmarks.table import Figure, Table
 def copy(tmp_path, monkeypatch):
     shutil.copy(runner.PAGE, tmp_path)
     monkeypatch.setattr(runner, "PAGE", tmp_path / runner.PAGE.name)
+    text = re.sub(
+        "processor: .+? -->", f"processor: {page.this_processor()} -->", runner.PAGE.read_text()
+    )
+    runner.PAGE.write_text(text)
     return runner.PAGE
 
 
@@ -68,52 +72,34 @@ def test_a_missed_floor_fails_the_run(rows, missed, run_with, monkeypatch, capsy
     assert ("at least 2: MISSED. Why. |" if "fast" in missed else "| 2.00 | at least 2 |") in out
 
 
-def test_writing_replaces_one_processors_column(copy, run_with):
-    before, (header, *rows), after = page.split(copy, "kernels")
-    table = Table({rows[0][0]: 7, "New": Figure(0.5, ".0%")})
-    run_with("kernels", table)
-    assert page.split(copy, "kernels")[1] == [header, *rows]
-    run_with("kernels", table, "--write", f"--processor={header[1]}")
-    blank = [""] * (len(header) - 2)
-    expected = [[rows[0][0], "7.00", *rows[0][2:]], ["New", "50%", *blank]]
-    expected += [[row[0], "", *row[2:]] for row in rows[1:]]
-    assert page.split(copy, "kernels") == (before, [header, *expected], after)
-    run_with("kernels", Table({"New": 1}), "--write", "--processor=Other")
-    assert page.split(copy, "kernels")[1][:2] == [[*header, "Other"], [*expected[1], "1.00"]]
-
-
-def test_writing_replaces_one_processors_rows_and_only_its_chart(copy, run_with):
-    before, (header, *rows), after = page.split(copy, "peers")
-    chart = copy.with_name("peers.png")
-    for value in ("1", "2"):
-        table = Table({"A": [value] * 4}, header[1:], chart=lambda path: path.touch())
-        run_with("peers", table, "--write", "--processor=Other")
-    added = ["Other", "A", *"2222"]
-    assert page.split(copy, "peers") == (before, [header, *rows, added], after)
-    assert not chart.exists()
-    run_with("peers", table, "--write", f"--processor={rows[0][0]}")
-    others = [row for row in rows if row[0] != rows[0][0]]
-    assert page.split(copy, "peers")[1][1:] == [[rows[0][0], *added[1:]], *others, added]
-    assert chart.exists()
+def test_writing_replaces_one_table_and_its_chart(copy, run_with):
+    before, old, after = page.split(copy, "peers")
+    table = Table({"A": 7, "B": Figure(0.5, ".0%")}, chart=lambda path: path.touch())
+    run_with("peers", table)
+    assert page.split(copy, "peers")[1] == old
+    run_with("peers", table, "--write")
+    new = [["Figure", "Measured"], ["A", "7.00"], ["B", "50%"]]
+    assert page.split(copy, "peers") == (before, new, after)
+    assert copy.with_name("peers.png").exists()
 
 
 def test_writing_a_group_keeps_the_other_groups_and_fills_the_details(copy, run_with):
-    copy.write_text("<!-- new -->\n<!-- /new -->\n<!-- new-details -->\n<!-- /new-details -->\n")
+    with copy.open("a") as file:
+        file.write("<!-- new -->\n<!-- /new -->\n<!-- new-details -->\n<!-- /new-details -->\n")
     for value, labels in (("1", ["A: x", "A: y"]), ("2", ["B: x"]), ("3", ["A: z"])):
         rows = {label: [value] * 2 for label in labels}
         table = Table(rows, "abc", grouped=True, details=Table(rows, "def", grouped=True))
-        run_with("new", table, "--write", "--processor=P")
-    rows = [["P", "A: z", "3", "3"], ["P", "B: x", "2", "2"]]
-    assert page.split(copy, "new")[1] == [["Processor", *"abc"], *rows]
-    assert page.split(copy, "new-details")[1] == [["Processor", *"def"], *rows]
+        run_with("new", table, "--write")
+    rows = [["A: z", "3", "3"], ["B: x", "2", "2"]]
+    assert page.split(copy, "new")[1] == [[*"abc"], *rows]
+    assert page.split(copy, "new-details")[1] == [[*"def"], *rows]
 
 
-def test_writing_fills_empty_markers(copy, run_with):
-    copy.write_text("a\n<!-- new -->\n<!-- /new -->\nb\n")
-    assert run_with("new", Table({"x": 1}), "--write", "--processor=P") == 0
-    assert "a\n<!-- new -->\n| Figure | P |\n|---|--:|\n| x | 1.00 |\n<!-- /" in copy.read_text()
-    run_with("new", Table({"y": 2}, by_processor=False), "--write")
-    assert page.split(copy, "new")[1] == [["Figure", "Measured"], ["y", "2.00"]]
+def test_another_processor_may_not_write(copy, run_with, monkeypatch, capsys):
+    monkeypatch.setattr(page, "this_processor", lambda: "Other")
+    before = copy.read_text()
+    assert (run_with("peers", Table({"A": 1}), "--write"), copy.read_text()) == (2, before)
+    assert "<!-- processor: Other -->" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ import forerun
 from benchmarks import floors, libllama, page
 from benchmarks.runner import BENCHMARKS, PAGE, settings_for
 
-SLOW = ("peers", "kernels", "server", "large-model", "scaling", "gguf-startup")
+SLOW = ("peers", "kernels", "server", "large-model", "scaling", "gguf-startup", "roofline")
 
 
 def copy_of_this_build(folder):
@@ -66,10 +66,15 @@ def test_a_benchmark_returns_the_table_that_the_floors_and_the_docs_expect(
     if f"<!-- {name} -->\n|" in PAGE.read_text():
         header, *rows = page.split(PAGE, name)[1]
         if len(table.columns) > 2:
-            assert header == ["Processor"] * table.by_processor + list(table.columns)
+            assert header == list(table.columns)
         else:  # the draft's rows are absent if the planner, which goes by time, never called it
             labels = {row[0] for row in rows if not row[0].startswith("Draft:")}
-            assert (header[0], labels - table.rows.keys()) == (table.columns[0], set())
+            found = set(table.rows)
+            if table.grouped:  # by the model's type, which is another here
+                labels, found = (
+                    {label.partition(": ")[2] for label in own} for own in (labels, found)
+                )
+            assert (header[0], labels - found) == (table.columns[0], set())
     if name == "compare":
         assert table.rows["Token ids"][-1] == table.rows["Log-probabilities"][-1] == "identical"
     if name == "gguf-accuracy":

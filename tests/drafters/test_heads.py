@@ -11,11 +11,12 @@ import safetensors.numpy
 import safetensors.torch
 import torch
 from devices import DEVICES
-from support import ROOT, Coverage, eager, engine_of, random_ids, shared_data
+from support import ROOT, Coverage, eager, engine_of, random_ids, shared_data, state_of
 from transformers import AutoModelForCausalLM
 
 import forerun
 from forerun.api.loading import load_target
+from forerun.drafters import eagle
 from forerun.engine.draft import Draft
 
 HEADS = ["mlp-untied", "mlp-tied-scaled", "medusa", "eagle1", "eagle3", "eagle3-speculators"]
@@ -167,6 +168,23 @@ def test_other_layouts_of_the_same_head(heads, tmp_path, name, variant, logits_s
     llm.generate(expected["input_ids"], **GREEDY)
     found = [logits for _, logits in logits_seen[:3]]
     np.testing.assert_allclose(found, expected["draft_logits"], atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("most", [1024, 20])
+def test_an_eagle_head_reads_the_prompt_after_the_first_token(heads, monkeypatch, most):
+    monkeypatch.setattr(eagle, "_MOST_OF_A_PROMPT", most)
+    target = load_target(heads / "target", "f32")
+    drafter, prompt = drafter_of(target, heads / "eagle3"), random_ids(60, below=50)
+    engine, events = engine_of(llm := eager(target, drafter)), []
+    engine.submit(
+        req := state_of(llm, llm._request(prompt, {}, False, False, False), events.append)
+    )
+    engine.step()
+    read = drafter._states[req.context].sequence.tokens
+    assert (len(events), len(read)) == (1, max(0, 60 - most))
+    engine.step()
+    assert len(read) >= 60
+    assert req.stats.drafted > 0
 
 
 def test_a_pickle_cannot_run_code(heads, tmp_path):

@@ -4,7 +4,7 @@ from itertools import count
 
 import numpy as np
 import pytest
-from support import Oracle, eager, engine_of
+from support import Oracle, eager, engine_of, random_ids
 
 from forerun.api.loading import load_target
 from forerun.engine.drafter import Drafter
@@ -20,7 +20,7 @@ OPTIONS = {"max_tokens": 300, "seed": 1, "temperature": 2.0}
 class World:
     """A pass costs 1 up to `free_rows` rows, and rises in proportion from there."""
 
-    def __init__(self, folder, free_rows, call_cost):
+    def __init__(self, folder, free_rows, call_cost, others=()):
         self.now = 0.0
         target = load_target(folder, threads=1)
         self._replies = {(p,): eager(target).generate([p], **OPTIONS).token_ids for p in range(16)}
@@ -39,13 +39,13 @@ class World:
         drafter.propose = timed_propose
         self.llm = eager(target)
         self.engine = Engine(
-            target.target, Planner(target.model, [drafter], clock=lambda: self.now)
+            target.target, Planner(target.model, [*others, drafter], clock=lambda: self.now)
         )
         self._free_rows = free_rows
 
-    def run(self, right, sequences=1):
+    def run(self, right, sequences=1, depth=20):
         """The speed-up over plain decoding, and the replies."""
-        self.oracle = Oracle(self._replies, right, depth=20)
+        self.oracle = Oracle(self._replies, right, depth=depth)
         requests = [self.llm._request([p], OPTIONS, False, True, False) for p in range(sequences)]
         reqs, started = (
             [RequestState(request, lambda event: None, 512) for request in requests],
@@ -65,6 +65,28 @@ def test_the_draft_fits_the_machine(tiny_folder, free_rows):
     assert abs(np.median([len(step.draft) + 1 for step in reply.trace]) - free_rows) <= 2
     assert speedup > 0.8 * (1 - 0.8**free_rows) / 0.2 / 1.1
     assert reply.stats.estimated_speedup == pytest.approx(speedup, rel=0.15)
+
+
+def test_the_tree_grows_to_the_32_rows_that_amx_makes_free(tiny_folder):
+    speedup, (reply,) = World(tiny_folder, 32, call_cost=0.1).run(right=0.97, depth=60)
+    assert 26 <= np.median([len(step.draft) + 1 for step in reply.trace[3:]]) <= 38
+    assert speedup > 9
+
+
+class Boaster(Drafter):
+    """Is sure of a long chain of wrong tokens, as lookup can be, and takes no time."""
+
+    def propose(self, drafts):
+        for draft in drafts:
+            node = 0
+            for _ in range(40 * (len(draft.context.tokens) < 5 and 0 in draft.frontier)):
+                node = draft.add(node, 0, 1.0)
+
+
+def test_a_drafter_is_not_blamed_for_exposing_anothers_wrong_tokens(tiny_folder):
+    honest = World(tiny_folder, 8, call_cost=0.4).run(right=0.9, depth=3)[0]
+    world = World(tiny_folder, 8, call_cost=0.4, others=[Boaster()])
+    assert world.run(right=0.9, depth=3)[0] > 0.9 * honest > 1.5
 
 
 def test_drafting_stops_when_it_does_not_pay_and_resumes_when_it_does(tiny_folder):
@@ -97,6 +119,18 @@ class Reader(Drafter):
 
     def propose(self, drafts):
         pass
+
+
+@pytest.mark.parametrize("chain", [None, 3])
+def test_a_drafter_reads_the_prompt_only_after_the_first_token(tiny, chain):
+    engine, events = engine_of(llm := eager(tiny, reader := Reader(), chain=chain)), []
+    request = llm._request(random_ids(300), {"max_tokens": 100}, False, False, False)
+    engine.submit(RequestState(request, events.append, 512))
+    while not events:
+        engine.step()
+    assert not reader.caught_up
+    engine.step()
+    assert reader.caught_up
 
 
 @pytest.mark.parametrize(("free_rows", "read"), [(64, 8), (4, 2)])

@@ -212,10 +212,30 @@ def test_bad_arguments_raise(call):
         call()
 
 
+def test_a_matmul_of_several_formats_writes_each_part():
+    kernels, random = SETS[0], np.random.default_rng(0)
+    rows, bias = (random.normal(size=size).astype("f") for size in ((40, 96), 64 + 20 + 50))
+    parts = [(Format.int4, 64), (Format.f16, 20), (Format.int8, 50)]
+    weights = [random.normal(size=(outputs, 96)).astype("f") for _, outputs in parts]
+    matrices = [Matrix(kernels, kind, outputs, 96) for kind, outputs in parts]
+    assert all(matrix.fill(0, own) for matrix, own in zip(matrices, weights, strict=True))
+    program = Program(kernels, ThreadPool(7), [])
+    x, y = (View(program.add_register(width, False), 0, width) for width in (96, len(bias)))
+    program.add("input", x)
+    program.add("linear", y, [x], vectors=[bias], matrices=matrices)
+    program.add("output", y)
+    (found,) = program.run([([], 0, list(range(-1, 39)), [0] * 40, 0)], [rows])
+    expected = np.hstack([programs.multiply(kernels, matrix, rows) for matrix in matrices]) + bias
+    assert found.tobytes() == expected.tobytes()
+    # The second part's last group reaches into the third part, which must therefore wait.
+    assert sum(region.work == _native.Work.matmul for region in program.regions()) == 2
+
+
 def test_intels_processors_do_without_the_bf16_dot_product():
     sets = ["avx512_bf16", "avx512_vnni", "avx512", "avx2", "portable"]
     assert default_kernels(sets, intel=True) == "avx512_vnni"
     assert default_kernels(sets, intel=False) == "avx512_bf16"
     assert default_kernels(sets[3:], intel=True) == "avx2"
+    assert default_kernels(["amx", *sets], intel=True) == "avx512_vnni"  # until it has run for real
     if (described := Path("/proc/cpuinfo")).exists():
         assert _native.is_intel() == ("GenuineIntel" in described.read_text())

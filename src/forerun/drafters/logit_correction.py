@@ -51,11 +51,15 @@ class LogitCorrection:
             return logits
         logits = self._own[tuple(draft.path(node))] = logits[: draft.vocab_size]
         if self._pairs:
-            error = np.zeros_like(logits)
             with np.errstate(invalid="ignore", over="ignore"):
-                for theirs, ours in self._pairs:
-                    error += theirs[: len(logits)] - ours[: len(logits)]
-            self._pairs, self._error = [], error if np.isfinite(error).all() else None
+                error, *others = (
+                    new[: len(logits)] - old[: len(logits)] for new, old in self._pairs
+                )
+                for other in others:
+                    error += other
+                self._pairs, self._error = [], error if np.isfinite(error.sum()) else None
         if self._error is None:
             return logits
-        return logits + np.float32(_SHARE * _FADING ** draft.depth(node)) * self._error
+        corrected = self._error * np.float32(_SHARE * _FADING ** draft.depth(node))
+        corrected += logits
+        return corrected

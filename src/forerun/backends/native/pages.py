@@ -13,8 +13,9 @@ from forerun.common.errors import ForerunError
 from forerun.models.operations import CacheSpec
 
 _FREED = -1  # in a page table, for a page that the window has left behind
-# Trees often reach into a page that the accepted path does not; mapping it anew each pass is slow.
-_SPARE_PAGES = 2
+# Freed pages are kept for reuse, up to both limits. Memory from the system is slow at first touch,
+# above all in a virtual machine, where it can add a sixth to prefill.
+_SPARE_PAGES, _SPARE_BYTES = 32, 256 << 20
 
 
 class PagePool:
@@ -26,6 +27,7 @@ class PagePool:
         self.window, self.page_bytes = spec.window, self.cache.page_bytes
         self.holders: Counter[int] = Counter()
         self._spare: list[int] = []
+        self._most_spare = max(2, min(_SPARE_PAGES, _SPARE_BYTES // self.page_bytes))
 
     def take(self) -> int:
         page = self._spare.pop() if self._spare else self.cache.allocate()
@@ -38,7 +40,7 @@ class PagePool:
             if self.holders[page] == 0:
                 del self.holders[page]
                 self._spare.append(page)
-        while len(self._spare) > _SPARE_PAGES:
+        while len(self._spare) > self._most_spare:
             self.cache.release(self._spare.pop())
 
     def pages_read(self, shortest: int, longest: int) -> range:

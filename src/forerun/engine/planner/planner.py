@@ -203,7 +203,7 @@ class Planner:
                 stakes[scope], asked[scope] = stake, [draft for draft in own if draft.frontier]
         drafts, cost = [draft for own in asked.values() for draft in own], drafter.call_s.value
         # No scope's stake counts against another's, or their texts would shape each other's drafts.
-        expected = sum(max(scope.efficiency[drafter].value, 0) * stakes[scope] for scope in asked)
+        expected = sum(scope.efficiency[drafter].value * stakes[scope] for scope in asked)
         explores = cost <= drafter.exploration_budget and any(0 in d.frontier for d in drafts)
         if not (explores or (drafts and expected >= tokens_per_s * cost)):
             return {}
@@ -212,7 +212,8 @@ class Planner:
         drafter.call_s.record(self._call(index, drafts))
         drafter.exploration_budget, gained = 0.0, {}
         for scope, own in asked.items():
-            added = sum(draft.surplus(bars[scope]) for draft in own) - before[scope]
+            # Exposing another drafter's wrong tokens lowers the surplus, but loses nothing.
+            added = max(sum(draft.surplus(bars[scope]) for draft in own) - before[scope], 0)
             scope.efficiency[drafter].add(added, stakes[scope])
             gained[scope] = added - tokens_per_s * drafter.call_s.value * len(own) / len(drafts)
         return gained
