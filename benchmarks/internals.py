@@ -58,9 +58,15 @@ def python_stages(engine: Engine) -> dict[str, tuple[object, str]]:
 
 
 def cache_prompts(llm: LLM, prompts: list) -> None:
-    """Prefills the prompts and keeps them all cached, so that only decoding is left to time."""
-    idle_engine(llm).cache.target.idle_bytes = math.inf
-    llm.generate_many(prompts, max_tokens=2)
+    """Has the target and any draft model cache the prompts, so that only decoding is left."""
+    (engine := idle_engine(llm)).cache.target.idle_bytes = math.inf
+    for prompt in prompts:
+        context = submit(llm, prompt, {"max_tokens": 1}).context
+        for index, drafter in enumerate(engine.drafters.all):
+            if not drafter.reads and (backlog := engine.drafters.backlog(index, context)) > 1:
+                engine.drafters.catch_up(index, context, backlog - 1)
+    while engine.requests:
+        engine.step()
 
 
 def forget_prompts(llm: LLM) -> None:

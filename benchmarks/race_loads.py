@@ -18,11 +18,11 @@ def gguf_long(settings: Settings) -> Table:
     file = settings.gguf_files()[0]
     field = Field(settings, file, peers_of(settings))
     # The trial's contexts are short. In long ones, flash attention is the peers' faster kind.
-    field.entrants = {
-        name: (peer, flags.replace("-fa off", "-fa on"))
+    names = {
+        (peer, flags.replace("-fa off", "-fa on")): name
         for name, (peer, flags) in field.entrants.items()
-        if not name.endswith("fastest prefill")
     }
+    field.entrants = {name: entrant for entrant, name in names.items()}
     prompts = [field.llm.encode(text) for text in settings.long_prompts(field.llm, 8000)]
     small = settings.load(model=file, cache_type="int8").with_draft(settings.draft)
     ours = {"Forerun": field.llm, "Forerun, int8 cache": small}
@@ -80,7 +80,7 @@ def gguf_batch(settings: Settings) -> Table:
         return sum(reply.stats.tokens for reply in replies), time.perf_counter() - started
 
     def theirs(server, batch):
-        server.batch(batch, 1, reuse=True)
+        server.batch(batch, 4, reuse=True)  # enough tokens for a draft model to read the prompts
         runs = server.batch(batch, settings.max_tokens, reuse=True)
         return sum(run["tokens"] for run in runs), max(run["waited_s"] for run in runs)
 

@@ -1,5 +1,9 @@
 #include "dispatch.h"
 
+#include <algorithm>
+
+#include "support.h"
+
 #if defined(__x86_64__)
 #include <cpuid.h>
 #endif
@@ -26,11 +30,14 @@ struct Cpuid {
 };
 
 #ifdef FORERUN_HAS_AMX
-bool may_use_amx() {
+constexpr int kTileData = 18;  // among the kinds of state that Linux saves for a thread
+
+bool has_amx() {
   constexpr unsigned kBf16TilesAndInt8 = 1 << 22 | 1 << 24 | 1 << 25;
-  constexpr int kRequestPermission = 0x1023, kTileData = 18;  // Linux grants them on request
+  constexpr int kGetSupported = 0x1021;
+  uint64_t supported = 0;
   return (Cpuid(7, 0).edx & kBf16TilesAndInt8) == kBf16TilesAndInt8 &&
-         syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+         syscall(SYS_arch_prctl, kGetSupported, &supported) == 0 && supported >> kTileData & 1;
 }
 #endif
 #elif defined(__aarch64__)
@@ -60,7 +67,7 @@ std::vector<InstructionSet> detect() {
                       __builtin_cpu_supports("avx512dq");
   const bool vnni = avx512 && __builtin_cpu_supports("avx512vnni");
 #ifdef FORERUN_HAS_AMX
-  if (vnni && may_use_amx()) {
+  if (vnni && has_amx()) {
     static const Kernels amx = kernels_amx();
     sets.push_back({"amx", &amx});
   }
@@ -93,6 +100,18 @@ std::vector<InstructionSet> detect() {
 const std::vector<InstructionSet>& instruction_sets() {
   static const std::vector<InstructionSet> sets = detect();
   return sets;
+}
+
+const Kernels& kernels_named(const std::string& name) {
+  const auto found = std::ranges::find(instruction_sets(), name, &InstructionSet::name);
+  require(found != instruction_sets().end(), "this processor cannot run those kernels");
+#ifdef FORERUN_HAS_AMX
+  // Only now, since the whole process then needs larger signal stacks.
+  constexpr int kRequestPermission = 0x1023;
+  require(name != "amx" || syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0,
+          "Linux does not let this process use AMX");
+#endif
+  return *found->kernels;
 }
 
 bool is_intel() {

@@ -16,6 +16,9 @@ struct InstructionSet {
 // Those with the most instructions first; never empty.
 const std::vector<InstructionSet>& instruction_sets();
 
+// Makes a set's kernels ready to run. Without that, its matmuls may trap.
+const Kernels& kernels_named(const std::string& name);
+
 bool is_intel();
 
 }  // namespace forerun

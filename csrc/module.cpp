@@ -31,13 +31,6 @@ constexpr int kMaxTopK = 1024;  // an insertion sort is the wrong tool for more
 // Sampling serves every back end, so it always uses the best kernels.
 const Kernels& best_kernels() { return *instruction_sets().front().kernels; }
 
-const Kernels& kernels_named(const std::string& name) {
-  for (const InstructionSet& set : instruction_sets()) {
-    if (set.name == name) return *set.kernels;
-  }
-  throw std::invalid_argument("this processor cannot run those kernels");
-}
-
 template <class T>
 nb::ndarray<nb::numpy, T> to_numpy(std::unique_ptr<T[]> data, std::initializer_list<size_t> shape) {
   nb::capsule owner(data.get(), [](void* p) noexcept { delete[] static_cast<T*>(p); });

@@ -52,7 +52,8 @@ struct FormatKernels {
   // Writes one of `rows` rows into the prepared inputs, which are [run of inputs][row].
   void (*prepare)(const float* values, int width, uint8_t* prepared, int row, int rows);
   void (*multiply)(const Matmul&);
-  // Runs only the instruction that the format multiplies with, and returns its multiply-adds.
+  // Runs only the plain instruction that the format multiplies with, and returns its multiply-adds.
+  // For integers that is the vector units', which pairing and AMX can beat.
   int64_t (*peak)();
 };
 

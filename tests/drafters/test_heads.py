@@ -11,7 +11,16 @@ import safetensors.numpy
 import safetensors.torch
 import torch
 from devices import DEVICES
-from support import ROOT, Coverage, eager, engine_of, random_ids, shared_data, state_of
+from support import (
+    ROOT,
+    Coverage,
+    eager,
+    engine_of,
+    random_ids,
+    run_together,
+    shared_data,
+    state_of,
+)
 from transformers import AutoModelForCausalLM
 
 import forerun
@@ -185,6 +194,13 @@ def test_an_eagle_head_reads_the_prompt_after_the_first_token(heads, monkeypatch
     engine.step()
     assert len(read) >= 60
     assert req.stats.drafted > 0
+
+
+def test_requests_with_a_common_prefix_share_it_beside_an_eagle_head(heads):
+    target = load_target(heads / "target", "f32")
+    llm, common = eager(target, drafter_of(target, heads / "eagle3")), random_ids(200, below=50)
+    replies = run_together(llm, [[*common, last] for last in range(4)], max_tokens=8)
+    assert [reply.stats.cached_tokens > 190 for reply in replies] == [False, True, True, True]
 
 
 def test_a_pickle_cannot_run_code(heads, tmp_path):

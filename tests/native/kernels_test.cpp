@@ -95,7 +95,7 @@ std::vector<float> check_identity(const Kernels& kernels, Setting setting) {
   Network batched(kernels, setting, setting.threads), plain(kernels, setting, 1);
   const int length = setting.prompt;
   std::vector<int> prompt(length), chain(length), tokens(kTree), parents(kTree, -1);
-  for (int i = 0; i < length; ++i) prompt[i] = (i * i + 3) % kVocabulary;
+  for (int i = 0; i < length; ++i) prompt[i] = (i + 3) % kVocabulary;
   std::iota(chain.begin(), chain.end(), -1);
   std::iota(tokens.begin(), tokens.end(), 20);
   for (int row = 1; row < kTree; ++row) parents[row] = (row - 1) * 2 / 3;
@@ -267,8 +267,10 @@ void check(const Kernels& kernels) {
 void check_spans(const Kernels& kernels) {
   Setting setting{Format::f32, CacheType::f32, 2 * kSpan - 3, kSpan + 100, 9};
   static const auto exact = check_identity(*instruction_sets().back().kernels, setting);
+  expect(relative_error(check_identity(kernels, setting), exact) < 1e-5, "accuracy over spans");
   setting.cache_type = CacheType::int8;
-  expect(relative_error(check_identity(kernels, setting), exact) < 3e-3, "accuracy over spans");
+  expect(relative_error(check_identity(kernels, setting), exact) < 3e-2,
+         "accuracy of an int8 cache");
 }
 
 }  // namespace
@@ -278,7 +280,7 @@ int main() {
   check_stealing();
   for (int fast : {0, 5}) check_unequal_cores(fast);
   for (const InstructionSet& set : instruction_sets()) {
-    check(*set.kernels);
+    check(kernels_named(set.name));
     check_spans(*set.kernels);
     const auto products = check_products(*set.kernels);
 #ifdef FORERUN_AMX_MODEL

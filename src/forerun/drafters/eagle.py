@@ -105,9 +105,10 @@ class EagleDrafter(CachingDrafter):
         return replace(ForwardInput.chain(state.sequence, tokens, num_logits), vectors=vectors)
 
     def _absorb(self, context: Context, count: int) -> None:
-        if count:
-            self.model.forward([self._unread_rows(context, count, num_logits=0)])
-            self._states[context].sequence.commit(list(range(count)))
+        for done in range(0, count, self.model.prefill_rows):
+            rows = min(self.model.prefill_rows, count - done)
+            self.model.forward([self._unread_rows(context, rows, num_logits=0)])
+            self._states[context].sequence.commit(list(range(rows)))
 
     def _spread(self, logits: Floats, vocab_size: int) -> Floats:
         if self._target_ids is None:

@@ -88,6 +88,10 @@ class Engine:
             except Exception as error:  # a request's own processor fails that request alone
                 self.cancel(req)
                 req.tell(error)
+        # A lone request's drafters wait for its first token, and then for the planner.
+        for req, count in prefilling.items() if self.requests[1:] else ():
+            if req.sequence:
+                planner.keep_up(req, count, sequences=min(len(self.requests), MAX_RUNNING))
         self.stepping = []
 
     def _notice_changes(self) -> None:

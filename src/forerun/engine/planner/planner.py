@@ -64,6 +64,17 @@ class Planner:
         self._plain_measured |= bool(reqs)
         return [VerifyTree(drafts[req].tree, chosen[req]) for req in reqs]
 
+    def keep_up(self, req: RequestState, rows: int, sequences: int) -> None:
+        """Lets the drafters prefill the rows of a prompt that the target just has, if they are
+        likely to be used. Requests that share its prefix can then fork their caches too."""
+        if self._depth(req):
+            tokens_per_s = self._tokens_per_s([req], sequences)
+            for drafter in self._drafter_stats:
+                if self.drafters.all[drafter.index].reads:  # its cache limits the target's reuse
+                    self._catch_up(drafter, req, len(req.context.tokens))
+                elif self._chain or self._worth_catching_up(drafter, req, tokens_per_s, sequences):
+                    self._catch_up(drafter, req, rows)
+
     def learn(self, req: RequestState, tree: VerifyTree, path: list[int], cost: float) -> None:
         """Learns from a step that took `cost` plain passes, also about nodes that got no row."""
         stats = self._stats_of(req)
