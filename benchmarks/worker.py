@@ -28,10 +28,11 @@ class Clock:
     def end(self):
         """transformers calls this after the last token."""
 
-    def result(self, tokens):
+    def result(self, prompt, tokens):
         self.tick()
         first, last = self.token_times[0], self.token_times[-1]
-        return {"tokens": tokens, "first_token_s": first - self.started, "decode_s": last - first}
+        times = {"first_token_s": first - self.started, "decode_s": last - first}
+        return {"prompt_tokens": len(prompt), "tokens": tokens} | times
 
 
 def load_forerun(folder, **options):
@@ -72,7 +73,7 @@ def load_transformers(target, draft, dtype=None, plugin=None):
             value = value if isinstance(setting, int) else defaults.get(name)
             setattr(assistant.generation_config, name, value)
         output = model.generate(torch.tensor([ids]), streamer=(clock := Clock()), **options)
-        return clock.result(output.shape[1] - len(ids))
+        return clock.result(ids, output.shape[1] - len(ids))
 
     return generate
 
@@ -110,7 +111,7 @@ def load_openvino(target, draft):
                 pass
 
         output = pipeline.generate(openvino.Tensor(np.array([ids], np.int64)), config, Streamer())
-        return clock.result(len(output.tokens[0]))
+        return clock.result(ids, len(output.tokens[0]))
 
     return generate
 

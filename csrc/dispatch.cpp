@@ -97,6 +97,10 @@ std::vector<InstructionSet> detect() {
 
 }  // namespace
 
+#if defined(__x86_64__)
+const bool prefetches_near = (Cpuid(1, 0).eax >> 20 & 0xff) >= 0xb;  // the family of AMD's Zen 5
+#endif
+
 const std::vector<InstructionSet>& instruction_sets() {
   static const std::vector<InstructionSet> sets = detect();
   return sets;

@@ -21,6 +21,9 @@ constexpr int kMaxQueries = 48;  // queries that share one read of a head's keys
 constexpr int kSpan = 512;       // positions that attention sums by themselves
 constexpr int kSpareRows = 16;   // a matmul may read this many prepared rows past its last
 
+// Whether prefetches should go all the way to the first-level cache. It changes no result.
+extern const bool prefetches_near;
+
 // The formats from `first_block_type` on are those of kBlockTypes.
 enum class Format { f32, f16, bf16, compressed_bf16, int8, int4, first_block_type };
 constexpr int kFormatCount = int(Format::first_block_type) + kBlockTypeCount;

@@ -27,7 +27,7 @@ struct Blocks {
   }
 };
 
-constexpr int kPrefetchBytes = 6144;  // in flight, over all of a tile's panels
+constexpr int kPrefetchBytes = 9216;  // in flight, over all of a tile's panels
 
 // A full, wide tile has no registers left for all its weights, but has for its inputs.
 template <int R, int V>

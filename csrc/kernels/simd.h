@@ -80,9 +80,14 @@ INLINE void store(void* p, T x) {
   __builtin_memcpy(p, &x, sizeof x);
 }
 
-// Into the second-level cache, which can await more lines than the first: on a Zen 4 a pass of a
-// few rows takes up to a quarter less time.
-INLINE void prefetch_line(const void* p) { __builtin_prefetch(p, 0, 2); }
+// The second-level cache can await more lines than the first: on a Zen 4 a pass of a few rows takes
+// up to a quarter less time with it. On a Zen 5, which shares its kernels, it takes a tenth more.
+INLINE void prefetch_line(const void* p) {
+#ifdef FORERUN_BF16
+  if (prefetches_near) return __builtin_prefetch(p, 0, 3);
+#endif
+  __builtin_prefetch(p, 0, 2);
+}
 
 // Makes the compiler forget what it knows of a vector, and keeps it in a register.
 template <class Vector>
