@@ -33,7 +33,6 @@ class Kind(NamedTuple):
     draft: str  # for a draft model, given the most draft tokens and their least probability
     lookups: tuple[str, ...]  # speculation with no model
     autotune: str | None
-    prefills_draft: bool  # whether the first token waits for the draft model's prefill
 
 
 KINDS = (
@@ -48,7 +47,6 @@ KINDS = (
             "--spec-type ngram-mod:n_max=7,n_min=1,ngram_size_n=4",
         ),
         "--spec-autotune",
-        prefills_draft=False,
     ),
     Kind(
         "llama.cpp",
@@ -62,7 +60,6 @@ KINDS = (
             "--spec-ngram-mod-n-max 7",
         ),
         None,
-        prefills_draft=True,
     ),
 )
 

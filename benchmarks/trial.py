@@ -60,11 +60,10 @@ class _Trial(NamedTuple):
         if not speeds[winner := max(speeds, key=speeds.get)]:
             raise ForerunError(f"{self.peer.path} cannot speculate at all: see {self.launch.log}")
         roles = {"plain": plain, "speculative": f"{plain} {winner}"}
+        if DRAFT in winner and lookup:  # the trial's short prompts hide a draft model's prefill
+            roles["lookup"] = f"{plain} {lookup}"
         if prefill != plain:  # it speculates too, so that it can also win at whole requests
-            drafting = (lookup or "") if kind.prefills_draft and DRAFT in winner else winner
-            roles["fastest prefill"] = f"{prefill} {drafting}".strip()
-            if drafting == winner and self._speculating(prefill, winner) >= speeds[winner]:
-                roles["speculative"] = roles.pop("fastest prefill")
+            roles["fastest prefill"] = f"{prefill} {lookup or ''}".strip()
         return roles
 
     def _plain(self) -> tuple[str, str]:

@@ -31,31 +31,33 @@ def test_each_figure_meets_the_setting_that_is_best_at_it(run, stand_in, tmp_pat
     servers = stand_in("llama"), stand_in("ik")
     table = run(*servers)
     details = {label.partition(": ")[2]: row for label, row in table.details.rows.items()}
-    drafting = (
-        "--spec-type suffix:n_max=8,n_min=1,suffix_min_match_len=3 "
-        "-md tiny.gguf --spec-type draft:n_max=3,p_min=0"
-    )
+    lookup = "--spec-type suffix:n_max=8,n_min=1,suffix_min_match_len=3"
+    drafting = f"{lookup} -md tiny.gguf --spec-type draft:n_max=3,p_min=0"
     assert {name: row[0].strip("`") for name, row in details.items() if row[0]} == {
         "llama.cpp, plain": "-fa on",
         "llama.cpp, speculative": "-fa on -md tiny.gguf --spec-type draft-simple "
         "--spec-draft-n-max 5 --spec-draft-p-min 0",
+        "llama.cpp, lookup": "-fa on --spec-type ngram-map-k --spec-ngram-map-k-size-n 3 "
+        "--spec-ngram-map-k-size-m 7",
         "ik_llama.cpp, plain": "-rtr -thp -fa on",
         "ik_llama.cpp, speculative": f"-rtr -thp -fa on {drafting}",
-        "ik_llama.cpp, fastest prefill": f"-thp -fa on {drafting}",
+        "ik_llama.cpp, lookup": f"-rtr -thp -fa on {lookup}",
+        "ik_llama.cpp, fastest prefill": f"-thp -fa on {lookup}",
     }
     assert capsys.readouterr().err.count("Skipped: ") == 2  # the stand-in lacks ngram-mod
 
     (raw,) = tmp_path.glob("*.jsonl")
     runs = list(map(json.loads, raw.read_text().splitlines()))
     ours = [run for run in runs if run["engine"] == "Forerun"]
-    assert [run["prompt"] for run in runs] == sorted([*range(6)] * 7)
+    assert [run["prompt"] for run in runs] == sorted([*range(6)] * 9)
     prompts, replies = (sum(run[key] for run in ours) for key in ("prompt_tokens", "tokens"))
     decoding, prefill, requests, plain = table.rows.values()
     assert decoding[:3] == ["6", "ik_llama.cpp, speculative", pytest.approx(27)]
     assert decoding[4] == pytest.approx(details["Forerun"][1] / 27)
     assert prefill[2:4] == [pytest.approx(110), details["Forerun"][2]]
-    seconds = prompts / 110 + (replies - 6) / 22.5  # although its own replies were shorter
-    assert requests[1:3] == ["ik_llama.cpp, fastest prefill", pytest.approx(seconds)]
+    # The peers' own replies were shorter. Which of these wins depends on the prompts' lengths.
+    seconds = min(prompts / rate + (replies - 6) / speed for rate, speed in ((55, 27), (99, 16.5)))
+    assert requests[2] == pytest.approx(seconds)
     assert requests[4] == pytest.approx(seconds / details["Forerun"][3])
     assert plain[1:4] == ["ik_llama.cpp, plain", pytest.approx(12), details["Forerun, plain"][1]]
 
