@@ -150,7 +150,9 @@ class Server(NamedTuple):
         try:
             answer = _ask(self.port, "POST", "/completion", json.dumps(request | _GREEDY))
         except (OSError, HTTPException) as error:
-            raise self.failure(f"failed a request ({error})") from None
+            status = self.process.poll()
+            ended = "" if status is None else f" and ended with status {status}"
+            raise self.failure(f"failed a request ({error}){ended}") from None
         waited_s, timings = time.perf_counter() - started, answer["timings"]
         if timings["prompt_n"] != len(ids) and not reuse:
             raise self.failure(f"prefilled {timings['prompt_n']} of a prompt's {len(ids)} tokens")
