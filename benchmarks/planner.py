@@ -24,6 +24,8 @@ from forerun.sampling.options import Options
 WITHOUT = {
     "min_path_prob": 0,
     "rows_ahead": 1,
+    "rest": 0,
+    "least_batch_gain": 1e9,
     "exploration_share": 0,
     "small_backlog": 1,
     "catch_up_tokens": 10**9,

@@ -85,7 +85,13 @@ class Field:
         launch, servers = self._launch._replace(context=context, slots=slots), {}
         with ExitStack() as stack:
             for label, entrant in self.entrants.items():
-                servers[label] = stack.enter_context(launch.server(*entrant))
+                try:
+                    servers[label] = stack.enter_context(launch.server(*entrant))
+                except ForerunError as error:  # ik_llama.cpp does not speculate in batches
+                    if slots == 1 or "--spec" not in entrant[1]:
+                        raise
+                    progress(f"Skipped: {error}")
+                    continue
                 servers[label](self.warm_up, 8)
             yield servers
 

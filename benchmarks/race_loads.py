@@ -17,12 +17,6 @@ def gguf_long(settings: Settings) -> Table:
     """Races at 8,000 tokens of context, on the first of the --files."""
     file = settings.gguf_files()[0]
     field = Field(settings, file, peers_of(settings))
-    # The trial's contexts are short. In long ones, flash attention is the peers' faster kind.
-    names = {
-        (peer, flags.replace("-fa off", "-fa on")): name
-        for name, (peer, flags) in field.entrants.items()
-    }
-    field.entrants = {name: entrant for entrant, name in names.items()}
     prompts = [field.llm.encode(text) for text in settings.long_prompts(field.llm, 8000)]
     small = settings.load(model=file, cache_type="int8").with_draft(settings.draft)
     ours = {"Forerun": field.llm, "Forerun, int8 cache": small}

@@ -1,6 +1,5 @@
 """Each kernel as a share of the nearer of the processor's two limits: memory and arithmetic."""
 
-import statistics
 from itertools import count
 
 import numpy as np
@@ -33,7 +32,7 @@ def roofline(settings: Settings) -> Table:
         for n in _ROWS:
             limits = {"memory": read / bandwidths[-1], "arithmetic": n * products / peak}
             nearer = max(limits, key=limits.get)
-            taken = statistics.median(seconds(n) for _ in range(3 if n > 8 else 9))
+            taken = min(seconds(n) for _ in range(9))  # as the limits are the best of several
             rows[label].append(f"{limits[nearer] / taken:.0%} of {nearer}")
     columns = [f"{n} row{'s' * (n > 1)}" for n in _ROWS]
     note = f"Memory is read at {min(bandwidths) / 1e9:.0f} to {max(bandwidths) / 1e9:.0f} GB/s."

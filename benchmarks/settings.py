@@ -3,6 +3,7 @@
 import runpy
 from argparse import ArgumentTypeError
 from collections import Counter, namedtuple
+from itertools import cycle, islice
 from pathlib import Path
 
 from forerun import ForerunError
@@ -123,9 +124,9 @@ class Settings(namedtuple("Settings", OPTIONS, defaults=[d for d, _, _ in OPTION
 
     def long_prompts(self, llm, length: int) -> list[str]:
         """Questions that each follow the same articles, and come to about this many tokens."""
-        articles = "\n\n".join(self.prompts("summarization", "rag", per_task=8))
-        length = self.scaled(length - 60)
-        text = llm.decode(llm.encode((articles * length)[: 6 * length], raw=True)[:length])
+        articles = self.prompts("summarization", "rag", per_task=8)
+        ids = [token for text in articles for token in llm.encode(f"{text}\n\n", raw=True)]
+        text = llm.decode(list(islice(cycle(ids), self.scaled(length - 60))))
         return [f"{text}\n\n{question}" for question in _QUESTIONS]
 
     def batches(self) -> list[list[str]]:

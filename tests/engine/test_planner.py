@@ -20,14 +20,14 @@ OPTIONS = {"max_tokens": 300, "seed": 1, "temperature": 2.0}
 class World:
     """A pass costs 1 up to `free_rows` rows, and rises in proportion from there."""
 
-    def __init__(self, folder, free_rows, call_cost, others=()):
+    def __init__(self, folder, free_rows, call_cost, others=(), intercept=0):
         self.now = 0.0
         target = load_target(folder, threads=1)
         self._replies = {(p,): eager(target).generate([p], **OPTIONS).token_ids for p in range(16)}
         forward = target.model.forward
 
         def timed_forward(batch, hidden_state_layers):
-            self.now += max(1, sum(len(rows.tokens) for rows in batch) / free_rows)
+            self.now += intercept + max(1, sum(len(rows.tokens) for rows in batch) / free_rows)
             return forward(batch, hidden_state_layers)
 
         def timed_propose(drafts):
@@ -103,6 +103,24 @@ def test_a_drafter_that_is_right_but_too_slow_is_left_alone(tiny_folder):
 def test_sequences_share_the_rows_of_a_pass(tiny_folder):
     assert World(tiny_folder, 16, call_cost=0.05).run(right=0.8, sequences=4)[0] > 2
     assert World(tiny_folder, 8, call_cost=0.05).run(right=0.8, sequences=16)[0] > 0.95
+
+
+@pytest.mark.parametrize(("right", "rests"), [(0, True), (1, False)])
+def test_a_full_batch_is_planned_only_now_and_then_unless_that_pays(tiny_folder, right, rests):
+    world = World(tiny_folder, free_rows=4, call_cost=0, intercept=1)
+    world.run(1, sequences=8, depth=1)  # shows what rows cost
+    planner, plans = world.engine.planner, count()
+    grow = planner._grow
+    planner._grow = lambda *arguments: (next(plans), grow(*arguments))[1]
+    passes = world.run(right, sequences=8)[1][0].stats.passes
+    assert (next(plans) < passes / 4) == rests
+
+
+def test_a_slow_first_pass_is_forgotten_at_the_next():
+    costs = MeasuredCosts()
+    costs.record(8, 0.27, prefill=True)
+    costs.record(8, 0.06, prefill=False)
+    assert costs.expected(8) == pytest.approx(0.06, rel=0.2)
 
 
 class Reader(Drafter):

@@ -66,7 +66,7 @@ class MeasuredCosts:
         if surprise * self._surprise > 0:
             covariance = covariance + error**2  # twice running: the level has moved
         else:
-            error = min(max(error, -limit), limit)  # once: a hiccup
+            error = min(error, limit)  # once: a hiccup, which can only slow a pass
         self._surprise = surprise
 
         gain = covariance @ probe

@@ -24,6 +24,7 @@ from forerun.engine.tree import VerifyTree
 from forerun.sampling.options import MAX_DRAFT_TOKENS
 
 DEFAULT_CHAIN = 4  # for accept rules that bypass planning
+_DEAR_ROW = 0.4  # tokens
 
 _ByScope = dict[ScopeStats, list[PlannedDraft]]
 
@@ -46,6 +47,7 @@ class Planner:
         self._scope_stats = PerScope(partial(ScopeStats, self._settings, self._drafter_stats))
         self._request_stats: dict[RequestState, RequestStats] = {}
         self._plain_measured = costs is not None
+        self._resting = 0  # passes
 
     def plan(self, reqs: list[RequestState], prefill_rows: int) -> list[VerifyTree]:
         """Runs the drafters, and returns the tree that the pass should verify for each request."""
@@ -57,7 +59,8 @@ class Planner:
                 chosen[req] = self._fixed_chain(req, drafts[req])
             elif self._depth(req) and self._plain_measured:
                 planned[req] = drafts[req]
-        if planned:
+        self._resting = max(0, self._resting - 1) if reqs[1:] else 0
+        if planned and not self._resting:
             rows = prefill_rows + sum(1 + len(nodes) for nodes in chosen.values())
             chosen |= self._grow(planned, min(rows, MAX_ROWS - 1), len(reqs))
         # The first pass is plain, since every estimate is relative to its cost.
@@ -142,6 +145,11 @@ class Planner:
                 scope.profit[drafter].add(profits[drafter][scope], len(own))
         for scope in {self._stats_of(req).scope for req in drafts}:
             scope.usual_min_path_prob.add(min_path_prob)
+        probs = [drafts[req].tree.nodes[i].path_prob for req, own in chosen.items() for i in own]
+        gain = sum(probs) - (prices[len(probs)] - prices[0])
+        dear = row_price(prices, 0, self._settings) > _DEAR_ROW
+        if dear and gain < self._settings.least_batch_gain * len(drafts):
+            self._resting = self._settings.rest + 1
         return chosen
 
     def _tokens_per_s(self, reqs: list[RequestState], sequences: int) -> float:
