@@ -20,12 +20,16 @@ INLINE float quantize_inputs(const float* x, float limit, Ints (&rounded)[N / kL
     largest = max(largest, abs(load(x + k)));
     poison += load(x + k) * 0.0f;  // carries a NaN through, which integers would hide
   }
+  if (any_nan(poison)) {  // rounding would give integers so large that their sums overflow
+    UNROLL for (Ints& own : rounded) own = Ints{};
+    return __builtin_nanf("");
+  }
   const float peak = max_lanes(largest);
   const float inverse = peak > 1e-30f ? limit / peak : 0;
   UNROLL for (int k = 0; k < N; k += kLanes) {
     rounded[k / kLanes] = round_to_ints(load(x + k) * inverse);
   }
-  return any_nan(poison) ? __builtin_nanf("") : peak / limit;
+  return peak / limit;
 }
 
 // A strip is the outputs whose weights are unpacked together, and then used for all rows.

@@ -115,3 +115,13 @@ def test_no_bytes_can_crash_the_repacking(dtype):
 def test_weights_that_do_not_fit_are_refused(kind, values):
     with pytest.raises(ValueError, match=r"weights|blocks"):
         Matrix(SETS[0], kind, 4, 32).fill(0, values)
+
+
+@every_type
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+def test_an_input_that_is_not_finite_spoils_its_own_row_alone(dtype, value):
+    stored, rows = random_blocks(dtype, 16, 256, np.random.default_rng(3)), np.ones((13, 256), "f")
+    rows[5, 40:80] = value
+    for kernels in SETS:
+        found = multiply(kernels, packed(kernels, dtype, stored), rows)
+        assert np.isnan(found).all(axis=1).tolist() == [row == 5 for row in range(13)]
