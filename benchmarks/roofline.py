@@ -7,9 +7,10 @@ import numpy as np
 from benchmarks.settings import Settings, from_tests
 from benchmarks.table import Figure, Table
 from forerun import _native
-from forerun._native import Cache, CacheType, Format, Matrix, Program, View, Work
+from forerun._native import Cache, CacheType, Format, Program, View, Work
 from forerun.backends.model import pages_for
 from forerun.backends.native.machine import Machine
+from forerun.backends.native.weights import filled
 
 _ROWS = 1, 8, 128
 _FORMATS = "f32", "f16", "bf16", "int8", "int4", "Q8_0", "Q4_0", "Q4_K", "Q5_K", "Q6_K", "IQ4_XS"
@@ -59,10 +60,7 @@ def _matmuls(machine: Machine, name: str, size: int, context: int):
     x, y = (View(program.add_register(_WIDTH, False), 0, _WIDTH) for _ in range(2))
     program.add("input", x)
     for matrices in count(1):
-        for kind in ("compressed_bf16", name) if name == "bf16" else (name,):
-            matrix = Matrix(machine.kernels, Format[kind], _WIDTH, _WIDTH)
-            if matrix.fill(0, values):
-                break
+        matrix = filled(machine.kernels, name, (_WIDTH, _WIDTH), lambda: [(0, values)])
         program.add("linear", y, [x], matrices=[matrix])
         if matrices * matrix.bytes >= size:
             timer = _timer(program, Work.matmul, _WIDTH, [])

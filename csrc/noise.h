@@ -8,7 +8,7 @@ namespace forerun {
 
 class Noise {
  public:
-  Noise(uint64_t seed, uint64_t position) : key_(gemm(gemm(seed + kPhi) + kPhi * (position + 1))) {}
+  Noise(uint64_t seed, uint64_t position) : key_(mix(mix(seed + kPhi) + kPhi * (position + 1))) {}
 
   double gumbel(int64_t token) const { return to_gumbel(uniform(token)); }
 
@@ -41,7 +41,7 @@ class Noise {
   static constexpr uint64_t kPhi = 0x9E3779B97F4A7C15;
 
   // SplitMix64's finaliser.
-  static uint64_t gemm(uint64_t z) {
+  static uint64_t mix(uint64_t z) {
     z = (z ^ z >> 30) * 0xBF58476D1CE4E5B9;
     z = (z ^ z >> 27) * 0x94D049BB133111EB;
     return z ^ z >> 31;
@@ -51,7 +51,7 @@ class Noise {
 
   // Strictly between 0 and 1.
   double uniform(int64_t token) const {
-    return (double(int64_t(gemm(key_ + kPhi * (uint64_t(token) + 1)) >> 12)) + 0.5) * 0x1p-52;
+    return (double(int64_t(mix(key_ + kPhi * (uint64_t(token) + 1)) >> 12)) + 0.5) * 0x1p-52;
   }
 
   uint64_t key_;

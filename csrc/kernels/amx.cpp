@@ -150,17 +150,15 @@ void multiply_integers(const Matmul& task) {
   configure_tiles(kShapes<kLength>);
   int turn = 0;
   Format::for_each_group(
-      task, LAMBDA(auto block, const auto& own, int run, int part, const Input* in) {
+      task, LAMBDA(auto group, const Input* in) {
         Ints levels[kLength / 4][kStrip];
         UNROLL for (int quad = 0; quad < kLength / 4; ++quad) {
           UNROLL for (int v = 0; v < kStrip; ++v) {
-            levels[quad][v] =
-                add_bytes(block.levels(v, run, part, quad), splat_byte(-Format::kZero));
+            levels[quad][v] = add_bytes(group.levels(v, quad), splat_byte(-Format::kZero));
           }
         }
         load_tile<6>(&levels[0][0], sizeof levels[0]);
         load_tile<7>(&levels[0][1], sizeof levels[0]);
-        const int group = run * (kBlock / kLength) + part;
         for (int row = 0; row < task.rows; row += kRows, turn ^= 1) {
           Step& step = steps[turn];
           const auto multiply_digit = LAMBDA(auto digit) {
@@ -181,8 +179,8 @@ void multiply_integers(const Matmul& task) {
             store_tile<3>(&step.totals[1][0][1], sizeof step.totals[0][0]);
           }
           UNROLL for (int v = 0; v < kStrip; ++v) {
-            step.scales[v] = own.scales[group][v];
-            step.minimums[v] = Format::kHasMinimum ? own.minimums[group][v] : Floats{};
+            step.scales[v] = group.scales[v];
+            step.minimums[v] = Format::kHasMinimum ? group.minimums[v] : Floats{};
           }
           step.in = in + row;
           step.out = task.out + row * stride;

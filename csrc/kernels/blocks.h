@@ -46,12 +46,6 @@ struct Quantized : BlockLayout<T> {
                  int offset, int lane_bytes)
                  __attribute__((always_inline)) { return own + offset + lane * lane_bytes; };
     }
-
-    // `part` counts the groups in a run of 32 inputs.
-    INLINE Ints levels(int v, int run, int part, int quad) const {
-      return Layout::levels(vector(v), Layout::kLevelsAt + run * Layout::kRunBytes,
-                            part * Arithmetic::kQuads + quad);
-    }
   };
 
   struct Scales {
@@ -71,18 +65,30 @@ struct Quantized : BlockLayout<T> {
     }
   };
 
-  // Calls body(block, scales, run, part, the rows' inputs) for each group in turn.
+  // One group of a block's inputs, with a scale and a minimum for each vector of outputs.
+  struct Group {
+    Block block;
+    int run, part;  // `part` counts the groups in a run of 32 inputs
+    const Floats *scales, *minimums;
+
+    INLINE Ints levels(int v, int quad) const {
+      return Layout::levels(block.vector(v), Layout::kLevelsAt + run * Layout::kRunBytes,
+                            part * Arithmetic::kQuads + quad);
+    }
+  };
+
+  // Calls body(group, the rows' inputs) for each group in turn.
   template <class Body>
   static INLINE void for_each_group(const Matmul& task, Body body) {
     constexpr int kRuns = T.length / kBlock, kRunLines = (kBytes / kRuns + kLine - 1) / kLine;
-    constexpr int kLead = (kPrefetchBytes / kGroupPanels + kBytes - 1) / kBytes;  // blocks
+    constexpr int kLead = prefetch_lead(kGroupPanels, kBytes);
     const int lead = min(kLead, task.blocks), input_rows = task.input_rows;
     const uint8_t* ahead = task.weights + lead * kBytes;
     const Input* in = reinterpret_cast<const Input*>(task.input) + task.first_row;
     Block block{task.weights, task.panel_bytes};
     for (int left = task.blocks; left > 0; --left, block.first += kBytes) {
       if (left == lead) ahead = task.next;
-      const Scales scales(block);
+      const Scales own(block);
       _Pragma("GCC unroll 1") for (int run = 0; run < kRuns; ++run, ahead += kBytes / kRuns) {
         UNROLL for (int line = 0; line < kRunLines; ++line) {
           UNROLL for (int p = 0; p < kGroupPanels; ++p) {
@@ -90,7 +96,8 @@ struct Quantized : BlockLayout<T> {
           }
         }
         UNROLL for (int part = 0; part < kBlock / T.group; ++part, in += input_rows) {
-          body(block, scales, run, part, in);
+          const int index = run * (kBlock / T.group) + part;
+          body(Group{block, run, part, own.scales[index], own.minimums[index]}, in);
         }
       }
     }
@@ -103,8 +110,7 @@ struct Quantized : BlockLayout<T> {
     const int rows = task.rows;
     int fetched = 0;
     for_each_group(
-        task, LAMBDA(Block block, const Scales& own, int run, int part, const Input* first_in) {
-          const int group = run * (kBlock / T.group) + part;
+        task, LAMBDA(Group group, const Input* first_in) {
           // The next group's sums would otherwise miss the cache all at once.
           for (const int end = min(fetched + 4, R ? 0 : rows); fetched < end; ++fetched) {
             UNROLL for (int p = 0; p < kGroupPanels; ++p) {
@@ -115,14 +121,12 @@ struct Quantized : BlockLayout<T> {
             const Input* in = first_in;
             float* out = sums + strip * kLanes;
             const auto add = LAMBDA(auto r, auto& weights) {
-              Arithmetic::template add<decltype(r)::value>(
-                  weights, own.scales[group] + strip, own.minimums[group] + strip, in, out, stride);
+              Arithmetic::template add<decltype(r)::value>(weights, group.scales + strip,
+                                                           group.minimums + strip, in, out, stride);
               in += r.value;
               out += r.value * stride;
             };
-            const auto levels = LAMBDA(int v, int quad) {
-              return block.levels(strip + v, run, part, quad);
-            };
+            const auto levels = LAMBDA(int v, int quad) { return group.levels(strip + v, quad); };
             typename Arithmetic::template Packed<decltype(levels)> packed{levels};
             if constexpr (R > 0) {
               // Where the sums and the totals do not both fit in registers, the totals must.

@@ -27,7 +27,11 @@ struct Blocks {
   }
 };
 
-constexpr int kPrefetchBytes = 9216;  // in flight, over all of a tile's panels
+// Returns how many blocks ahead to prefetch in each of some panels.
+constexpr int prefetch_lead(int panels, int block_bytes) {
+  constexpr int kBytesInFlight = 9216;
+  return (kBytesInFlight / panels + block_bytes - 1) / block_bytes;
+}
 
 // A full, wide tile has no registers left for all its weights, but has for its inputs.
 template <int R, int V>

@@ -15,21 +15,17 @@ struct GroupShape {
 // Rounds N inputs to integers within +-limit, and returns their scale.
 template <int N>
 INLINE float quantize_inputs(const float* x, float limit, Ints (&rounded)[N / kLanes]) {
-  Floats largest{}, poison{};
-  UNROLL for (int k = 0; k < N; k += kLanes) {
-    largest = max(largest, abs(load(x + k)));
-    poison += load(x + k) * 0.0f;  // carries a NaN through, which integers would hide
-  }
-  if (any_nan(poison)) {  // rounding would give integers so large that their sums overflow
+  Peak peak;
+  UNROLL for (int k = 0; k < N; k += kLanes) peak.add(load(x + k));
+  if (!peak.is_finite()) {  // rounding would give integers so large that their sums overflow
     UNROLL for (Ints& own : rounded) own = Ints{};
-    return __builtin_nanf("");
+    return kNaN;
   }
-  const float peak = max_lanes(largest);
-  const float inverse = peak > 1e-30f ? limit / peak : 0;
+  const float factor = peak.factor_for(limit);
   UNROLL for (int k = 0; k < N; k += kLanes) {
-    rounded[k / kLanes] = round_to_ints(load(x + k) * inverse);
+    rounded[k / kLanes] = round_to_ints(load(x + k) * factor);
   }
-  return peak / limit;
+  return peak.value() / limit;
 }
 
 // A strip is the outputs whose weights are unpacked together, and then used for all rows.
@@ -84,7 +80,7 @@ struct Groups {
     if constexpr (S.has_minimum) input.sum = float(sum_lanes(sum)) * input.scale;
     if constexpr (kDotsBytes) {
       input.start[0] = S.zero ? -S.zero * sum_lanes(sum) : 0;
-      if constexpr (kPaired) input.start[1] = input.start[0] - sum_lanes(paired_excess(rounded));
+      if constexpr (kPaired) input.start[1] = input.start[0] - sum_lanes(paired_excess(rounded[0]));
     } else if constexpr (S.zero != 0) {
       Ints start{};
       UNROLL for (int k = 0; k < S.length; k += 4) {
@@ -169,18 +165,14 @@ struct Groups {
 
  private:
   // What the paired quads' products hold of the inputs alone, to be summed over the lanes.
-  static INLINE Ints paired_excess(const Ints (&rounded)[S.length / kLanes]) {
-    Ints excess{};
-    UNROLL for (int k = 0; k < 4 * kPairedQuads; k += kLanes) {
-      const Ints x = rounded[k / kLanes];
-      Ints factor, first;
-      UNROLL for (int i = 0; i < kLanes; ++i) {
-        factor[i] = k + i < 4 * kPairedQuads ? kPairBias[i / 4 % 2] : 0;
-        first[i] = k + i < 4 * kPairedQuads && i / 4 % 2 == 0 ? -1 : 0;
-      }
-      excess += x * (factor + (swap_lanes<kLanes / 2 < 4 ? 0 : 4>(x) & first));
+  static INLINE Ints paired_excess(Ints x) {
+    static_assert(4 * kPairedQuads <= kLanes);
+    Ints bias, first;
+    UNROLL for (int i = 0; i < kLanes; ++i) {
+      bias[i] = i / 4 < kPairedQuads ? kPairBias[i / 4 % 2] : 0;
+      first[i] = i / 4 < kPairedQuads && i / 4 % 2 == 0 ? -1 : 0;
     }
-    return excess;
+    return x * (bias + (swap_lanes<4>(x) & first));
   }
 
   template <class Weights>

@@ -25,7 +25,7 @@ struct RowTile {
 template <class Format, int V, class Body>
 INLINE void for_each_block(const Matmul& task, RowTile tile, int panel, Body body) {
   constexpr int P = V / kPanelVectors;
-  constexpr int kLead = (kPrefetchBytes / P + Format::kBytes - 1) / Format::kBytes;  // blocks
+  constexpr int kLead = prefetch_lead(P, Format::kBytes);
   const size_t offset = panel * task.panel_bytes;
   const size_t share = (Format::kBytes + tile.count - 1) / tile.count;
   Blocks<V> weights{task.weights + offset, task.panel_bytes,

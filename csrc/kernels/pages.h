@@ -66,16 +66,12 @@ bool store_slot_as(const HeadCache& cache, int slot, const float* key, const flo
   bool fits = true;
   // Returns the factor that takes a key or a value to what is stored.
   const auto factor_of = LAMBDA(const float* x, const Stored* block) {
-    Floats largest{}, poison{};
-    for (int d = 0; d < dim; d += kLanes) {
-      largest = max(largest, abs(load_up_to(x + d, dim - d)));
-      poison += load_up_to(x + d, dim - d) * 0.0f;  // carries a NaN through
-    }
-    if constexpr (sizeof(Stored) == 2) fits &= !any_greater(largest, splat(kLargestF16));
+    Peak peak;
+    for (int d = 0; d < dim; d += kLanes) peak.add(load_up_to(x + d, dim - d));
+    if constexpr (sizeof(Stored) == 2) fits &= !any_greater(peak.largest, splat(kLargestF16));
     if constexpr (!kHasScales<Stored>) return 1.0f;
-    const float peak = max_lanes(largest);
-    scales_of(cache, block)[column] = peak / 127 + sum_lanes(poison);
-    return peak > 1e-30f ? 127 / peak : 0.0f;
+    scales_of(cache, block)[column] = peak.is_finite() ? peak.value() / 127 : kNaN;
+    return peak.factor_for(127);
   };
   Stored *keys = keys_of<Stored>(cache, slot / kPageSlots), *values = value_of<Stored>(cache, slot);
   const float key_factor = factor_of(key, keys);

@@ -4,17 +4,20 @@
 //   load_f16, store_f16, load_u16  16 bits per lane in memory
 //   load_u8, load_i8, store_i8     8 bits per lane in memory
 //   look_up                        replaces each byte in 0..15 by its entry in a table
-//   multiply_quads, add_quads      per lane, four bytes of weights times four int8 inputs
-//   negate_quads, finish_quads
+//   add_quads                      per lane, four bytes of weights times four int8 inputs
 //   kDotsBytes, kByteZero          whether add_quads takes any int8 weight, plus kByteZero
 //   kHasSpareAdders                whether the cores can add more vectors than they can multiply
 //
-// Without kDotsBytes, weights are in 0..63 and the running sum has a form of its own, which
-// finish_quads turns into int32. It may wrap around, but each half of its products must end within
-// 16 bits. Wider weights then need:
+// Without kDotsBytes, weights are in 0..63, and wider ones need:
 //
 //   widen_pairs                    a lane's even bytes, or its odd ones, as two int16
 //   multiply_pairs, add_pairs      per lane, those times two int16 inputs
+//
+// Without FORERUN_INT32_SUMS, the running sum of add_quads is two int16. It may wrap around, but
+// each half of its products must end within 16 bits. The set then has its own forms of these:
+//
+//   multiply_quads, negate_quads   start such a sum, and negate it
+//   finish_quads                   turns it into int32
 #pragma once
 
 #define INLINE inline __attribute__((always_inline))
@@ -35,6 +38,16 @@
 #include "simd_neon.h"
 #endif
 
+#ifdef FORERUN_INT32_SUMS
+INLINE Ints multiply_quads(Ints w, Ints x) {
+  Ints sum{};
+  add_quads(sum, w, x);
+  return sum;
+}
+INLINE Ints negate_quads(Ints sum) { return -sum; }
+INLINE Ints finish_quads(Ints sum) { return sum; }
+#endif
+
 #ifndef FORERUN_I8MM
 constexpr bool kDotsMatrices = false;  // see simd_neon.h
 void zip_quads(auto&...);
@@ -45,6 +58,7 @@ constexpr int kLine = 64;  // bytes of a cache line, which are four for each out
 constexpr int kPanelVectors = kPanel / kLanes;
 constexpr float kLog2E = 1.44269504f;
 constexpr float kInfinity = __builtin_inff();
+constexpr float kNaN = __builtin_nanf("");
 
 template <class T>
 constexpr INLINE T min(T a, T b) {
@@ -159,6 +173,21 @@ INLINE auto sum_lanes(Vector x) {
 INLINE float max_lanes(Floats x) {
   return reduce(x, [](Floats a, Floats b) { return max(a, b); });
 }
+
+// The largest magnitude among the vectors that are added.
+struct Peak {
+  Floats largest{}, poison{};
+
+  INLINE void add(Floats x) {
+    largest = max(largest, abs(x));
+    poison += x * 0.0f;  // carries a NaN through, which integers would hide
+  }
+  INLINE bool is_finite() const { return !any_nan(poison); }
+  INLINE float value() const { return max_lanes(largest); }
+
+  // The factor that takes the values to within +-limit.
+  INLINE float factor_for(float limit) const { return value() > 1e-30f ? limit / value() : 0; }
+};
 
 // Adding 1.5 * 2^23 leaves the nearest integer in the low bits. For |x| < 2^22.
 constexpr float kRounder = 12582912.0f;

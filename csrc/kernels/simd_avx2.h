@@ -46,13 +46,7 @@ constexpr int kByteZero = 128;
 INLINE void add_quads(Ints& sum, Ints w, Ints x) {
   asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(w), "x"(x));  // w is the unsigned operand
 }
-INLINE Ints multiply_quads(Ints w, Ints x) {
-  Ints sum{};
-  add_quads(sum, w, x);
-  return sum;
-}
-INLINE Ints finish_quads(Ints sum) { return sum; }
-INLINE Ints negate_quads(Ints sum) { return -sum; }
+#define FORERUN_INT32_SUMS
 #else
 constexpr bool kDotsBytes = false;
 constexpr int kByteZero = 0;

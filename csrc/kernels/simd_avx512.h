@@ -52,11 +52,7 @@ constexpr int kByteZero = 128;
 INLINE void add_quads(Ints& sum, Ints w, Ints x) {
   asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(w), "v"(x));  // w is the unsigned operand
 }
-INLINE Ints multiply_quads(Ints w, Ints x) {
-  return (Ints)_mm512_dpbusd_epi32(_mm512_setzero_si512(), (__m512i)w, (__m512i)x);
-}
-INLINE Ints finish_quads(Ints sum) { return sum; }
-INLINE Ints negate_quads(Ints sum) { return -sum; }
+#define FORERUN_INT32_SUMS
 #else
 constexpr bool kDotsBytes = false;
 constexpr int kByteZero = 0;

@@ -2,6 +2,7 @@
 // summed in int32.
 #pragma once
 
+#define FORERUN_INT32_SUMS
 constexpr bool kHasSpareAdders = false;
 constexpr int kByteZero = 0;
 
@@ -10,13 +11,6 @@ INLINE Ints multiply_pairs(Ints w, Ints x) {
   add_pairs(sum, w, x);
   return sum;
 }
-INLINE Ints multiply_quads(Ints w, Ints x) {
-  Ints sum{};
-  add_quads(sum, w, x);
-  return sum;
-}
-INLINE Ints finish_quads(Ints sum) { return sum; }
-INLINE Ints negate_quads(Ints sum) { return -sum; }
 
 INLINE bool any_nan(Floats x) {
   const Ints unordered = x != x;

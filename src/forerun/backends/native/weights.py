@@ -2,9 +2,10 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from itertools import groupby
 
 import numpy as np
@@ -21,6 +22,8 @@ from forerun.models.operations import Matrix
 _BITS = {"f32": 32, "f16": 16, "bf16": 16, "int8": 8.5, "int4": 4.5}
 _STORED = {"float16": "f16", "bfloat16": "bf16"}
 _SLICE_VALUES = 1 << 18  # small enough to be packed while it is still in the processor's cache
+
+Slice = tuple[int, np.ndarray]  # the number of its first output, and a run of whole panels
 
 
 @dataclass(frozen=True)
@@ -107,15 +110,21 @@ def _parts(matrix: Matrix, tensors: Tensors) -> list[Tensor]:
 
 def _packed(matrix: Matrix, kind: str, parts: list[Tensor], kernels: str) -> _native.Matrix:
     outputs = sum(part.shape[matrix.transposed] for part in parts)
+    return filled(kernels, kind, (outputs, matrix.inputs), partial(_slices, matrix, kind, parts))
+
+
+def filled(
+    kernels: str, kind: str, shape: tuple[int, int], slices: Callable[[], Iterable[Slice]]
+) -> _native.Matrix:
+    """Returns a matrix that holds these slices. bf16 is compressed if its values allow that."""
     for name in ("compressed_bf16", kind) if kind == "bf16" else (kind,):
-        result = _native.Matrix(kernels, _native.Format[name], outputs, matrix.inputs)
-        if all(result.fill(first, values) for first, values in _slices(matrix, kind, parts)):
+        result = _native.Matrix(kernels, _native.Format[name], *shape)
+        if all(result.fill(first, values) for first, values in slices()):
             break
     return result
 
 
-def _slices(matrix: Matrix, kind: str, parts: list[Tensor]) -> Iterator[tuple[int, np.ndarray]]:
-    """Yields runs of whole panels, each with the number of its first output."""
+def _slices(matrix: Matrix, kind: str, parts: list[Tensor]) -> Iterator[Slice]:
     keeps_blocks = kind in QUANTISED_TYPES
     if matrix.transposed or any(part.shape[0] % _native.PANEL for part in parts[:-1]):
         # A panel would span the whole tensor, or two of them. Only small models are like this.
