@@ -48,10 +48,6 @@ struct Program::Attention {
            (program.logit_rows_only(query) ? sequence.num_logits : sequence.rows);
   }
 
-  int first_seen(int position) const {
-    return cache().window() ? std::max(0, position + 1 - cache().window()) : 0;
-  }
-
   struct Plan {
     std::vector<Share> shares;
     std::vector<Split> splits;
@@ -75,7 +71,8 @@ struct Program::Attention {
       for (int row = sequence.first_row; row < sequence.first_row + sequence.rows; ++row) {
         length = std::max(length, pass.rows[row].position + 1);
       }
-      const int first = first_seen(sequence.committed) / kSpan, end = divide_up(length, kSpan);
+      const int first = cache().first_seen(sequence.committed) / kSpan,
+                end = divide_up(length, kSpan);
       // Cutting by span reads nothing twice, so it comes first. No cut lies past the committed
       // positions, which keeps the new ones in the last share.
       const int spans = sequence.committed / kSpan + 1 - first;
@@ -126,7 +123,7 @@ struct Program::Attention {
     float* result = program.rows(out)[index];
     return {program.rows(query)[index] + column,
             result + column,
-            first_seen(row.position),
+            cache().first_seen(row.position),
             row.prefix_len,
             pass.branches.data() + row.branch_start,
             row.position + 1 - row.prefix_len,

@@ -2,6 +2,7 @@
 // Python decides which sequence holds which page.
 #pragma once
 
+#include <algorithm>
 #include <mutex>
 #include <span>
 #include <vector>
@@ -20,7 +21,8 @@ class Cache {
   int layers() const { return layers_; }
   int heads() const { return heads_; }
   int head_dim() const { return head_dim_; }
-  int window() const { return window_; }
+  // The first position that a query at this one sees.
+  int first_seen(int position) const { return window_ ? std::max(0, position + 1 - window_) : 0; }
   int padded_dim() const { return padded_dim_; }
   size_t page_bytes() const { return 2 * block_bytes_ * heads_ * layers_; }
 

@@ -161,7 +161,7 @@ void bind_program(nb::module_& m) {
           nb::new_([](const std::string& kernels, std::shared_ptr<ThreadPool> pool, Caches caches) {
             return std::make_shared<Program>(kernels_named(kernels), pool, caches);
           }))
-      .def("seconds", &Program::seconds)
+      .def("seconds", &Program::seconds, Unlocked())
       .def("regions", &Program::regions, Unlocked())
       .def("add_register", &Program::add_register)
       .def("add", add, nb::arg(), nb::arg(), nb::arg("operands") = nb::tuple(),

@@ -28,8 +28,7 @@ Pass::Pass(const std::vector<Segment>& segments, const Caches& caches) {
       const std::vector<int>& table = segment.page_tables[i];
       require(segment.committed + parents.size() <= table.size() * kPageSlots,
               "the rows do not fit their pages");
-      const int window = caches[i]->window();
-      const int first_seen = window ? std::max(0, segment.committed + 1 - window) : 0;
+      const int first_seen = caches[i]->first_seen(segment.committed);
       sequences.back().pages.push_back(caches[i]->addresses(table, first_seen));
     }
 

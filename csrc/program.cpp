@@ -43,6 +43,11 @@ int Program::pass_row(View view, const Pass& pass, int index) const {
   return logit_rows_only(view) ? pass.logit_rows[index] : index;
 }
 
+double Program::seconds(Work work) {
+  const std::lock_guard guard(mutex_);
+  return time_[int(work)].count();
+}
+
 std::vector<Region> Program::regions() {
   const std::lock_guard guard(mutex_);
   return regions_;

@@ -72,8 +72,8 @@ class Program {
   std::vector<Table> run(const std::vector<Segment>& segments,
                          const std::vector<InputTable>& inputs, std::set<int>* clamped = nullptr);
 
-  double seconds(Work work) const { return time_[int(work)].count(); }  // over all runs
-  std::vector<Region> regions();                                        // of the last run
+  double seconds(Work work);      // over all runs
+  std::vector<Region> regions();  // of the last run
 
  private:
   struct Register {

@@ -5,8 +5,9 @@
 // processor's cache however long the text is, and threads can share one query's spans.
 //
 // Scores are computed per slot, moved to their logical positions, and only then summed, so a row
-// gets the same bits wherever its ancestors are stored. All queries read the shared prefix
-// together; each then continues the same sums through its own branch.
+// gets the same bits wherever its ancestors are stored. All queries read the positions that they
+// share together. Each begins the same sums with the start of its window, and ends them with its
+// branch.
 #pragma once
 
 // out[q] (+)= sum over i < depth of factors[q][i] * matrix[i], in the order of i.
@@ -76,7 +77,7 @@ void run_gemm(const Gemm<Stored>& gemm, int queries) {
   }
 }
 
-// 2^x for x <= 0, to within 1e-7 of the result, and exactly 0 from -127 down, which masks rely on.
+// 2^x for x <= 0, to within 2e-7 of the result, and exactly 0 from -127 down, which masks rely on.
 // Scores are scaled by log2(e), since this takes half the instructions of e^x.
 INLINE Floats exp2(Floats x) {
   const Floats clamped = max(x, splat(-127)), shifted = clamped + (kRounder + 127);
@@ -142,12 +143,15 @@ void attend_span(const AttentionTask& task, int span, const float* scaled, float
   const HeadCache& cache = task.cache;
   const size_t stride = task.score_stride, dim = cache.padded_dim, part_size = dim + kPartExtra;
   const int start = span * kSpan;
-  int first = start + kSpan, shared = first, last_slot = -1;
+  int first = start + kSpan, last_slot = -1;
+  int shared_from = start,
+      shared_to = first;  // what all queries see, in the slots of its positions
   for (int q = 0; q < task.count; ++q) {
     const Query& query = task.queries[q];
     const Seen seen(query, span);
     first = min(first, seen.from);
-    shared = min(shared, seen ? query.prefix_len : start);
+    shared_from = max(shared_from, seen.from);
+    shared_to = min(shared_to, seen ? query.prefix_len : start);
     if (seen) last_slot = max(last_slot, slot_of(query, seen.to - 1));
   }
   if (last_slot < 0) return;
@@ -205,18 +209,22 @@ void attend_span(const AttentionTask& task, int span, const float* scaled, float
                        queries);
     }
   };
-  // Before a query's window its weights are zero and the values finite, which changes no sum.
-  add_values(0, task.count, first, shared, first);
-  for (int q = 0; q < task.count; ++q) {
+  // Even with a weight of zero, a value that a query does not see could bring it a NaN.
+  const auto add_own = [&](int q, int begin, int end) {
     const Query& query = task.queries[q];
     const Seen seen(query, span);
-    for (int from = max(shared, seen.from), to; from < seen.to; from = to) {
+    end = min(end, seen.to);
+    for (int from = max(begin, seen.from), to; from < end; from = to) {
       const int slot = slot_of(query, from);
-      to = max(from + 1, min(query.prefix_len, seen.to));
-      while (to < seen.to && slot_of(query, to) == slot + to - from) ++to;
+      to = max(from + 1, min(query.prefix_len, end));
+      while (to < end && slot_of(query, to) == slot + to - from) ++to;
       add_values(q, 1, from, to, slot);
     }
-  }
+  };
+  shared_from = min(shared_from, shared_to);
+  for (int q = 0; q < task.count && first < shared_from; ++q) add_own(q, first, shared_from);
+  add_values(0, task.count, shared_from, shared_to, shared_from);
+  for (int q = 0; q < task.count; ++q) add_own(q, shared_to, start + kSpan);
 }
 
 // Merges one span's parts into those of the spans before it.

@@ -1,5 +1,5 @@
 // The matmul for blocks of small integers. It unpacks one group of one strip at a time, and runs
-// all rows past it, so any number of rows share the unpacking. The f32 sums stay in `out`.
+// all rows past it, so any number of rows share the unpacking. Many rows keep their sums in `out`.
 #pragma once
 
 // Up to this many rows, each count has a kernel of its own, which takes time to compile.
@@ -36,15 +36,10 @@ struct Quantized : BlockLayout<T> {
 
   static constexpr int kVectors = kGroupPanels * kPanelVectors;
 
-  // One block of each panel.
-  struct Block {
-    const uint8_t* first;
-    size_t panel_bytes;
-
+  struct Block : PanelBlocks {
     INLINE auto vector(int v) const {
-      return [own = first + v / kPanelVectors * panel_bytes, lane = v % kPanelVectors * kLanes](
-                 int offset, int lane_bytes)
-                 __attribute__((always_inline)) { return own + offset + lane * lane_bytes; };
+      return [*this, v](int offset, int lane_bytes)
+                 __attribute__((always_inline)) { return this->at(v, offset, lane_bytes); };
     }
   };
 
@@ -85,7 +80,7 @@ struct Quantized : BlockLayout<T> {
     const int lead = min(kLead, task.blocks), input_rows = task.input_rows;
     const uint8_t* ahead = task.weights + lead * kBytes;
     const Input* in = reinterpret_cast<const Input*>(task.input) + task.first_row;
-    Block block{task.weights, task.panel_bytes};
+    Block block{{task.weights, task.panel_bytes}};
     for (int left = task.blocks; left > 0; --left, block.first += kBytes) {
       if (left == lead) ahead = task.next;
       const Scales own(block);
@@ -111,7 +106,7 @@ struct Quantized : BlockLayout<T> {
     int fetched = 0;
     for_each_group(
         task, LAMBDA(Group group, const Input* first_in) {
-          // The next group's sums would otherwise miss the cache all at once.
+          // The next outputs' sums would otherwise miss the cache all at once.
           for (const int end = min(fetched + 4, R ? 0 : rows); fetched < end; ++fetched) {
             UNROLL for (int p = 0; p < kGroupPanels; ++p) {
               prefetch_line(sums + fetched * stride + kGroup + p * kPanel);

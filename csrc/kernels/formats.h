@@ -4,20 +4,24 @@
 // result does not depend on the other rows.
 #pragma once
 
-// One block in each of a tile's panels.
-template <int V>
-struct Blocks {
-  static constexpr int kPanels = V / kPanelVectors;
+// One block in each of some panels.
+struct PanelBlocks {
   const uint8_t* first;
   size_t panel_bytes;
-  const uint8_t* ahead;  // what to prefetch
-  size_t ahead_step;     // how far `ahead` moves for each cache line that is read
 
   // Vector v's part of the stripe at `offset`, in which each output has `lane_bytes` bytes.
   INLINE const uint8_t* at(int v, int offset, int lane_bytes) const {
     return first + v / kPanelVectors * panel_bytes + offset +
            v % kPanelVectors * kLanes * lane_bytes;
   }
+};
+
+// Those of a tile.
+template <int V>
+struct Blocks : PanelBlocks {
+  static constexpr int kPanels = V / kPanelVectors;
+  const uint8_t* ahead;  // what to prefetch
+  size_t ahead_step;     // how far `ahead` moves for each cache line that is read
 
   // Called once per 64 bytes read from each panel; a burst of prefetches would stall.
   INLINE void prefetch(int line) const {

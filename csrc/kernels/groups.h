@@ -51,7 +51,7 @@ struct Groups {
   struct Input {
     int8_t x[4 * kSteps * kDigits];
     float scale;
-    float sum;                   // of the rounded inputs
+    float sum;                   // of the rounded inputs, times the scale
     int32_t start[1 + kPaired];  // the running sum that cancels the levels' zero, and the pairing
   };
 
@@ -134,7 +134,7 @@ struct Groups {
     }
   };
 
-  static INLINE Floats add_total(Floats sum, Ints total, Floats scale, Floats minimum,
+  static INLINE Floats add_total(Floats sum, Ints total, Floats scale, const Floats& minimum,
                                  const Input& in) {
     sum = fma(to_floats(total), scale * in.scale, sum);
     return S.has_minimum ? fma(minimum, splat(in.sum), sum) : sum;

@@ -1,4 +1,5 @@
-// The matmul for float formats, which cuts a group of panels into register tiles.
+// Makes the kernels of any format. The matmul here is that of the float formats, and cuts a group
+// of panels into register tiles.
 //
 // A tile holds R rows by as many panels as the registers allow. Further row tiles find the group in
 // the cache, so the weights cross the memory bus once. Prefetching keeps the bus busy while the
@@ -28,8 +29,9 @@ INLINE void for_each_block(const Matmul& task, RowTile tile, int panel, Body bod
   constexpr int kLead = prefetch_lead(P, Format::kBytes);
   const size_t offset = panel * task.panel_bytes;
   const size_t share = (Format::kBytes + tile.count - 1) / tile.count;
-  Blocks<V> weights{task.weights + offset, task.panel_bytes,
-                    task.next + offset + tile.index * share * task.blocks, size_t(64 / tile.count)};
+  Blocks<V> weights{{task.weights + offset, task.panel_bytes},
+                    task.next + offset + tile.index * share * task.blocks,
+                    size_t(64 / tile.count)};
   const uint8_t* next_tile =
       panel + P < kGroupPanels ? weights.first + P * task.panel_bytes : task.next;
   const int lead = tile.count == 1 ? min(kLead, task.blocks) : 0;

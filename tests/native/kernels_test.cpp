@@ -2,6 +2,7 @@
 // the sanitizers and, cross-compiled, under qemu.
 #include <algorithm>
 #include <atomic>
+#include <chrono>
 #include <cmath>
 #include <cstdio>
 #include <cstdlib>
@@ -158,6 +159,7 @@ std::vector<float> check_product(const Matrix& matrix) {
   multiply(matrix, in, kRows, all);
   expect(relative_error(all, exact) < 0.01, "accuracy of a product");
   for (int rows = 1; rows <= kRows; rows += rows < 18 ? 1 : 7) {
+    for (int row = 0; row < rows; ++row) std::fill_n(&some[row * kStride], kOutputs, NAN);
     multiply(matrix, in, rows, some, 1 + (rows % 3 != 0));
     expect(std::memcmp(some.data(), all.data(), rows * kStride * sizeof(float)) == 0, "few rows");
   }
@@ -243,10 +245,12 @@ void check_unequal_cores(int fast) {
   ThreadPool pool(kThreads);
   std::atomic<int> started = 0;
   int taken = 0;
+  using Clock = std::chrono::steady_clock;
+  const auto deadline = Clock::now() + std::chrono::seconds(30);
   pool.run(kItems, [&](int, int thread) {
     ++started;
     if (thread == fast) return void(++taken);
-    while (started < kItems) std::this_thread::yield();
+    while (started < kItems && Clock::now() < deadline) std::this_thread::yield();
   });
   expect(taken > kItems - kThreads, "a fast core takes over the items of slow ones");
 }

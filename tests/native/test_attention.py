@@ -83,9 +83,24 @@ def test_a_node_has_the_bits_of_its_path_on_any_number_of_threads(length, cache_
             assert layer.run(length, tree[:1]).tobytes() == expected[0].tobytes()
             layer.run(length, tree[:5], TREE[:5])  # as a draft model grows its tree
             assert layer.run(length, tree[5:], TREE).tobytes() == np.array(expected[5:]).tobytes()
+            layer.run(length, random_rows(len(TREE), 9))  # so that they must be stored again
             assert layer.run(length, tree, TREE).tobytes() == np.array(expected).tobytes()
             layer.cache.move_slots(layer.pages, [length + row for row in path], length)
             assert layer.run(length + len(path), following).tobytes() == after.tobytes()
+
+
+def test_sequences_in_one_pass_have_the_bits_that_they_have_alone():
+    layer, rows = Layer(SETS[0], "f16", 0, 16), [random_rows(len(TREE), 1), random_rows(1, 2)]
+    tables = layer.pages, [layer.cache.allocate() for _ in layer.pages]
+    segments, expected = [], []
+    for pages, length, own in zip(tables, (1020, 1536), rows, strict=True):
+        layer.pages, parents = pages, TREE[: len(own)]
+        layer.run(0, random_rows(length, length))
+        expected.append(layer.run(length, own, parents))
+        layer.run(length, random_rows(len(own), 9))  # so that the pass must store them again
+        segments.append(([pages], length, parents, [0] * len(own), 0))
+    (found,) = layer.program.run(segments, [np.vstack(rows)])
+    assert found.tobytes() == np.vstack(expected).tobytes()
 
 
 @pytest.mark.parametrize("cache_type", ["f32", "f16", "int8"])
@@ -97,3 +112,13 @@ def test_a_nan_reaches_its_descendants_and_no_other_row(cache_type, column):
         (layer := Layer(kernels, cache_type, 0, 2)).run(0, random_rows(510))
         poisoned = np.isnan(layer.run(510, tree, TREE)).any(axis=1)
         assert poisoned.tolist() == [2 in path_to(row) for row in range(len(TREE))]
+
+
+@pytest.mark.parametrize("cache_type", ["f32", "f16", "int8"])
+@pytest.mark.parametrize("window", [3, 40])
+def test_a_nan_reaches_no_row_past_its_window(cache_type, window):
+    rows = random_rows(60)
+    rows[2, -1] = np.nan
+    for threads in (1, 4, 16):
+        poisoned = np.isnan(Layer(SETS[0], cache_type, window, threads).run(0, rows)).any(axis=1)
+        assert np.flatnonzero(poisoned).tolist() == list(range(2, 2 + window))

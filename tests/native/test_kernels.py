@@ -15,6 +15,9 @@ from forerun import _native
 from forerun._native import Cache, CacheType, Format, Matrix, Program, ThreadPool, View
 from forerun.backends.native.machine import default_kernels
 
+COMPRESSING = "avx512_bf16"
+compresses = pytest.mark.skipif(COMPRESSING not in SETS, reason="other kernels keep bf16 as it is")
+
 
 def multiply(kernels, kind, weights, rows):
     matrix = Matrix(kernels, kind, *weights.shape)
@@ -66,21 +69,22 @@ def with_high_bytes(kinds, strays, shape=(80, 96)):
     ("kinds", "strays"),
     [(1, []), (11, []), (16, []), (16, [0x44]), (16, [0x44, 0xC4, 0x44, 0x30, 0]), (12, range(9))],
 )
+@compresses
 def test_compressed_bf16_gives_the_bits_of_bf16(kinds, strays):
     weights = with_high_bytes(kinds, list(strays))
     rows = np.random.default_rng(0).normal(size=(25, 96)).astype(np.float32)
-    expected = multiply(SETS[0], Format.bf16, weights, rows)
+    expected = multiply(COMPRESSING, Format.bf16, weights, rows)
     assert np.isfinite(expected).all()
     for count in range(1, 26):
-        found = multiply(SETS[0], Format.compressed_bf16, weights, rows[:count])
+        found = multiply(COMPRESSING, Format.compressed_bf16, weights, rows[:count])
         assert found.tobytes() == expected[:count].tobytes()
 
 
-@pytest.mark.skipif(SETS[0] != "avx512_bf16", reason="other kernels keep bf16 as it is")
+@compresses
 @pytest.mark.parametrize("strays", [[0x44] * 6, range(6), range(56)])
 def test_compressed_bf16_refuses_what_it_cannot_hold(strays):
     weights = with_high_bytes(16, list(strays))
-    assert not Matrix(SETS[0], Format.compressed_bf16, *weights.shape).fill(0, weights)
+    assert not Matrix(COMPRESSING, Format.compressed_bf16, *weights.shape).fill(0, weights)
 
 
 @given(
