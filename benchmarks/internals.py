@@ -2,8 +2,6 @@
 
 import math
 import time
-from contextlib import contextmanager
-from unittest.mock import patch
 
 from forerun import LLM
 from forerun._native import Format
@@ -74,19 +72,9 @@ def forget_prompts(llm: LLM) -> None:
     idle_engine(llm).cache.clear()
 
 
-@contextmanager
-def timing_catch_up(llm: LLM):
-    """Yields a list that gets the seconds of each prefill by a drafter."""
-    drafters, spent = idle_engine(llm).drafters, []
-    catch_up = drafters.catch_up
-
-    def timed(*arguments):
-        started = time.perf_counter()
-        catch_up(*arguments)
-        spent.append(time.perf_counter() - started)
-
-    with patch.object(drafters, "catch_up", timed):
-        yield spent
+def catch_up_seconds(llm: LLM) -> float:
+    """Returns the time that the drafters have spent on prefill so far."""
+    return idle_engine(llm).planner.catch_up_s
 
 
 def models_of(llm: LLM) -> list[Model]:

@@ -4,7 +4,7 @@ from collections import defaultdict
 from contextlib import ExitStack
 from functools import partial
 
-from benchmarks.internals import forget_prompts, timing_catch_up
+from benchmarks.internals import catch_up_seconds, forget_prompts
 from benchmarks.processes import decoding_speed, interleave, worker
 from benchmarks.race import SPEEDS, Speeds
 from benchmarks.settings import Settings, defaults
@@ -60,6 +60,7 @@ def peers(settings: Settings) -> Table:
             SPEEDS, speeds[peer], speeds["Forerun"], (1, 1, -1), strict=True
         )
     }
+    rows[SPEEDS[1]][0] = f"{peer.partition(', ')[0]}, plain"
     by_task = defaultdict(dict)
     for task in [*dict.fromkeys(case.task for case in cases), "overall"]:
         for name, own in runs.items():
@@ -77,8 +78,8 @@ def peers(settings: Settings) -> Table:
 
 def _forerun(llm, options: dict, ids: list[int]) -> dict:
     forget_prompts(llm)
-    with timing_catch_up(llm) as spent:
-        return vars(llm.generate(ids, **options).stats) | {"catch_up_s": sum(spent)}
+    before, stats = catch_up_seconds(llm), llm.generate(ids, **options).stats
+    return vars(stats) | {"catch_up_s": catch_up_seconds(llm) - before}
 
 
 def _best_setting(ask, choices: list, prompts: list, max_tokens: int):

@@ -69,6 +69,9 @@ SCENARIOS = {
     "short replies": Scenario(prompt=1500, reply=24, limit=24, requests=20),
     "early ends": Scenario(prompt=1500, reply=60, acceptance=(0.3,), prefill=0.03),
     "changing text": Scenario(acceptance=(0.02, 0.85, 0.85), requests=18),
+    "late start": Scenario(
+        acceptance=(0.02, 0.85), prompt=600, prefill=0.004, reply=400, requests=4
+    ),
     "small batch": Scenario(batch=4, requests=16, reply=60),
     "full batch": Scenario(batch=16, row=0.12, requests=48, reply=40),
 }

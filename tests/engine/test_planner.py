@@ -116,6 +116,27 @@ def test_a_full_batch_is_planned_only_now_and_then_unless_that_pays(tiny_folder,
     assert (next(plans) < passes / 4) == rests
 
 
+def test_only_the_requests_that_gained_little_rest(tiny_folder):
+    world = World(tiny_folder, free_rows=4, call_cost=0, intercept=1)
+    world.run(1, sequences=8, depth=1)
+    planner, planned = world.engine.planner, []
+    grow = planner._grow
+    planner._grow = lambda drafts, *others: (planned.append(set(drafts)), grow(drafts, *others))[1]
+    world.oracle = Oracle(world._replies, right=0)
+    requests = [world.llm._request([p], OPTIONS, False, True, False) for p in range(9)]
+    *batch, newcomer = (RequestState(request, lambda event: None, 512) for request in requests)
+    for req in batch:
+        world.engine.submit(req)
+    while not planned or planned[-1]:  # until a pass has no plan
+        planned += [None] * bool(planned)
+        world.engine.step()
+    planned.clear()
+    world.engine.submit(newcomer)
+    for _ in range(2):
+        world.engine.step()
+    assert planned == [{newcomer}]
+
+
 def test_a_slow_first_pass_is_forgotten_at_the_next():
     costs = MeasuredCosts()
     costs.record(8, 0.27, prefill=True)
@@ -149,6 +170,21 @@ def test_a_drafter_reads_the_prompt_only_after_the_first_token(tiny, chain):
     assert not reader.caught_up
     engine.step()
     assert reader.caught_up
+
+
+def test_a_drafters_prefill_does_not_change_the_trees_that_follow(tiny_folder):
+    def trees(prefill_cost):
+        def catch_up(context, tokens):
+            reader.caught_up.add(context)
+            world.now += prefill_cost
+
+        (reader := Reader()).catch_up = catch_up
+        world = World(tiny_folder, free_rows=2, call_cost=0.1, others=[reader], intercept=2)
+        trace = world.run(right=0.8)[1][0].trace
+        assert reader.caught_up
+        return [len(step.draft) for step in trace]
+
+    assert trees(500) == trees(0)
 
 
 @pytest.mark.parametrize(("free_rows", "read"), [(64, 8), (4, 2)])

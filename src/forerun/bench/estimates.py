@@ -163,7 +163,8 @@ def _measure(
         rates = np.linspace(0, 1, 1001).tolist()
         yields = [_chain_yield(rate, max(1.0, draft_tokens / len(passes))) for rate in rates]
         acceptance = float(np.interp(mean_yield, yields, rates))
-        spent = sum(reply.stats.decode_s for reply in replies) / plain_s
+        decode_s = sum(reply.stats.decode_s for reply in replies)
+        spent = (decode_s - engine.planner.catch_up_s) / plain_s  # the prefill is counted apart
         spent -= sum(pass_cost(len(step.draft)) for step in passes)
         draft_cost = max(0.0, spent) / max(draft_tokens, len(passes))
     costs = [pass_cost(size) for size in range(MAX_CHAIN + 1)]

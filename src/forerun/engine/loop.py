@@ -66,7 +66,7 @@ class Engine:
     def step(self) -> None:
         planner = self.planner
         self._notice_changes()
-        began = planner.clock()
+        began, caught_up_s = planner.clock(), planner.catch_up_s
         decoding, prefilling = self._schedule()
         self.stepping = [*decoding, *prefilling]
         prefill_rows = sum(prefilling.values())
@@ -75,7 +75,8 @@ class Engine:
         batch |= {req: _prompt_rows(req, count) for req, count in prefilling.items()}
 
         outputs, plain_s = self._forward(batch, prefill_rows, len(trees))
-        spent_s = planner.clock() - began
+        # A drafter's prefill is paid once, so it says nothing of the passes to come.
+        spent_s = planner.clock() - began - (planner.catch_up_s - caught_up_s)
 
         for (req, entry), output in zip(batch.items(), outputs, strict=True):
             try:

@@ -7,6 +7,7 @@ decoding. docs/architecture.md states the rules for calling a drafter, catching 
 """
 
 import time
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
 
@@ -47,7 +48,7 @@ class Planner:
         self._scope_stats = PerScope(partial(ScopeStats, self._settings, self._drafter_stats))
         self._request_stats: dict[RequestState, RequestStats] = {}
         self._plain_measured = costs is not None
-        self._resting = 0  # passes
+        self.catch_up_s = 0.0  # all the time that drafters have spent on prefill
 
     def plan(self, reqs: list[RequestState], prefill_rows: int) -> list[VerifyTree]:
         """Runs the drafters, and returns the tree that the pass should verify for each request."""
@@ -57,12 +58,13 @@ class Planner:
         for req in reqs if self.drafters.all and self._model.verifies_drafts else ():
             if self._chain is not None or req.fixed_chain:
                 chosen[req] = self._fixed_chain(req, drafts[req])
+            elif (stats := self._stats_of(req)).resting and reqs[1:]:
+                stats.resting -= 1
             elif self._depth(req) and self._plain_measured:
                 planned[req] = drafts[req]
-        self._resting = max(0, self._resting - 1) if reqs[1:] else 0
-        if planned and not self._resting:
+        if planned:
             rows = prefill_rows + sum(1 + len(nodes) for nodes in chosen.values())
-            chosen |= self._grow(planned, min(rows, MAX_ROWS - 1), len(reqs))
+            chosen |= self._grow(planned, min(rows, MAX_ROWS - 1), len(reqs), not prefill_rows)
         # The first pass is plain, since every estimate is relative to its cost.
         self._plain_measured |= bool(reqs)
         return [VerifyTree(drafts[req].tree, chosen[req]) for req in reqs]
@@ -123,7 +125,7 @@ class Planner:
                 break
         return draft.tree.best_chain()[: self._depth(req)]
 
-    def _grow(self, drafts: Drafts, rows: int, sequences: int) -> Chosen:
+    def _grow(self, drafts: Drafts, rows: int, sequences: int, may_rest: bool) -> Chosen:
         """Calls the drafters in turn, the cheapest first, until no call pays. `rows` is r."""
         curve, tokens_per_s = self.costs.curve(), self._tokens_per_s(list(drafts), sequences)
         most = MAX_DRAFT_TOKENS * len(drafts) + self._settings.rows_ahead
@@ -145,12 +147,20 @@ class Planner:
                 scope.profit[drafter].add(profits[drafter][scope], len(own))
         for scope in {self._stats_of(req).scope for req in drafts}:
             scope.usual_min_path_prob.add(min_path_prob)
-        probs = [drafts[req].tree.nodes[i].path_prob for req, own in chosen.items() for i in own]
-        gain = sum(probs) - (prices[len(probs)] - prices[0])
-        dear = row_price(prices, 0, self._settings) > _DEAR_ROW
-        if dear and gain < self._settings.least_batch_gain * len(drafts):
-            self._resting = self._settings.rest + 1
+        if may_rest and row_price(prices, 0, self._settings) > _DEAR_ROW:
+            self._rest(drafts, chosen, prices)
         return chosen
+
+    def _rest(self, drafts: Drafts, chosen: Chosen, prices: list[float]) -> None:
+        """Stops planning for a while for the requests of each scope that this plan gains little."""
+        count = sum(map(len, chosen.values()))
+        price = (prices[count] - prices[0]) / max(count, 1)
+        margins: defaultdict[ScopeStats, float] = defaultdict(float)
+        for req, nodes in chosen.items():
+            gain = sum(drafts[req].tree.nodes[i].path_prob - price for i in nodes)
+            margins[self._stats_of(req).scope] += gain - self._settings.least_batch_gain
+        for stats in map(self._stats_of, drafts):
+            stats.resting = self._settings.rest if margins[stats.scope] < 0 else 0
 
     def _tokens_per_s(self, reqs: list[RequestState], sequences: int) -> float:
         """Returns R, the price of a second."""
@@ -200,7 +210,8 @@ class Planner:
             return 0.0
         started = self.clock()
         self.drafters.catch_up(drafter.index, req.context, tokens)
-        return drafter.prefill_s.record(self.clock() - started, tokens)
+        self.catch_up_s += (seconds := self.clock() - started)
+        return drafter.prefill_s.record(seconds, tokens)
 
     def _ask(
         self, drafter: DrafterStats, ready: _ByScope, min_path_prob: float, tokens_per_s: float
