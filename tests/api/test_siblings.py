@@ -65,15 +65,15 @@ def test_a_sibling_on_disk_comes_before_a_download(target, usual, home, own_hub,
         (home / ".lmstudio-home-pointer").write_text(f"{home}/studio\n")
         settings = {"downloadsFolder": str(tmp_path / "disk")}
         (home / "studio/settings.json").write_text(json.dumps(settings))
-    assert draft_of(target) == f"{name} (int8) + lookup"
+    assert draft_of(target) == f"{name} (int4) + lookup"
     assert not own_hub.paths
 
 
 def test_the_usual_draft_is_fetched_and_then_comes_first(target, usual, own_hub, always_drafting):
-    assert draft_of(target) == "our/small (int8) + lookup"
+    assert draft_of(target) == "our/small (int4) + lookup"
     small_gguf(target.with_name("small.gguf"))
     own_hub.paths.clear()
-    assert (draft_of(target), own_hub.paths) == ("our/small (int8) + lookup", [])
+    assert (draft_of(target), own_hub.paths) == ("our/small (int4) + lookup", [])
     drafted, plain = (
         forerun.load(target, draft=draft).generate("hello", max_tokens=12, seed=0)
         for draft in ("auto", "none")
@@ -144,7 +144,7 @@ def test_a_sibling_that_fails_to_load_gives_way_to_the_next(target):
     small_gguf(target.with_name("a.gguf"), keys={"llama.feed_forward_length": 64})
     good = small_gguf(target.with_name("b.gguf"), layers=4)
     assert ranking(target) == ["a.gguf", "b.gguf"]
-    assert draft_of(target) == f"{good} (int8) + lookup"
+    assert draft_of(target) == f"{good} (int4) + lookup"
 
 
 def test_a_named_draft_goes_through_text_only_for_another_vocabulary(target, tmp_path):
@@ -158,13 +158,22 @@ def test_a_named_draft_goes_through_text_only_for_another_vocabulary(target, tmp
     [
         ("Q8_0", 96, {}, "int4"),
         ("Q8_0", 96, {"draft_weights": "int8"}, "int8"),
-        ("Q8_0", 192, {}, "int8"),
-        ("F16", 64, {}, "int8"),
+        ("Q8_0", 192, {}, "int4"),
+        ("Q8_0", 256, {}, "int8"),
+        ("F16", 96, {}, "int4"),
+        ("F16", 192, {}, "int8"),
+        ("F16", 192, {"weights": "int4"}, "int4"),
     ],
 )
-def test_a_draft_that_is_dear_beside_a_quantised_target_gets_int4(
+def test_a_draft_that_is_dear_beside_its_target_gets_int4(
     home, tmp_path, dtype, width, options, expected
 ):
     target = small_gguf(tmp_path / "big.gguf", width=width, layers=4, dtype=dtype)
     draft = small_gguf(tmp_path / "small.gguf")
     assert draft_of(target, draft=draft, **options) == f"{draft} ({expected})"
+
+
+def test_a_draft_beside_the_slower_torch_back_end_stays_int8(home, tmp_path):
+    target, draft = small_checkpoint(tmp_path / "big", 48), small_checkpoint(tmp_path / "small")
+    assert draft_of(target, draft=draft, backend="native") == f"{draft} (int4)"
+    assert draft_of(target, draft=draft, backend="torch", device="cpu") == f"{draft} (int8)"

@@ -41,7 +41,7 @@ def reply(run, model):
     status, out, err = run("generate", f"--model={model}", *options)
     assert status == 0
     assert "notice" not in err
-    assert "draft: our/small (int8)" in err
+    assert "draft: our/small (int4)" in err
     return json.loads(out)["token_ids"]
 
 

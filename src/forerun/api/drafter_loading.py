@@ -109,7 +109,7 @@ class Drafting:
         return {"lookup": LookupDrafter(), "recycle": RecycleDrafter()}
 
     def _model(self, source: Source, same_ids: bool = False) -> Named:
-        small = self.source and needs_int4(self.source, source)
+        small = self.source and needs_int4(self.source, self.model.weights, self.placement, source)
         placement, weights = self.placement.for_draft(
             self.weights or ("int4" if small else None), source
         )

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from forerun.api.drafter_loading import DRAFT_WORDS
 from forerun.api.loading import WEIGHTS
-from forerun.api.siblings import Siblings, is_sibling
+from forerun.api.siblings import Siblings, is_sibling, needs_int4
 from forerun.backends.placement import Placement
 from forerun.backends.source import Source, download_limits
 from forerun.common.errors import ForerunError
@@ -28,12 +28,14 @@ def pull(
         placement.check(target, weights, "--weights")
         _fetch_rest(target)
     try:
-        return [name for choice in draft if (name := _pull_draft(target, choice, placement))]
+        return [
+            name for choice in draft if (name := _pull_draft(target, weights, placement, choice))
+        ]
     except ForerunError as error:
         raise ForerunError(f"{model} is ready to run offline, but not its draft: {error}") from None
 
 
-def _pull_draft(target: Source, choice: str, placement: Placement) -> str | None:
+def _pull_draft(target: Source, weights: str, placement: Placement, choice: str) -> str | None:
     name = choice
     if choice == "auto":
         if (best := next(Siblings().drafts(target), None)) is None:
@@ -45,8 +47,9 @@ def _pull_draft(target: Source, choice: str, placement: Placement) -> str | None
         if choice == "auto" and not is_sibling(target, source):
             return None
         if not (source.checkpoint and read_head(source.checkpoint, source.config)):
-            own, weights = placement.for_draft(None, source)
-            own.check(source, weights, "--draft-weights")
+            small = needs_int4(target, weights, placement, source)
+            own, draft_weights = placement.for_draft("int4" if small else None, source)
+            own.check(source, draft_weights, "--draft-weights")
             _fetch_rest(source)
     return name
 

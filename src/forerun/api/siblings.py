@@ -12,6 +12,8 @@ from typing import Any
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 
 from forerun.api import vocabularies
+from forerun.backends.native.weights import BITS
+from forerun.backends.placement import Placement
 from forerun.backends.source import Source, read_stored
 from forerun.common.errors import ForerunError
 from forerun.formats.config import UnsupportedModelError
@@ -27,10 +29,10 @@ from forerun.tokenizer.ollama_template import has_turns
 # A pass costs its bytes, and a draft model that costs more than this share of one seldom pays.
 MAX_COST = 1 / 3
 # Above this share, a draft model saves more time in int4 than it loses in accepted tokens.
-MAX_COST_IN_INT8 = 1 / 10
+MAX_COST_IN_INT8 = 1 / 40
 MIN_PARAMETERS = 50e6  # a smaller model is a toy, or a test's random weights
 
-_INT8_BITS = 8.5  # a draft model's floats are usually loaded as int8
+_INT8_BITS = BITS["int8"]  # the most that a draft model's floats are loaded with
 _INSTRUCT, _BASE = {"instruct", "it", "chat"}, {"base", "pt", "text"}
 _OTHER_JOBS = re.compile("embed|rerank|guard|shield|reward|classif|function|random|^(tts|asr|ocr)$")
 _SPECIALITIES = {"coder", "code", "math", "distill", "thinking", "vl"}
@@ -104,9 +106,9 @@ class Profile:
     def vocabulary(self) -> vocabularies.Sample:
         return vocabularies.sample_of(self.source)
 
-    def affords(self, parameters: float, bits: float = _INT8_BITS, share: float = MAX_COST) -> bool:
+    def affords(self, parameters: float, bits: float = _INT8_BITS) -> bool:
         """Returns whether a draft model of this size is cheap enough for this target."""
-        return parameters * min(bits, _INT8_BITS) <= share * self.parameters * self.bits
+        return parameters * min(bits, _INT8_BITS) <= MAX_COST * self.parameters * self.bits
 
     def is_tuned_like(self, draft: "Profile") -> bool:
         """Some base models have a chat template too, and then only their end token tells."""
@@ -175,13 +177,15 @@ def is_sibling(target: Source, usual: Source) -> bool:
     return not target.gguf or vocabularies.agree(*map(vocabularies.sample_of, (target, usual)))
 
 
-def needs_int4(target: Source, draft: Source) -> bool:
-    """Returns whether a draft model's floats would be too dear in int8, beside quantised
-    weights."""
-    if draft.is_quantised or not target.is_quantised:
+def needs_int4(target: Source, weights: str, placement: Placement, draft: Source) -> bool:
+    """Returns whether a draft model's floats would be too dear in int8, beside a target that is
+    loaded with these weights."""
+    if draft.is_quantised or placement.device is not None:  # torch's passes are slow beside either
         return False
-    with contextlib.suppress(UnsupportedModelError):  # then torch runs it
-        return not Profile(target).affords(Profile(draft).parameters, share=MAX_COST_IN_INT8)
+    with contextlib.suppress(UnsupportedModelError):  # then torch runs the draft
+        own = Profile(target)
+        bits = own.bits if target.is_quantised else BITS.get(weights, own.bits)
+        return Profile(draft).parameters * _INT8_BITS > MAX_COST_IN_INT8 * own.parameters * bits
     return False
 
 

@@ -82,13 +82,12 @@ class Placement:
     def for_draft(
         self, weights: str | None, source: Source | None = None
     ) -> tuple["Placement", str]:
-        """Returns a drafter's placement and weights. On a CPU the default is native int8."""
+        """Returns a drafter's placement and weights. On a CPU, None means native int8."""
         own = replace(self, cache_type="auto")
         if source and source.gguf:
             return replace(own, device=None), weights or (
                 "stored" if source.is_quantised else "int8"
             )
-        # Beside floats, int4 loses more accepted tokens than it saves time.
         native = source is None or _native_refusal(source) is None
         weights = weights or ("int8" if self.device in (None, "cpu") and native else "stored")
         if weights in QUANTISED:

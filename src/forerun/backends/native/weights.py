@@ -19,7 +19,7 @@ from forerun.formats.tensors import QUANTISED_TYPES, Tensor, Tensors
 from forerun.models.graph import Graph
 from forerun.models.operations import Matrix
 
-_BITS = {"f32": 32, "f16": 16, "bf16": 16, "int8": 8.5, "int4": 4.5}
+BITS = {"f32": 32, "f16": 16, "bf16": 16, "int8": 8.5, "int4": 4.5}
 _STORED = {"float16": "f16", "bfloat16": "bf16"}
 _SLICE_VALUES = 1 << 18  # small enough to be packed while it is still in the processor's cache
 
@@ -52,7 +52,7 @@ def require_memory(graph: Graph, source: Source, weights: str, option: str) -> N
             for name, outputs in matrix.parts:
                 part = tensors and tensors.find(f"{name}.weight")
                 kind = _format(matrix, choice, part.format if part else stored)
-                bits += outputs * matrix.inputs * (_BITS.get(kind) or QUANTISED_TYPES[kind])
+                bits += outputs * matrix.inputs * (BITS.get(kind) or QUANTISED_TYPES[kind])
         return bits / 8 + WORKING_BYTES
 
     if needed(weights) <= available:
