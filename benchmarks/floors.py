@@ -14,6 +14,7 @@ class Floor(NamedTuple):
 
 NO_REGRESSION = Floor(0.97, reason="A change must not slow the engine, give or take timing noise.")
 NEVER_SLOWER = Floor(0.95, reason="Drafting must back off where it does not pay.")
+_WIDE = "", "amx", "avx512_vnni", "avx512_bf16"  # values of FORERUN_KERNELS
 _BEYOND_THE_FILES = Floor(at_most=400)
 _PACKED = Floor(at_most=1.05, reason="Blocks are repacked, and not widened.")
 
@@ -27,7 +28,7 @@ def _against_llama_servers(table: Table) -> dict[str, Floor]:
     floors = {}
     for group in _groups(table):
         kind, _, forced = group.partition(" on ")
-        wide = "avx512_vnni" in _native.instruction_sets() and forced in ("", "amx", "avx512_vnni")
+        wide = "avx512_vnni" in _native.instruction_sets() and forced in _WIDE
         decoding, prefill, requests, others = (2.7, 2.2, 2.5, 1.8) if wide else (1.7, 1.2, 1.3, 1.5)
         if kind == "Q4_K_M":
             floors |= {

@@ -58,12 +58,15 @@ def gguf_batch(settings: Settings) -> Table:
     """Races with eight requests at once, on the first of the --files. Prompts are cached first."""
     file = settings.gguf_files()[0]
     field = Field(settings, file, peers_of(settings))
-    # The trial ran one request at a time, so a batch gets both kinds of attention.
+    # The trial ran one request at a time, so a batch gets each setting with either attention.
+    # The one for prefill may suit many rows too, and runs without its speculation.
     field.entrants = {
-        f"{name}, `-fa {choice}`": (peer, re.sub("-fa \\w+", f"-fa {choice}", flags))
+        f"{name}, `-fa {choice}`": (
+            peer,
+            re.sub("-fa \\w+" + ".*" * name.endswith("fastest prefill"), f"-fa {choice}", flags),
+        )
         for name, (peer, flags) in field.entrants.items()
         for choice in ("on", "off")
-        if not name.endswith("fastest prefill")
     }
     batches = [[field.llm.encode(prompt) for prompt in batch] for batch in settings.batches()]
 
@@ -76,6 +79,8 @@ def gguf_batch(settings: Settings) -> Table:
     def theirs(server, batch):
         server.batch(batch, 4, reuse=True)  # enough tokens for a draft model to read the prompts
         runs = server.batch(batch, settings.max_tokens, reuse=True)
+        if any(run["prompt_tokens"] - run["cached_tokens"] > 2 for run in runs):
+            raise server.failure("prefilled a prompt again, which would count as its decoding")
         return sum(run["tokens"] for run in runs), max(run["waited_s"] for run in runs)
 
     with field.servers([ids for batch in batches for ids in batch], slots=8) as servers:

@@ -13,7 +13,9 @@ from benchmarks.settings import from_tests
 
 _FALLBACKS = {"Q4_K": "Q5_0", "Q6_K": "Q8_0"}  # for rows that are no multiple of 256
 _TEMPLATE = "{% for message in messages %}{{ message.content }}\n{% endfor %}"
-_DISTINCT_ROWS = 256
+# The vocabulary starts with this many ASCII characters, so greedy replies have no others. Some
+# builds of llama-server fail on a reply that is not UTF-8.
+_DISTINCT_ROWS = 94
 
 
 def write(path: Path, config: dict) -> Path:

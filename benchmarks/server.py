@@ -62,8 +62,8 @@ def _streamed(served, max_tokens, prompt):
 
 
 def _together(served, max_tokens, prompts):
-    for prompt in prompts:  # caches it, so that only decoding is left to time
-        _streamed(served, 2, prompt)
+    for prompt in prompts:  # so that only decoding is left to time
+        _streamed(served, 16, prompt)  # enough tokens for a draft model to read it too
     started = time.perf_counter()
     with ThreadPoolExecutor(len(prompts)) as threads:
         runs = list(threads.map(partial(_streamed, served, max_tokens), prompts))

@@ -10,6 +10,7 @@ import sys
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 NAME, FLAGS = os.path.basename(sys.argv[0]), " ".join(sys.argv[1:])
+SEEN = []
 # What a flag does to the speeds of decoding and of prefill, which are 10 and 100 tokens/s without.
 EFFECTS = {
     "-rtr": (1.2, 0.5),
@@ -33,7 +34,10 @@ class Handler(BaseHTTPRequestHandler):
         assert request["temperature"] == 0
         effects = [effect for flag, effect in EFFECTS.items() if flag in FLAGS]
         decoding, prefill = map(math.prod, zip((10, 100), *effects, strict=True))
-        prompt = len(request["prompt"]) - ("caching" in NAME or request["cache_prompt"])
+        prompt = len(request["prompt"]) - ("caching" in NAME)
+        if request["cache_prompt"] and "forgetful" not in NAME and request["prompt"] in SEEN:
+            prompt = 1
+        SEEN.append(request["prompt"])
         tokens = max(2, request["n_predict"] // 2)  # shorter than Forerun's replies
         timings = {"prompt_n": prompt, "prompt_ms": 1000 * prompt / prefill}
         timings |= {"predicted_n": tokens, "predicted_ms": 1000 * (tokens - 1) / decoding}

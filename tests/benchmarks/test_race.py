@@ -76,6 +76,11 @@ def test_a_faulty_peer_fails_the_run(fault, message, run, stand_in, tmp_path):
     assert not list(tmp_path.glob("*.json"))
 
 
+def test_a_peer_that_prefills_a_cached_batch_again_fails_the_run(run, stand_in):
+    with pytest.raises(ForerunError, match="prefilled a prompt again"):
+        run(stand_in("forgetful"), name="gguf-batch")
+
+
 def test_a_server_is_suspended_between_replies(stand_in, tmp_path):
     launch = Launch(tmp_path, tmp_path, 1, 256, tmp_path / "log")
     with launch.server(Peer.at(stand_in("llama")), "") as generate:
