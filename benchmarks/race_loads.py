@@ -78,6 +78,8 @@ def gguf_batch(settings: Settings) -> Table:
 
     def theirs(server, batch):
         server.batch(batch, 4, reuse=True)  # enough tokens for a draft model to read the prompts
+        # ik_llama.cpp may prefill a slot again if it must cut its cache back, so leave it short.
+        server.batch([ids[:-1] for ids in batch], 1, reuse=True)
         runs = server.batch(batch, settings.max_tokens, reuse=True)
         if any(run["prompt_tokens"] - run["cached_tokens"] > 2 for run in runs):
             raise server.failure("prefilled a prompt again, which would count as its decoding")

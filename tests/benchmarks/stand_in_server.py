@@ -35,7 +35,7 @@ class Handler(BaseHTTPRequestHandler):
         effects = [effect for flag, effect in EFFECTS.items() if flag in FLAGS]
         decoding, prefill = map(math.prod, zip((10, 100), *effects, strict=True))
         prompt = len(request["prompt"]) - ("caching" in NAME)
-        if request["cache_prompt"] and "forgetful" not in NAME and request["prompt"] in SEEN:
+        if request["cache_prompt"] and "forgetful" not in NAME and request["prompt"][:-1] in SEEN:
             prompt = 1
         SEEN.append(request["prompt"])
         tokens = max(2, request["n_predict"] // 2)  # shorter than Forerun's replies
