@@ -5,6 +5,7 @@ import time
 from functools import partial
 
 from benchmarks.internals import cache_prompts, forget_prompts, take_turns
+from benchmarks.llama_server import DRAFT
 from benchmarks.processes import decoding_speed, interleave, prefill_speed, progress
 from benchmarks.race import Field, group_of, peers_of
 from benchmarks.settings import Settings, defaults
@@ -17,6 +18,12 @@ def gguf_long(settings: Settings) -> Table:
     """Races at 8,000 tokens of context, on the first of the --files."""
     file = settings.gguf_files()[0]
     field = Field(settings, file, peers_of(settings))
+    # With a draft model, ik_llama.cpp aborts on a prompt this long.
+    field.entrants = {
+        name: (peer, flags)
+        for name, (peer, flags) in field.entrants.items()
+        if not (DRAFT in flags and peer.kind.name == "ik_llama.cpp")
+    }
     prompts = [field.llm.encode(text) for text in settings.long_prompts(field.llm, 8000)]
     small = settings.load(model=file, cache_type="int8").with_draft(settings.draft)
     ours = {"Forerun": field.llm, "Forerun, int8 cache": small}
