@@ -5,8 +5,6 @@ from pathlib import Path
 
 import forerun
 from benchmarks import random_model
-from benchmarks.footprint import QUESTION
-from benchmarks.processes import run_forerun
 from benchmarks.settings import Settings, defaults
 from benchmarks.table import Figure, Table
 from forerun.api.workload import BUILT_IN, Case
@@ -80,22 +78,5 @@ def gpt2(settings: Settings) -> Table:
     rows = {
         "Speed-up on a repeating text": repeating.speedup,
         "Speed-up on prose with distilgpt2 as the draft, prefill included": prose.request_speedup,
-    }
-    return Table(rows)
-
-
-def jury(settings: Settings) -> Table:
-    """Compares a jury of five LoRA adapters and its draft with one model that decodes plainly."""
-    cases, (first, *others) = settings.cases(), random_model.adapters(settings, 5)
-    together = run_forerun(
-        *QUESTION, *settings.flags(model=first), *(f"--juror={o}" for o in others)
-    )
-    alone = run_forerun(*QUESTION, *settings.flags(draft="none"))
-    panel = settings.load(model=first, jurors=others, jury_rule="veto")
-    engines = {PLAIN: settings.load().with_draft("none"), "jury": panel.with_draft(settings.draft)}
-    result = summarize(cases, run_cases(engines, cases, settings.greedy)).overall["jury"]
-    rows = {
-        "Decoding speed, relative to one plain model": result.speedup,
-        "Peak memory, relative to one plain model": together.peak_bytes / alone.peak_bytes,
     }
     return Table(rows)

@@ -98,6 +98,20 @@ FLOORS = {
             at_most=1.2, reason="Adapters share their base model's weights."
         ),
     },
+    "hydra": {
+        "Members whose logits differ from their own alone": Floor(at_most=0),
+        "Decoding speed, relative to one plain model": Floor(1),
+        "Peak memory less those, relative to one plain model": Floor(
+            at_most=1.3, reason="Members share the layers that they have in common."
+        ),
+    },
+    "questions": {
+        "Questions whose answers, scores or branches differ": Floor(at_most=0),
+        "The batch's speed, relative to one at a time": Floor(1),
+    },
+    "functions": lambda table: dict.fromkeys(
+        table.rows, Floor(at_most=0.25, reason="Calls for different requests run at once.")
+    ),
     "overhead": {
         "A draft model with random weights": NEVER_SLOWER,
         "Temperature 1.5": NEVER_SLOWER,

@@ -1,7 +1,9 @@
-"""Llama checkpoints of any size, and adapters for them, with random weights."""
+"""Llama checkpoints of any size, with random weights, and jury members for real ones."""
 
 import json
 import math
+import os
+import shutil
 import zlib
 
 import numpy as np
@@ -103,3 +105,31 @@ def adapters(settings, count):
         safetensors.numpy.save_file(tensors, folder / "adapter_model.safetensors")
         (folder / "adapter_config.json").write_text(json.dumps(lora))
     return folders
+
+
+def hydra(settings, count):
+    """Writes whole models with noise in their last three layers, small enough to leave the text
+    sensible. Returns their folders, and the bytes of those layers in each."""
+    import safetensors.torch
+    import torch
+
+    checkpoint, first = locate(settings.model), _config(settings.model)["num_hidden_layers"] - 3
+    trunk = {}
+    for path in checkpoint.weight_files():
+        trunk |= safetensors.torch.load_file(path)
+    layers = tuple(f"model.layers.{index}." for index in range(first, first + 3))
+    head = {name: trunk.pop(name) for name in list(trunk) if name.startswith(layers)}
+    shards = dict.fromkeys(trunk, "trunk.safetensors") | dict.fromkeys(head, "head.safetensors")
+    folders = [settings.work_file(f"hydra-{n}") for n in range(count)]
+    for seed, folder in enumerate(folders):
+        shutil.rmtree(folder, ignore_errors=True)
+        shutil.copytree(checkpoint.folder, folder, ignore=shutil.ignore_patterns("*.safetensors"))
+        torch.manual_seed(seed)
+        own = {n: (t * (1 + 0.1 * torch.randn(t.shape))).to(t.dtype) for n, t in head.items()}
+        safetensors.torch.save_file(own, folder / "head.safetensors")
+        if seed:  # the link only saves disk space, since Forerun compares the values
+            os.link(folders[0] / "trunk.safetensors", folder / "trunk.safetensors")
+        else:
+            safetensors.torch.save_file(trunk, folder / "trunk.safetensors")
+        (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": shards}))
+    return folders, sum(tensor.nbytes for tensor in head.values())

@@ -25,7 +25,9 @@ _FUNCTIONS = (
     "decoding.decoding",
     "decoding.long_context",
     "decoding.gpt2",
-    "decoding.jury",
+    "juries.jury",
+    "juries.hydra",
+    "functions.functions",
     "overhead.overhead",
     "planner.planner",
     "breakdown.breakdown",
@@ -47,6 +49,7 @@ _FUNCTIONS = (
     "plugin.plugin",
     "heads.heads",
     "branches.branches",
+    "branches.questions",
     "gsm8k.gsm8k",
 )
 BENCHMARKS = {

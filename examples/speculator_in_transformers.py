@@ -6,7 +6,6 @@ python examples/speculator_in_transformers.py HuggingFaceTB/SmolLM2-360M-Instruc
 
 import sys
 import time
-from pathlib import Path
 
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -16,14 +15,12 @@ if len(sys.argv) != 3:
     sys.exit(__doc__)
 name, head = sys.argv[1:]
 model, tokenizer = AutoModelForCausalLM.from_pretrained(name), AutoTokenizer.from_pretrained(name)
+forerun.hf.enable(model)  # the one added line
 messages = [{"role": "user", "content": "Give me a recipe for pancakes."}]
 inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
 options = {"do_sample": False, "temperature": None, "output_hidden_states": True}
-speculating = {
-    "assistant_model": forerun.hf.load_head(head),
-    "custom_generate": str(Path(__file__).with_name("hub_folder")),
-    "trust_remote_code": True,
-}
+options |= {"stop_strings": ["Enjoy"], "tokenizer": tokenizer}
+speculating = {"assistant_model": forerun.hf.load_head(head).to(model.device).eval()}
 
 for title, extra in (("Plain", {}), ("With the speculator", speculating)):
     model.generate(**inputs, max_new_tokens=4, **options, **extra)  # warms up

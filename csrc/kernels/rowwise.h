@@ -77,6 +77,16 @@ void scale(const Row& row) {
   }
 }
 
+// out = x * weight + bias
+void affine(const Row& row) {
+  const float *x = row.operands[0], *weight = row.vectors[0], *bias = row.vectors[1];
+  for (int i = 0, width = row.width; i < width; i += kLanes) {
+    const int left = width - i;
+    const Floats gain = load_up_to(weight + i, left);
+    store_up_to(row.out + i, left, fma(load_up_to(x + i, left), gain, load_up_to(bias + i, left)));
+  }
+}
+
 // Each has a class in models/operations.py.
 constexpr RowKernel kRowKernels[] = {
     {"rms_norm", norm<false>, 1, 1, 1},
@@ -87,6 +97,7 @@ constexpr RowKernel kRowKernels[] = {
     {"relu", activate<relu>, 1, 0, 0},
     {"add", add, 2, 0, 1},
     {"scale", scale, 1, 0, 1},
+    {"affine", affine, 1, 2, 0},
     {},
 };
 

@@ -53,3 +53,15 @@ def test_the_poisoned_jury():
     print(out)
     assert markers["One poisoned member"] > 12
     assert markers["veto"] == markers["min"] == 0
+
+
+def test_two_endpoints_as_draft_and_target(smol, gpt2):
+    prompt, llm = "1, 2, 3, 4, 5,", smol.with_draft("none")
+    with serving(gpt2.with_draft("none")) as draft, serving(llm) as target:
+        urls = f"{draft.url}/v1", f"{target.url}/v1"
+        command = [sys.executable, ROOT / "examples/two_endpoints.py", *urls, prompt]
+        *drafts, reply, counts = subprocess.check_output(command, text=True).splitlines()
+    text = llm.generate(prompt, raw=True, temperature=0, max_tokens=12).text
+    assert reply.startswith(f"reply: {text!r}"[:-1])
+    assert {line.partition(":")[0] for line in drafts} == {"draft"}
+    assert int(counts.split()[0]) > 0

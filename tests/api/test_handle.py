@@ -83,12 +83,11 @@ def test_a_failure_is_raised_and_cancels_the_rest(read):
     assert 3 not in seen
 
 
-def test_accepted_prediction_tokens_add_up(tiny):
+def test_accepted_prediction_tokens_are_counted(tiny):
     llm = eager(tiny, PredictionDrafter(), rows=16)
     service = service_of(llm)
     request = replace(
         service.request([5], OPTIONS), prediction=llm.generate([5], **OPTIONS).token_ids
     )
     handle = service.submit([request, request], stream=False)
-    accepted = sum(event.reply.stats.accepted for _, event in handle)
-    assert handle.accepted_prediction_tokens == accepted > 0
+    assert [event.predicted == event.reply.stats.accepted > 0 for _, event in handle] == [True] * 2

@@ -219,7 +219,7 @@ def test_what_is_a_table_and_what_is_not(tmp_path, name, text, records):
         ("a.csv", b"id,question\n1,Why?", "'id', 'question'"),
         ("a", b"id;question\n1;Why?", "'id', 'question'"),
         ("a.txt", b"id\tquestion\n1\tWhy?", "'id', 'question'"),
-        ("a.csv", b"question,answer\nWhich word?,prompt\nWhy?,b", "'question', 'answer'"),
+        ("a.csv", b"question,topic\nWhich word?,prompt\nWhy?,b", "'question', 'topic'"),
         ("a", b"id, question\n1, Why?", "'id', 'question'"),
         ("a", b",question\n0,Why?", "'question'"),
         ("a", b'Title\n{"question": "a"}', "JSON in line 2"),

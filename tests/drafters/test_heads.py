@@ -1,11 +1,13 @@
 """Published heads, against what their reference code computes."""
 
+import copy
 import json
 import re
 import subprocess
 import sys
 
 import numpy as np
+import peft
 import pytest
 import safetensors.numpy
 import safetensors.torch
@@ -21,7 +23,8 @@ from support import (
     shared_data,
     state_of,
 )
-from transformers import AutoModelForCausalLM
+from tokenizers import Tokenizer, decoders, models
+from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 
 import forerun
 from forerun.api.loading import load_target
@@ -29,6 +32,7 @@ from forerun.drafters import eagle
 from forerun.engine.draft import Draft
 
 HEADS = ["mlp-untied", "mlp-tied-scaled", "medusa", "eagle1", "eagle3", "eagle3-speculators"]
+LETTERS = {letter: 250 + i for i, letter in enumerate("abcdef")}
 GREEDY = {"temperature": 0, "max_tokens": 8, "trace": True}
 
 
@@ -135,7 +139,31 @@ def test_a_head_as_transformers_assistant(heads, name):
     head = forerun.hf.load_head(heads / name)
     found = model.generate(ids, assistant_model=head, **folder, **options)
     assert torch.equal(found, model.generate(ids, **options))
-    assert forerun.hf.plugin._last_used[model][1].stats[0].drafted
+    assert forerun.hf.generation._last_used[model][1].stats[0].drafted
+
+
+@pytest.mark.parametrize("form", ["model", "peft", "copy"])
+@pytest.mark.usefixtures("always_drafting")
+def test_one_added_line_lets_a_script_pass_a_head_and_stop_strings(heads, tmp_path, form):
+    words = Tokenizer(models.BPE({chr(0x100 + i): i for i in range(250)} | LETTERS, []))
+    words.decoder = decoders.Fuse()
+    tokenizer, ids = PreTrainedTokenizerFast(tokenizer_object=words), torch.tensor([[5, 6, 7]])
+    model = AutoModelForCausalLM.from_pretrained(heads / "target")
+    if form == "peft":
+        model = peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM")).eval()
+    whole = model.generate(input_ids=ids, max_new_tokens=30)
+    options = {"stop_strings": [tokenizer.decode(whole[0, 14:16])], "tokenizer": tokenizer}
+    expected = model.generate(input_ids=ids, max_new_tokens=30, **options)
+
+    assert forerun.hf.enable(model) is model
+    model = copy.deepcopy(model) if form == "copy" else model
+    head = forerun.hf.load_head(heads / "mlp-untied").to("cpu", torch.float32).eval()
+    base = model.get_base_model() if form == "peft" else model
+    assert torch.equal(model.generate(input_ids=ids, max_new_tokens=30), whole)
+    assert base not in forerun.hf.generation._last_used
+    found = model.generate(ids, assistant_model=head, max_new_tokens=30, **options)
+    assert (found.tolist(), found.shape[1] <= 16) == (expected.tolist(), True)
+    assert forerun.hf.generation._last_used[base][1].stats[0].drafted
 
 
 def rewritten(source, folder, renames=(), config=(), file="model.safetensors", change=dict):
@@ -177,6 +205,48 @@ def test_other_layouts_of_the_same_head(heads, tmp_path, name, variant, logits_s
     llm.generate(expected["input_ids"], **GREEDY)
     found = [logits for _, logits in logits_seen[:3]]
     np.testing.assert_allclose(found, expected["draft_logits"], atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("use", ["auto", "draft", "load_head", "pickled shards"])
+def test_medusa_heads_that_the_config_does_not_mention(heads, tmp_path, use, logits_seen, caplog):
+    own = safetensors.torch.load_file(heads / "medusa/medusa_lm_head.safetensors")
+    tensors = safetensors.torch.load_file(heads / "target/model.safetensors")
+    tensors |= {f"medusa_head.{name}": tensor for name, tensor in own.items()}
+    (tmp_path / "config.json").write_bytes((heads / "target/config.json").read_bytes())
+    if use == "pickled shards":
+        torch.save(tensors, tmp_path / "part.bin")
+        index = {"weight_map": dict.fromkeys(tensors, "part.bin")}
+        (tmp_path / "pytorch_model.bin.index.json").write_text(json.dumps(index))
+    else:
+        safetensors.torch.save_file(tensors, tmp_path / "model.safetensors")
+    model, draft = (tmp_path, "auto") if use == "auto" else (heads / "target", tmp_path)
+    draft = forerun.hf.load_head(draft) if use == "load_head" else draft
+    expected = expected_of(heads / "medusa")
+    llm = forerun.load(model, draft=draft, draft_weights="f32", draft_tokens=3)
+    llm.generate(expected["input_ids"], **GREEDY)
+    found = [logits for _, logits in logits_seen[:3]]
+    np.testing.assert_allclose(found, expected["draft_logits"], atol=1e-4, rtol=0)
+    assert not caplog.records
+
+
+@pytest.mark.parametrize("trimmed", [True, False])
+def test_an_eagle3_head_borrows_the_output_matrix(heads, target, tmp_path, trimmed, logits_seen):
+    output = torch.from_numpy(target.model.tables()[1].floats())
+
+    def with_the_targets(tensors):
+        ids = torch.arange(len(tensors["d2t"])) + tensors["d2t"]
+        tensors["lm_head.weight"] = output[ids] if trimmed else output
+        return tensors if trimmed else without("d2t")(tensors)
+
+    found, whole = [], {} if trimmed else {"draft_vocab_size": len(output)}
+    lacking = without("lm_head" if trimmed else ("lm_head", "d2t"))
+    for change, config in ((with_the_targets, whole), (lacking, {})):
+        folder = rewritten(heads / "eagle3", tmp_path, config=config, change=change)
+        logits_seen.clear()
+        target.with_draft(folder, "f32", 3).generate([5, 6, 7], **GREEDY)
+        found.append([logits for _, logits in logits_seen[:3]])
+    assert len(found[0]) == 3
+    np.testing.assert_allclose(*found, atol=1e-5, rtol=0)
 
 
 @pytest.mark.parametrize("most", [1024, 20])

@@ -189,4 +189,4 @@ def test_the_folder_takes_an_assistant_a_streamer_and_stop_strings(gpt2):
     assert torch.equal(found, expected)
     assert "".join(streamer) == tokenizer.decode(expected[0])
     assert tokenizer.decode(expected[0]).endswith("Sunday")
-    assert forerun.hf.plugin._last_used[model][1].stats[0].accepted
+    assert forerun.hf.generation._last_used[model][1].stats[0].accepted

@@ -5,7 +5,6 @@ import json
 import re
 import shutil
 from collections import Counter
-from dataclasses import replace
 
 import numpy as np
 import peft
@@ -31,8 +30,6 @@ import forerun
 from forerun.api.loading import load_target
 from forerun.backends.model import ForwardInput
 from forerun.drafters.lookup import LookupDrafter
-from forerun.jury.loading import load_jury
-from forerun.jury.target import Rule
 
 IDS = random_ids(70)
 BACKENDS = ["native", "torch"]
@@ -82,7 +79,7 @@ def test_each_member_keeps_its_own_logits(base, adapters, tiny_folder, backend):
     sequence = loaded.model.new_sequence()
     loaded.model.prefill(sequence, IDS[:60])
     (output,) = loaded.model.forward([ForwardInput.chain(sequence, IDS[60:], 10)])
-    found = dict(zip(loaded.jury.names, output.members, strict=True))
+    found = output.members
     for member in (adapters[0], *jurors):
         expected = peft_logits(base, member) if member in adapters else peft_logits(member, None)
         np.testing.assert_allclose(found[str(member)], expected[60:], atol=1e-4, rtol=0)
@@ -128,8 +125,7 @@ def test_samples_fit_the_combined_distribution(tmp_path, rule):
 
 
 def test_a_jury_of_one_is_plain_decoding(tiny):
-    alone = load_jury(tiny.source, [], tiny.placement, "stored", Rule("product"))
-    jury = eager(replace(tiny, model=alone.model, jury=alone))
+    jury = eager(load_target(tiny.name, jury_rule="product"))
     for seed in range(5):
         options = {"seed": seed, "max_tokens": 40, "repetition_penalty": 1.3, "logit_bias": {3: 2}}
         assert (
@@ -214,7 +210,8 @@ def test_refusals(refused, base, adapters, tiny_folder, tmp_path):
     assert "does not apply" in refusal("--juror", adapters[0], "--abstain-below=0.1")
     assert "beta must" in refusal("--juror", adapters[0], "--beta=0")
     assert "member of the jury" in refusal("--juror", adapters[0], "--draft=juror:other")
-    assert "use_dora" in refusal("--juror", save_adapter(tmp_path / "dora", base, use_dora=True))
+    pissa = save_adapter(tmp_path / "pissa", base, init_lora_weights="pissa")
+    assert "init_lora_weights" in refusal("--juror", pissa)
     namesake = shutil.copytree(tiny_folder, tmp_path / base.name)
     for backend in BACKENDS:
         assert "another base" in refusal(

@@ -14,7 +14,7 @@ from forerun.backends.callables import Caller
 from forerun.backends.function import FunctionModel
 from forerun.drafters.lookup import LookupDrafter
 from forerun.engine.target import Abstention
-from forerun.jury.ensemble import EnsembleModel, EnsembleOutput
+from forerun.jury.ensemble import EnsembleModel, EnsembleOutput, Member
 from forerun.jury.target import Jury, Rule
 from forerun.sampling.generation_config import GenerationConfig
 
@@ -35,14 +35,15 @@ def constant(logits):
 
 
 def seated(members, rule):
-    names = [f"member {index}" for index in range(len(members))]
-    jury = Jury(EnsembleModel([(constant(logits), [None]) for logits in members]), names, rule)
+    parts = [(constant(logits), [Member(f"member {i}")]) for i, logits in enumerate(members)]
+    jury = Jury(EnsembleModel(parts), [member for _, (member,) in parts], rule)
     return Loaded(jury.model, "", None, None, GenerationConfig(), None, jury=jury)
 
 
 def distribution(members, rule):
     loaded = seated(members, rule)
-    output = EnsembleOutput(None, members=[np.float32([logits]) for logits in members])
+    logits = {f"member {i}": np.float32([own]) for i, own in enumerate(members)}
+    output = EnsembleOutput(None, members=logits)
     return softmax(loaded.jury.score(output, 0, None, None).penalised)
 
 

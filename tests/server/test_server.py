@@ -21,8 +21,8 @@ import forerun
 from forerun.drafters.lookup import LookupDrafter
 from forerun.drafters.prediction import PredictionDrafter
 from forerun.drafters.recycle import RecycleDrafter
+from forerun.protocols.openai_bodies import ChatBody
 from forerun.server import listening
-from forerun.server.protocol import ChatBody
 
 QUESTION = "Name three rivers."
 FUNCTION = """def total_price(items):
@@ -374,7 +374,12 @@ def test_a_body_of_many_faults_is_checked_up_to_its_first(served, fields):
 
 
 @pytest.mark.parametrize(
-    "step", ["server.requests.OpenAiCall.__init__", "chat.inputs.encode", "server.choices._name"]
+    "step",
+    [
+        "protocols.openai_calls.OpenAiCall.__init__",
+        "chat.inputs.encode",
+        "protocols.openai_choices._name",
+    ],
 )
 def test_one_requests_parsing_template_or_answer_holds_up_no_other(served, monkeypatch, step):
     begun, go_on = threading.Event(), threading.Event()

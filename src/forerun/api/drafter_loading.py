@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from forerun.api import vocabularies
-from forerun.api.siblings import Siblings, is_sibling, needs_int4
+from forerun.api.siblings import Siblings, is_sibling, place_draft
 from forerun.backends.callables import Caller
 from forerun.backends.model import Model
 from forerun.backends.placement import Placement
-from forerun.backends.source import Source, is_loaded_model
+from forerun.backends.source import Source, is_function
 from forerun.common.errors import ForerunError, first_line, log
 from forerun.drafters.function import FunctionDrafter
 from forerun.drafters.heads import head_drafter
@@ -22,7 +22,7 @@ from forerun.drafters.model import ModelDrafter
 from forerun.drafters.recycle import RecycleDrafter
 from forerun.drafters.retokenizing import RetokenizingDrafter
 from forerun.engine.drafter import Drafter
-from forerun.formats.heads import Head, head_kind, read_head
+from forerun.formats.heads import Head, has_medusa, head_kind, read_head
 from forerun.jury.drafter import juror_drafters
 from forerun.jury.target import Jury
 from forerun.models.head_graphs import TargetShape, check_config
@@ -72,8 +72,8 @@ class Drafting:
             choice = _from_file(*choice.rsplit(":", 1))
         if isinstance(choice, type):
             choice = _instance(choice)
-        if callable(choice) and not (is_loaded_model(choice) or isinstance(choice, Drafter)):
-            choice = FunctionDrafter(choice, self.tokenizer, self.caller)
+        if is_function(choice) and not isinstance(choice, Drafter):
+            choice = FunctionDrafter(choice, self.tokenizer, self.caller, bool(self.source))
         if isinstance(choice, Drafter):
             self.model.check_hidden_state_layers(choice.reads, choice.name)
             return {choice.name: choice}
@@ -84,6 +84,11 @@ class Drafting:
             shape = TargetShape(self.model.vocab_size, self.model.hidden_size, self.model.layers)
             check_config(kind, source.config, shape)
         head = source.checkpoint and read_head(source.checkpoint, source.config)
+        if source.checkpoint and not head and not source.checkpoint.has_weights("model"):
+            placement, weights = self._placed(source)
+            placement.check(source, weights, "--draft-weights")
+            source.checkpoint.weight_files()  # only its tensors may show that it has Medusa heads
+            head = read_head(source.checkpoint, source.config)
         return self._head(head) if head else self._model(source)
 
     def _head(self, head: Head) -> Named:
@@ -92,6 +97,12 @@ class Drafting:
 
     def _automatic(self) -> Named:
         target, problem = self.source, None
+        own = target and target.checkpoint
+        if target and own and has_medusa(own) and (head := read_head(own, target.config)):
+            try:
+                return self._head(head) | {"lookup": LookupDrafter()}
+            except ForerunError as error:
+                log.warning(f"going on without the model's Medusa heads: {error}")
         chats = bool(self.tokenizer and self.tokenizer.template)
         for draft in Siblings().drafts(target, chats) if target else ():
             try:
@@ -108,11 +119,11 @@ class Drafting:
             log.warning(f"drafting by lookup, since {problem}")
         return {"lookup": LookupDrafter(), "recycle": RecycleDrafter()}
 
+    def _placed(self, draft: Source) -> tuple[Placement, str]:
+        return place_draft(self.source, self.model.weights, self.placement, draft, self.weights)
+
     def _model(self, source: Source, same_ids: bool = False) -> Named:
-        small = self.source and needs_int4(self.source, self.model.weights, self.placement, source)
-        placement, weights = self.placement.for_draft(
-            self.weights or ("int4" if small else None), source
-        )
+        placement, weights = self._placed(source)
         ours = self.tokenizer
         theirs = source.tokenizer if ours and not (same_ids or self._same_ids(source)) else None
         model = placement.open(source, weights, "--draft-weights")

@@ -1,25 +1,26 @@
 """Defines `LLM`, the library's interface to a loaded model."""
 
 from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Mapping, Sequence
-from contextlib import closing
-from dataclasses import fields, replace
-from numbers import Integral
-from typing import Any
+from contextlib import aclosing, closing
+from dataclasses import replace
+from typing import Any, cast
 
 from forerun.api.prompt_files import Record
-from forerun.api.records import concurrency_for, request_of
+from forerun.api.reasoning import OWN_OPTIONS, method_of, procedure_for
+from forerun.api.records import concurrency_for, work_of
 from forerun.api.service import Service
-from forerun.backends.model import FINAL
 from forerun.chat import inputs
 from forerun.common.errors import ForerunError
 from forerun.engine.events import Event, Reply
+from forerun.engine.procedure import Progress, Work
 from forerun.engine.request import Request
-from forerun.reasoning.branching import DEFAULT_TOKENS, MAX_OPENING, Branching, Method
-from forerun.reasoning.scoring import Reasoning
+from forerun.reasoning.branching import DEFAULT_TOKENS
+from forerun.reasoning.scoring import Conclusion, Reasoning
 from forerun.sampling.options import checked
 from forerun.sampling.response_format import format_of
-from forerun.tokenizer.messages import checked_messages
 from forerun.tokenizer.prompts import Prompt
+
+_Watcher = Callable[[int, Event], None]  # gets a branch's index, and each of its events
 
 
 class LLM:
@@ -81,22 +82,10 @@ class LLM:
         **options: Any,
     ) -> list[Reply]:
         """Returns the replies, in order. An item can be a mapping, like a line of a batch file."""
-        if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
-            raise ForerunError("generate_many takes a list of prompts")
-        concurrency = concurrency_for(self._service, concurrency)
-        requests, replies = [], []
-        for number, item in enumerate(prompts, 1):  # all first, so that a mistake wastes no work
-            try:
-                record = item if isinstance(item, Mapping) else {"prompt": item}
-                requests.append(request_of(self._service, record, number, options, raw))
-            except ForerunError as error:
-                raise ForerunError(f"prompt {number}: {error}") from None
-        with closing(self._service.run_in_order(requests, concurrency)) as results:
-            for number, result in enumerate(results, 1):
-                if isinstance(result, ForerunError):
-                    raise ForerunError(f"prompt {number}: {result}") from result
-                replies.append(result)
-        return replies
+        if names := options.keys() & OWN_OPTIONS:
+            raise ForerunError(f"{min(names)} is an option of reasoning: call reason_many")
+        events = self._many("generate_many", prompts, {}, options, concurrency, raw)
+        return [event.reply for event in events if event.reply]
 
     def reason(
         self,
@@ -107,24 +96,45 @@ class LLM:
         stop: str | Sequence[str] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         cache_salt: str | None = None,
-        progress: Callable[[int, Event], None] = lambda branch, event: None,
+        progress: _Watcher = lambda branch, event: None,
         **method: Any,
     ) -> Reasoning:
         """Runs chain-of-thought decoding. docs/reasoning.md lists the options."""
-        if unknown := method.keys() - {option.name for option in fields(Method)}:
-            raise ForerunError(f"reason has no option {min(unknown)!r:.60}")
-        service, greedy = self._service, {"temperature": 0, "repetition_penalty": 1, "seed": 0}
-        given = {"stop": stop, "chat_template_kwargs": chat_template_kwargs, **greedy}
-        given |= {"max_tokens": max_tokens, "cache_salt": cache_salt}
-        request = service.request(prompt, given, raw)
-        if method.get("select") == "entropy":
-            service.engine.target.model.check_hidden_state_layers((FINAL,), "select entropy")
-        if len(request.prompt) + MAX_OPENING + 1 >= self.context_length:
-            raise ForerunError(
-                "the prompt leaves no room to reason in the model's context: shorten it"
-            )
-        question = self._question(prompt) if self.has_tokenizer else ""
-        return Branching(service.submit, request, question, Method(**method), progress).reason()
+        options = {"max_tokens": max_tokens, "stop": stop, "cache_salt": cache_salt, **method}
+        options["chat_template_kwargs"] = chat_template_kwargs
+        with closing(self._events(procedure_for(self._service, prompt, options, raw))) as events:
+            for event in events:
+                _report(event, progress)
+        return cast(Conclusion, event).reasoning
+
+    async def areason(
+        self,
+        prompt: Prompt,
+        *,
+        raw: bool = False,
+        progress: _Watcher = lambda branch, event: None,
+        **options: Any,
+    ) -> Reasoning:
+        """Runs `reason` without blocking the event loop. Cancelling its task stops the work."""
+        events = self._async_events(procedure_for(self._service, prompt, options, raw))
+        async with aclosing(events):
+            async for event in events:
+                _report(event, progress)
+        return cast(Conclusion, event).reasoning
+
+    def reason_many(
+        self,
+        prompts: Iterable[Prompt | Record],
+        *,
+        concurrency: int | None = None,
+        raw: bool = False,
+        **options: Any,
+    ) -> list[Reasoning]:
+        """Runs `reason` on items like those of `generate_many`, whose branches share passes."""
+        method_of(options)
+        forced = {"reason": True}
+        events = self._many("reason_many", prompts, forced, options | forced, concurrency, raw)
+        return [cast(Conclusion, event).reasoning for event in events]
 
     def encode(
         self,
@@ -143,28 +153,51 @@ class LLM:
         """Returns the tokens' text, special tokens included."""
         return self._service.encoder.decode(token_ids)
 
-    def _question(self, prompt: Any) -> str:
-        """Returns the user's last message, without the chat template's text."""
-        if isinstance(prompt, str):
-            return prompt
-        if isinstance(prompt[0], Integral):
-            return self.decode(prompt)
-        said = [m["content"] for m in checked_messages(prompt) if m["role"] == "user"]
-        return str(said[-1]) if said else ""
+    def _many(
+        self,
+        name: str,
+        prompts: Iterable[Prompt | Record],
+        forced: Mapping[str, Any],
+        options: Mapping[str, Any],
+        concurrency: int | None,
+        raw: bool,
+    ) -> list[Event]:
+        """Returns each item's last event. `forced` overrides the items' own keys."""
+        if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
+            raise ForerunError(f"{name} takes a list of prompts")
+        concurrency = concurrency_for(self._service, concurrency)
+        work, events = [], []
+        for number, item in enumerate(prompts, 1):  # all first, so that a mistake wastes no work
+            try:
+                record = item if isinstance(item, Mapping) else {"prompt": item}
+                work.append(work_of(self._service, {**record, **forced}, number, options, raw))
+            except ForerunError as error:
+                raise ForerunError(f"prompt {number}: {error}") from None
+        with closing(self._service.run_in_order(work, concurrency)) as results:
+            for number, result in enumerate(results, 1):
+                if isinstance(result, ForerunError):
+                    raise ForerunError(f"prompt {number}: {result}") from result
+                events.append(result[-1])
+        return events
 
     def _request(
         self, prompt: Prompt, options: Mapping[str, Any], raw: bool, trace: bool, drafts: bool
     ) -> Request:
         return replace(self._service.request(prompt, options, raw), trace=trace, show_drafts=drafts)
 
-    def _events(self, request: Request) -> Generator[Event, None, None]:
+    def _events(self, request: Work) -> Generator[Event, None, None]:
         with self._service.submit([request]) as handle:
             yield from (event for _, event in handle)
 
-    async def _async_events(self, request: Request) -> AsyncGenerator[Event, None]:
+    async def _async_events(self, request: Work) -> AsyncGenerator[Event, None]:
         with self._service.submit([request]) as handle:
             async for _, event in handle:
                 yield event
+
+
+def _report(event: Event, progress: _Watcher) -> None:
+    if isinstance(event, Progress):
+        progress(event.place, event.event)
 
 
 def service_of(llm: LLM) -> Service:

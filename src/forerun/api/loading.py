@@ -2,27 +2,30 @@
 
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import KeysView, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, cast
 
 from forerun.api.drafter_loading import Drafting
 from forerun.api.llm import LLM
 from forerun.api.service import Service
-from forerun.backends.callables import Caller
+from forerun.backends.callables import Caller, name_of
 from forerun.backends.function import FunctionModel
 from forerun.backends.model import Model
 from forerun.backends.native.machine import Machine
 from forerun.backends.placement import BACKENDS, CACHE_TYPES, Placement
-from forerun.backends.source import Source, is_loaded_model
+from forerun.backends.source import Source, is_function
 from forerun.common.errors import ForerunError, log
 from forerun.common.validation import check_choice, real_number, whole_number
 from forerun.drafters.prediction import PredictionDrafter
 from forerun.engine.loop import Engine
 from forerun.engine.planner.planner import Planner
 from forerun.engine.target import Target
-from forerun.jury.loading import load_jury
-from forerun.jury.target import Jury, Rule
+from forerun.jury.drafter import drafted_by
+from forerun.jury.ensemble import Member
+from forerun.jury.loading import jury_of_functions, load_jury
+from forerun.jury.target import FunctionTarget, Jury, Rule
 from forerun.models.describe import describe
 from forerun.sampling.generation_config import GenerationConfig
 from forerun.sampling.options import MAX_DRAFT_TOKENS
@@ -104,25 +107,30 @@ def load_target(
         whole_number("context_length", context_length, 2, 2**31 - 1)
     if cache_mb is not None:
         real_number("cache_mb", cache_mb, 0, math.inf, with_low=False)
-    jurors = jurors if isinstance(jurors, list | tuple) else [jurors]
+    jurors = list(jurors) if isinstance(jurors, list | tuple | KeysView) else [jurors]
     judged = bool(jurors) or any(value is not None for value in jury.values())
     rule = Rule.of(jury.pop("jury_rule", None), **jury)
     check_choice("weights", weights, WEIGHTS)
     check_choice("backend", backend, BACKENDS)
     check_choice("cache_type", cache_type, CACHE_TYPES)
-    if callable(model) and not is_loaded_model(model):
-        if (weights, backend, device, revision) != ("stored", "auto", None, None) or judged:
+    caller = Caller()
+    if is_function(model):
+        if (weights, backend, device, revision) != ("stored", "auto", None, None):
             raise ForerunError(
-                "a function runs as it is: give no revision, weights, backend, device or jury"
+                "a function runs as it is: give no revision, weights, backend or device"
             )
         if cache_type != "auto":
             raise ForerunError("a function has no KV cache: leave cache_type out")
-        words, caller = None if tokenizer is None else Tokenizer.of(tokenizer), Caller()
-        name = getattr(model, "__name__", type(model).__name__)
+        words, name = None if tokenizer is None else Tokenizer.of(tokenizer), name_of(model)
         placement = Placement(Machine.detect(threads), None)
         words, generation = _with_template(template, name, words, GenerationConfig())
-        opened = FunctionModel(model, words, caller)
-        loaded = Loaded(opened, name, None, words, generation, placement, cache_mb, caller)
+        open_function = partial(FunctionModel, tokenizer=words, caller=caller)
+        if judged:
+            own = jury_of_functions([model, *jurors], rule, open_function)
+            name = own.description
+        else:
+            own = FunctionTarget(open_function(model), [Member(name)], rule)
+        loaded = Loaded(own.model, name, None, words, generation, placement, cache_mb, caller, own)
         return _capped(loaded, context_length)
 
     source = Source.of(model, "model", tokenizer, revision)
@@ -134,17 +142,18 @@ def load_target(
 
     def open_on(placement: Placement) -> Loaded:
         placement = placement.with_cache(cache_type)
-        jury = load_jury(source, jurors, placement, weights, rule) if judged else None
-        if jury:
-            opened: Model = jury.model
-            name = f"{' + '.join(jury.names)}, under {rule.name}"
+        open_function = partial(FunctionModel, tokenizer=words, caller=caller)
+        jury = None
+        if judged:
+            jury = load_jury(source, jurors, placement, weights, rule, open_function)
+            opened, name = jury.model, jury.description
         else:
             placement.check(source, weights, "--weights")
             opened = placement.open(source, weights, "--weights")
             name = (source.adapter or source).name
-        if not opened.verifies_drafts:
+        if not (opened.verifies_drafts or any(map(is_function, jurors))):
             log.warning(f"{name} runs on {opened.backend}")
-        return Loaded(opened, name, source, words, generation, placement, cache_mb, jury=jury)
+        return Loaded(opened, name, source, words, generation, placement, cache_mb, caller, jury)
 
     problem = None
     try:
@@ -226,7 +235,8 @@ class Loaded:
         drafters = [PredictionDrafter(), *named.values()] if named else []
         budget = self.cache_mb * 2**20 if self.cache_mb else self.placement.free_memory() / 2
         planner = Planner(self.model, drafters, draft_tokens)
-        engine = Engine(self.target, planner, budget, fill=bool(self.cache_mb))
+        target = drafted_by(self.jury, drafters) if self.jury else self.target
+        engine = Engine(target, planner, budget, fill=bool(self.cache_mb))
         service = Service(engine, self.tokenizer, self.generation_config, self.caller)
         model, names = self.model, " + ".join(named) or "none"
         description = f"{self.name} ({model.weights}), draft: {names}, back end: {model.backend}"

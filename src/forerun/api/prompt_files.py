@@ -9,7 +9,7 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any, cast
 
-from forerun.api.tables import HEAD_LINES, header_in, rows_in
+from forerun.api.tables import EXPECTED_KEYS, HEAD_LINES, header_in, plain_key, rows_in
 from forerun.common.errors import ForerunError
 from forerun.common.textfiles import (
     MAX_BYTES,
@@ -29,7 +29,12 @@ PROMPT_KEYS = ("prompt", "messages", "turns", "input")
 SYSTEM_KEYS = ("system", "system_prompt", "system_message", "instructions")
 MAX_TOKENS_KEYS = ("max_tokens", "max_new_tokens", "max_completion_tokens", "max_output_tokens")
 OPTIONS = {option.name: option.default for option in fields(Options)}
-KEYS = {"id", "raw", *OPTIONS, *PROMPT_KEYS, *SYSTEM_KEYS, *MAX_TOKENS_KEYS}
+# `reason`, `pool` and `answer` are options too, but data sets also have columns of those names.
+BRANCHING_KEYS = ("select", "branches", "answer_pattern", "entropy_weight", "varentropy_weight")
+KEYS = {"id", "raw", *OPTIONS, *PROMPT_KEYS, *SYSTEM_KEYS, *MAX_TOKENS_KEYS, *BRANCHING_KEYS}
+# Any other key, such as `choices`, may be a part of the question.
+_BESIDE_A_QUESTION = {*KEYS, *EXPECTED_KEYS, "question", "reason", "pool", "task", "category"}
+_BESIDE_A_QUESTION |= {"idx", "index", "question_id", "label", "solution", "source", "split"}
 
 _LINES = (".jsonl", ".ndjson")
 _ARRAY = re.compile(r'\s*\[\s*($|[{"\[\]])')  # not "[INST] ..." or "[1] ..."
@@ -45,8 +50,9 @@ _RECORD = re.compile(
 _UNREAD = {".yaml": "YAML", ".yml": "YAML", ".toml": "TOML", ".xml": "XML", ".html": "HTML"}
 # A table's cells are text. Those of these columns stay text, and other options are JSON.
 _TEXT_COLUMNS = {"id", "prompt", "input", "task", "category", "stop", *SYSTEM_KEYS}
+_TEXT_COLUMNS |= {"select", "answer_pattern"}
 _TEXT_COLUMNS |= {name for name, default in OPTIONS.items() if isinstance(default, str)}
-_JSON_COLUMNS = {"raw", *MAX_TOKENS_KEYS, *OPTIONS} - _TEXT_COLUMNS
+_JSON_COLUMNS = {"raw", *MAX_TOKENS_KEYS, *OPTIONS, *BRANCHING_KEYS} - _TEXT_COLUMNS
 
 Lines = Iterator[tuple[int, str]]
 Records = Iterator[tuple[int, Record | ForerunError]]
@@ -68,7 +74,8 @@ def records_in(text: Iterable[str], name: str) -> Records:
         raise not_text(name, "its first line has a NUL")
     is_json = suffix in (".json", *_LINES) or _OBJECT.match(opening) or _ARRAY.match(opening)
     if not is_json and (header := header_in(head, name)):
-        yield from ((number, _row(row)) for number, row in rows_in(text, header, name))
+        for number, row in rows_in(text, header, name):
+            yield number, _row(row, header.prompt_column or "prompt")
     else:
         yield from _records_without_header(
             ((n, line) for n, line in enumerate(text, 1) if line.strip()), name
@@ -133,6 +140,13 @@ def prompt_of(record: Record) -> Prompt:
     given = [key for key in PROMPT_KEYS if record.get(key) is not None]
     if given[1:] and isinstance(record.get("input"), str) and not record["input"]:
         given.remove("input")
+    if not given and record.get("question") is not None:
+        if other := [key for key in record if plain_key(str(key)) not in _BESIDE_A_QUESTION]:
+            raise ForerunError(
+                f"{other[0]!r:.60} may be a part of the question: if it is only data, rename "
+                "question to prompt"
+            )
+        given = ["question"]
     if len(given) != 1:
         raise ForerunError("give exactly one of prompt, messages, turns and input")
     value = record[given[0]]
@@ -145,15 +159,17 @@ def prompt_of(record: Record) -> Prompt:
     return cast(Prompt, value)
 
 
-def _row(cells: dict[str, str] | ForerunError) -> Record | ForerunError:
+def _row(cells: dict[str, str] | ForerunError, prompt_key: str) -> Record | ForerunError:
     if isinstance(cells, ForerunError):
         return cells
     if is_broken("".join(cells.values())):
         return ForerunError("the row is not UTF-8 text: save the file as UTF-8")
-    record: dict[str, Any] = {"prompt": ""}
+    record: dict[str, Any] = {prompt_key: ""}
     for column, cell in cells.items():
-        key = re.sub("[ -]", "_", column.lower())
-        if key not in _TEXT_COLUMNS | _JSON_COLUMNS:
+        key = plain_key(column)
+        if key in ("reason", "pool") and cell.lower() in ("true", "false"):
+            record[key] = cell.lower() == "true"
+        elif key not in {*_TEXT_COLUMNS, *_JSON_COLUMNS, prompt_key}:
             record[column] = cell
         elif cell.strip():
             record[key] = cell

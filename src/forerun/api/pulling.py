@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from forerun.api.drafter_loading import DRAFT_WORDS
 from forerun.api.loading import WEIGHTS
-from forerun.api.siblings import Siblings, is_sibling, needs_int4
+from forerun.api.siblings import Siblings, is_sibling, place_draft
 from forerun.backends.placement import Placement
 from forerun.backends.source import Source, download_limits
 from forerun.common.errors import ForerunError
@@ -47,8 +47,7 @@ def _pull_draft(target: Source, weights: str, placement: Placement, choice: str)
         if choice == "auto" and not is_sibling(target, source):
             return None
         if not (source.checkpoint and read_head(source.checkpoint, source.config)):
-            small = needs_int4(target, weights, placement, source)
-            own, draft_weights = placement.for_draft("int4" if small else None, source)
+            own, draft_weights = place_draft(target, weights, placement, source)
             own.check(source, draft_weights, "--draft-weights")
             _fetch_rest(source)
     return name

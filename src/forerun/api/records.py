@@ -1,4 +1,4 @@
-"""Turns a record, a prompt with options of its own such as a batch's line, into a request."""
+"""Turns a record, a prompt with options of its own such as a batch's line, into work."""
 
 import difflib
 import hashlib
@@ -8,15 +8,24 @@ from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
-from forerun.api.prompt_files import KEYS, PROMPT_KEYS, Record, conversation_of, options_of
+from forerun.api.prompt_files import (
+    BRANCHING_KEYS,
+    KEYS,
+    PROMPT_KEYS,
+    Record,
+    conversation_of,
+    options_of,
+)
+from forerun.api.reasoning import merged_options, procedure_for
 from forerun.api.service import Service
 from forerun.chat.output_parser import OutputParser
 from forerun.common.errors import ForerunError
 from forerun.common.textfiles import parse_json
 from forerun.common.validation import whole_number
 from forerun.engine.events import Reply
-from forerun.engine.request import Request
+from forerun.engine.procedure import Work
 from forerun.engine.scheduler import MAX_RUNNING
+from forerun.reasoning.answers import KINDS
 from forerun.sampling.options import checked
 from forerun.sampling.response_format import format_of
 from forerun.tokenizer.thoughts import Thoughts
@@ -38,24 +47,51 @@ _UNIMPLEMENTED: dict[str, Any] = {
 }
 
 
-def request_of(
-    service: Service, record: Record, number: int, shared: Mapping[str, Any], raw: bool
-) -> Request:
-    """Builds a record's request. Its options override `shared`, and its other keys are data."""
+def work_of(
+    service: Service,
+    record: Record,
+    number: int,
+    shared: Mapping[str, Any],
+    raw: bool,
+    with_greedy: bool = False,
+) -> Work:
+    """Builds a record's work. Its options override `shared`, and its other keys are data."""
     for key, value in record.items():
         _refuse_if_option(key, value)
     if isinstance(turns := record.get("turns"), list) and turns[1:]:
         raise ForerunError(
             f"turns has {len(turns)} turns, and a line gets one reply: give one, or messages"
         )
-    options = dict(shared)
-    if options.get("seed") is not None:
-        options["seed"] = seed_for(checked("seed", options["seed"], 0), number)
-    options |= options_of(record)
     raw = raw if record.get("raw") is None else record["raw"]
     if not isinstance(raw, bool):
         raise ForerunError("raw must be true or false")
-    return service.request(conversation_of(record, raw), options, raw)
+    branches, options = merged_options(
+        for_line(shared, number), options_of(record) | _asked(record)
+    )
+    if not branches:
+        return service.request(conversation_of(record, raw), options, raw)
+    if isinstance(record.get("pool"), bool):
+        options["pool"] = record["pool"]
+    if isinstance(record.get("answer"), str) and record["answer"] in KINDS:
+        options["answer"] = record["answer"]
+    return procedure_for(service, conversation_of(record, raw), options, raw, with_greedy)
+
+
+def reasons(record: Record, shared: Mapping[str, Any]) -> bool:
+    return merged_options(shared, _asked(record))[0]
+
+
+def _asked(record: Record) -> dict[str, Any]:
+    """Returns the record's options that switch reasoning on or off."""
+    own = {key: record[key] for key in BRANCHING_KEYS if record.get(key) is not None}
+    return own | {"reason": record["reason"]} if isinstance(record.get("reason"), bool) else own
+
+
+def for_line(shared: Mapping[str, Any], number: int) -> Mapping[str, Any]:
+    """Returns the shared options, with the seed that this line derives from theirs."""
+    if shared.get("seed") is None:
+        return shared
+    return {**shared, "seed": seed_for(checked("seed", shared["seed"], 0), number)}
 
 
 def unfinished_json(reply: Reply, response_format: Mapping[str, Any] | None) -> str | None:

@@ -1,18 +1,20 @@
 """Builds requests and submits them to the engine, for the library, the server and batches."""
 
 import sys
+from collections import defaultdict
 from collections.abc import Generator, Iterable, Mapping
 from dataclasses import replace
 from functools import partial
-from typing import Any, cast
+from typing import Any
 
 from forerun.api.handle import Handle
 from forerun.backends.callables import Caller
 from forerun.chat import inputs
 from forerun.chat.tools import Toolbox
 from forerun.common.errors import ForerunError, MachineError, log
-from forerun.engine.events import Event, Reply
+from forerun.engine.events import Event
 from forerun.engine.loop import Engine
+from forerun.engine.procedure import Work
 from forerun.engine.request import Request
 from forerun.engine.worker import Worker
 from forerun.sampling.accept import CAVEATS
@@ -83,7 +85,7 @@ class Service:
         )
 
     def submit(
-        self, requests: Iterable[Request] = (), concurrency: int = sys.maxsize, stream: bool = True
+        self, requests: Iterable[Work] = (), concurrency: int = sys.maxsize, stream: bool = True
     ) -> Handle:
         """Runs requests, `concurrency` at a time. Without `stream`, each gives only its reply."""
         handle = Handle(self.worker, self._caller, concurrency, stream)
@@ -92,12 +94,13 @@ class Service:
         return handle
 
     def run_in_order(
-        self, requests: Iterable[Request | ForerunError], concurrency: int
-    ) -> Generator[Reply | ForerunError, None, None]:
-        """Yields each request's reply or own error, in order. It reads the requests lazily."""
+        self, requests: Iterable[Work | ForerunError], concurrency: int, stream: bool = False
+    ) -> Generator[list[Event] | ForerunError, None, None]:
+        """Yields each request's events or own error, in order. It reads the requests lazily."""
         unread, due = enumerate(requests), 0
-        results: dict[int, Reply | ForerunError] = {}
-        with self.submit(concurrency=concurrency, stream=False) as handle:
+        results: dict[int, list[Event] | ForerunError] = {}
+        events: defaultdict[int, list[Event]] = defaultdict(list)
+        with self.submit(concurrency=concurrency, stream=stream) as handle:
             while True:
                 has_room = len(handle.unfinished) < 2 * concurrency and len(results) < _MOST_HELD
                 if due in results:
@@ -109,10 +112,16 @@ class Service:
                     else:
                         handle.add(entry[0], entry[1])
                         handle.start()  # the next request may be slow to arrive
-                elif handle.unfinished and (ended := handle.get()):
-                    last = ended[1].reply if isinstance(ended[1], Event) else ended[1]
-                    if isinstance(last, MachineError) or not isinstance(last, Reply | ForerunError):
-                        raise cast(Exception, last)  # not its request's fault: a retry may pass
-                    results[ended[0]] = last
+                elif handle.unfinished and (arrived := handle.get()):
+                    index, event = arrived
+                    if isinstance(event, Event):
+                        events[index].append(event)
+                        if event.reply:
+                            results[index] = events.pop(index)
+                    elif isinstance(event, ForerunError) and not isinstance(event, MachineError):
+                        events.pop(index, None)
+                        results[index] = event
+                    else:
+                        raise event  # not its request's fault: a retry may pass
                 else:
                     return

@@ -177,7 +177,20 @@ def is_sibling(target: Source, usual: Source) -> bool:
     return not target.gguf or vocabularies.agree(*map(vocabularies.sample_of, (target, usual)))
 
 
-def needs_int4(target: Source, weights: str, placement: Placement, draft: Source) -> bool:
+def place_draft(
+    target: Source | None,
+    weights: str,
+    placement: Placement,
+    draft: Source,
+    draft_weights: str | None = None,
+) -> tuple[Placement, str]:
+    """Returns where a draft model runs, and its weights, beside a target with these."""
+    if not draft_weights and target and _needs_int4(target, weights, placement, draft):
+        draft_weights = "int4"
+    return placement.for_draft(draft_weights, draft)
+
+
+def _needs_int4(target: Source, weights: str, placement: Placement, draft: Source) -> bool:
     """Returns whether a draft model's floats would be too dear in int8, beside a target that is
     loaded with these weights."""
     if draft.is_quantised or placement.device is not None:  # torch's passes are slow beside either

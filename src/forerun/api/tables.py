@@ -12,6 +12,7 @@ from forerun.common.errors import ForerunError
 from forerun.common.textfiles import MAX_BYTES
 
 HEAD_LINES = 50  # the header is looked for in these
+EXPECTED_KEYS = ("expected", "expected_answer", "answer")  # each may hold a prompt's right answer
 
 _SUFFIXES = (".csv", ".tsv", ".tab")
 _DELIMITERS = "\t;,|"
@@ -25,6 +26,18 @@ class Header:
     line: int  # counted from 0
     delimiter: str
     columns: list[str]
+
+    @property
+    def prompt_column(self) -> str | None:
+        keys = set(map(plain_key, self.columns))
+        if "prompt" in keys:
+            return "prompt"
+        return "question" if "question" in keys and keys.intersection(EXPECTED_KEYS) else None
+
+
+def plain_key(key: str) -> str:
+    """Returns a column's name as a key of ours would be spelt."""
+    return re.sub("[ -]", "_", key.lower())
 
 
 def header_in(head: list[str], name: str) -> Header | None:
@@ -40,7 +53,7 @@ def header_in(head: list[str], name: str) -> Header | None:
     # Prose has commas too, so elsewhere than in a .csv it takes a line of bare names.
     named = [h for h in candidates if h.columns[1:] and _is_names(h, head, h.line == filled[0])]
     for header in candidates:
-        if "prompt" in map(str.lower, header.columns):
+        if header.prompt_column:
             above = (h for h in named if h.line < header.line and _is_names(h, head, spaced=False))
             if any(len([*filter(None, h.columns)]) == len(header.columns) for h in above):
                 break  # it is a row that holds the word

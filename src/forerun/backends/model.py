@@ -1,8 +1,10 @@
 """The Model interface, which is all that the engine and the drafters know of a back end."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
+from concurrent.futures import Future, wait
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -86,7 +88,23 @@ class Output:
 
     logits: Floats  # [num_logits, vocabulary]
     states: Mapping[int, Floats] = field(default_factory=dict)  # by layer: [rows, hidden size]
-    failure: Exception | None = None  # of this sequence alone
+    pending: "Pending | None" = None  # set in place of the rest, while a function works on it
+
+    def result(self) -> "Output":
+        """Returns the finished output, or raises the failure of this sequence alone."""
+        if self.pending is None:
+            return self
+        wait(self.pending.calls)
+        return self.pending.output()
+
+
+@dataclass(frozen=True)
+class Pending:
+    calls: list[Future[Any]]
+    output: Callable[[], Output]  # once they are done
+
+
+NO_LOGITS = np.zeros((0, 0), np.float32)
 
 
 def pages_for(slots: int) -> int:

@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import partial
 from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
 
+from forerun.backends.blueprint import Blueprint
 from forerun.backends.model import Model
 from forerun.backends.native.machine import Machine
 from forerun.backends.native.model import NativeModel, native_graphs
@@ -124,12 +124,10 @@ class Placement:
     def open(self, source: Source, weights: str, option: str) -> Model:
         """Loads the model. `option` names the flag for its weights, in error messages."""
         if self.device is None:
-            build = partial(decoder_graph, adapter=source.adapter)
-            return NativeModel(
-                source, weights, self.cache_type, self.machine, option, build, [source.adapter]
-            )
-        from forerun.backends.torch.adapted import AdaptedModel
+            require_memory(decoder_graph(describe(source.config)), source, weights, option)
+            return NativeModel(Blueprint.of(source), weights, self.cache_type, self.machine, option)
         from forerun.backends.torch.loading import load_module
+        from forerun.backends.torch.variants import with_adapter
         from forerun.backends.torch.wrapping import wrap
 
         name, held = source.name, source.module is not None
@@ -139,7 +137,7 @@ class Placement:
             model.watched = held
             if model.hazard:
                 model.backend += f", without drafts, since it has {model.hazard}"
-            return AdaptedModel(model, name, source.adapter) if source.adapter else model
+            return with_adapter(model, name, source.adapter) if source.adapter else model
 
     def open_graphs(self, graphs: list[Graph], tensors: Tensors, weights: str) -> list[Model]:
         if self.device is None:

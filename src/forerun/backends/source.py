@@ -14,7 +14,7 @@ from forerun.formats.gguf_generation import read_generation_config
 from forerun.formats.gguf_hub import Limits
 from forerun.formats.gguf_names import locate_gguf
 from forerun.formats.hub import Checkpoint, locate
-from forerun.formats.lora import Adapter
+from forerun.formats.lora import Adapter, without_adapters
 from forerun.formats.ollama_layers import OllamaLayers
 from forerun.formats.stores import StoredModel
 from forerun.formats.tensors import Tensors, tensor_from_torch
@@ -23,8 +23,12 @@ from forerun.tokenizer.gguf_vocabulary import GgufVocabulary
 from forerun.tokenizer.tokenizer import Tokenizer
 
 
+def is_function(value: Any) -> bool:
+    return callable(value) and not is_loaded_model(value)
+
+
 def is_loaded_model(value: Any) -> bool:
-    return hasattr(value, "config") and hasattr(value, "state_dict")
+    return hasattr(value, "config") and hasattr(value, "get_input_embeddings")
 
 
 @dataclass(frozen=True)
@@ -47,7 +51,7 @@ class Source:
             if not (adapter := source).base:
                 raise ForerunError(f"{adapter.name} names no base_model_name_or_path in its config")
             is_folder = os.path.isdir(adapter.base)
-            checkpoint = locate(adapter.base, None if is_folder else adapter.base_revision)
+            checkpoint = locate(adapter.base, None if is_folder else adapter.config.get("revision"))
             source = cls(checkpoint.name, Config.read(checkpoint), checkpoint)
         return replace(source, given_tokenizer=tokenizer, adapter=adapter)
 
@@ -101,8 +105,31 @@ class Source:
             return Tensors(self.name, gguf_layout.read_tensors(self.gguf, self.config))
         if self.checkpoint:
             return Tensors.read(self.name, self.checkpoint.weight_files())
-        state = self.module.state_dict()
+        state = without_adapters(self.module.state_dict())
         return Tensors(self.name, {name: tensor_from_torch(value) for name, value in state.items()})
+
+    @property
+    def loaded_adapters(self) -> list[str]:
+        """The names of a loaded peft model's adapters."""
+        return list(getattr(self.module, "peft_config", None) or ())
+
+    def active_adapter(self) -> str:
+        """Returns the name of the one adapter that a loaded peft model applies."""
+        from peft import get_model_status
+
+        status, active = get_model_status(self.module), self.module.active_adapters
+        active = active() if callable(active) else active  # a method, where transformers loaded it
+        if status.enabled is False or status.merged_adapters or len(active) != 1:
+            raise ForerunError(
+                f"{self.name} must have one active adapter for this, and none merged or disabled"
+            )
+        return str(active[0])
+
+    def lora(self) -> Adapter | None:
+        """Returns the adapter that goes on top of `tensors`."""
+        if self.loaded_adapters:
+            return Adapter.loaded(self.module, self.active_adapter())
+        return self.adapter
 
 
 def read_member(model: Any, option: str, revision: str | None = None) -> Source | Adapter:
@@ -112,9 +139,8 @@ def read_member(model: Any, option: str, revision: str | None = None) -> Source 
         name = model.config.name_or_path or model.__class__.__name__
         return Source(name, Config(name, model.config.to_dict()), module=model)
     if not isinstance(model, str | os.PathLike):
-        raise ForerunError(
-            f"{option} must be a Hugging Face id, a path or a loaded model, not {model!r:.60}"
-        )
+        kinds = "a Hugging Face id, a path, a loaded model or a function"
+        raise ForerunError(f"{option} must be {kinds}, not {model!r:.60}")
     name = str(os.fspath(model))
     if found := locate_gguf(name, revision, download_limits()):
         gguf = Gguf.read(name, found[0])

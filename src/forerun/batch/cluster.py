@@ -15,7 +15,8 @@ from typing import Any
 
 from forerun.api.llm import LLM
 from forerun.api.loading import load
-from forerun.batch.task import Result, Task
+from forerun.batch.jobs import Result
+from forerun.batch.task import Task
 from forerun.common.errors import ForerunError, first_line
 
 _BLOCK_LINES = 16, 128  # a block is what a worker takes at once, and what its death wastes

@@ -16,8 +16,9 @@ from datetime import datetime
 from pathlib import Path
 from typing import BinaryIO
 
+from forerun.batch.jobs import Result, tally
 from forerun.batch.lines import Input, Line
-from forerun.batch.task import Result, Task
+from forerun.batch.task import Task
 from forerun.common.errors import ForerunError, log
 
 FORMAT = 2
@@ -29,10 +30,10 @@ _LONGEST_LINE = 1 << 30
 
 class Output:
     def __init__(self, file: BinaryIO, name: str, source: Input, task: Task) -> None:
-        self.totals: Counter[str] = Counter()  # of lines, errors, cut replies and tokens
+        self.totals: Counter[str] = Counter()  # of lines, and of what `tally` counts
         self.model: str | None = None  # the fingerprint in its stamps
         self.date: datetime | None = None  # the date that the first run gave the chat template
-        self._file, self._name = file, name
+        self._file, self._name, self._is_openai = file, name, source.is_openai
         options = task.digest(source.exact)[:12]
         self._stamps = {n: f"{n}-{digest[:12]}-{options}" for n, digest in source.digests.items()}
         self._durable, self._synced_at = False, time.monotonic()
@@ -48,7 +49,7 @@ class Output:
                 self._check_start(first, is_first=not whole)
                 if not (text := first + stored.readline(_LONGEST_LINE)).endswith(b"\n"):
                     break
-                self._count(self._checked(text, next(expected, None)))
+                self._take_stored(text, next(expected, None))
                 whole += len(text)
         self._whole, self._durable = whole, True
         if self._misread:
@@ -94,9 +95,8 @@ class Output:
         self._count(result)
 
     def _count(self, result: Result) -> None:
-        tokens = len(result.get("token_ids", ()))
-        cut = result.get("finish_reason") == "length" or "partial_text" in result
-        self.totals.update(lines=1, errors=int("error" in result), cut=int(cut), tokens=tokens)
+        counts = tally(result, self._is_openai)
+        self.totals.update(counts, lines=1)
 
     def _check_start(self, first: bytes, is_first: bool) -> None:
         begun = first.rstrip(b"\0")  # a power cut can leave zeros
@@ -117,8 +117,8 @@ class Output:
             )
         raise self._refusal("was written with other options")
 
-    def _checked(self, text: bytes, expected: str | None) -> Result:
-        with suppress(ValueError, KeyError, TypeError):
+    def _take_stored(self, text: bytes, expected: str | None) -> None:
+        with suppress(ValueError, KeyError, TypeError, AttributeError):
             result: Result = json.loads(text)
             found, line = _STAMP.match(text), expected and Line.decode(expected)
             if line and found and result["line"] == line.number:
@@ -129,7 +129,7 @@ class Output:
                         self._misread.append(result["line"])
                     if self.date is None and "template_date" in result:
                         self.date = datetime.fromisoformat(result["template_date"])
-                    return result
+                    return self._count(result)
         raise self._changed()
 
     def _changed(self) -> ForerunError:

@@ -3,11 +3,11 @@
 import hashlib
 import json
 import os
-from collections.abc import Generator, Iterable
+from collections.abc import Generator, Iterable, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 from datetime import datetime
-from itertools import tee
+from itertools import chain, islice, tee
 from pathlib import Path
 from typing import Any
 
@@ -15,16 +15,15 @@ from forerun.api import fingerprints
 from forerun.api.drafter_loading import DRAFT_WORDS
 from forerun.api.llm import LLM, service_of
 from forerun.api.loading import DEFAULT_MODEL
-from forerun.api.records import concurrency_for, request_of, unfinished_json
+from forerun.api.reasoning import merged_options, procedure_for
+from forerun.api.records import concurrency_for
+from forerun.api.service import Service
 from forerun.backends.source import Source, read_member
+from forerun.batch.jobs import Job, PromptJob, Result
 from forerun.batch.lines import Line
 from forerun.common.errors import ForerunError, MachineError
-from forerun.engine.events import Reply
-from forerun.engine.request import Request
-from forerun.formats.heads import head_kind
+from forerun.engine.procedure import Work
 from forerun.formats.lora import Adapter
-
-Result = dict[str, Any]
 
 _DEFAULTS = {"model": DEFAULT_MODEL, "weights": "stored", "backend": "auto", "accept": "exact"}
 _SPEED_ONLY = ("threads", "cache_mb", "cache_salt")
@@ -37,12 +36,15 @@ class Task:
     options: dict[str, Any]
     raw: bool
     concurrency: int | None
+    expected: str | None = None  # the column of expected answers
+    is_openai: bool = False
     date: datetime = field(default_factory=lambda: datetime.now().replace(microsecond=0))
 
     def digest(self, lines_are_exact: bool) -> str:
         """Hashes the options that can change a text. Stored batches need it never to change."""
         ignored = (*_SPEED_ONLY, *(_DRAFTING if self._is_exact(lines_are_exact) else ()))
         given = _DEFAULTS | self.loading_from_anywhere() | self.options | {"raw": self.raw}
+        given |= {} if self.expected is None else {"expected": self.expected}
         # Only the names are sorted: the order inside a schema is the order of the reply.
         relevant = [(name, given[name]) for name in sorted(given) if name not in ignored]
         return hashlib.sha256(json.dumps(relevant).encode()).hexdigest()
@@ -61,9 +63,7 @@ class Task:
             if ".py:" in draft:
                 parts.append(fingerprints.of_file(Path(draft.rpartition(":")[0]).expanduser()))
             elif draft.partition(":")[0] not in DRAFT_WORDS:
-                source = Source.of(draft, "draft")
-                kind = "head" if head_kind(source.config) else "model"
-                parts.append(fingerprints.of_weights(source, kind))
+                parts.append(fingerprints.of_weights(Source.of(draft, "draft"), "head"))
         return fingerprints.of_value(parts)
 
     def _is_exact(self, lines_are_exact: bool) -> bool:
@@ -79,31 +79,35 @@ class Task:
         service.encoder = replace(service.encoder, now=self.date)
         template = service.tokenizer and service.tokenizer.template
         dated = {"template_date": self.date.isoformat()} if template and template.is_dated else {}
-        service.request([0], self.options)  # a mistake in the shared options fails the whole batch
-        lines, lines_ahead = tee(map(Line.decode, encoded))
-
-        def request(line: Line) -> Request | ForerunError:
-            try:
-                if line.error:
-                    raise ForerunError(line.error)
-                return request_of(service, line.record, line.number, self.options, self.raw)
-            except MachineError:
-                raise
-            except ForerunError as error:
-                return error
-
+        branches, options = merged_options(self.options, {})
+        if not branches:
+            service.request([0], options)  # a mistake in the shared options fails the whole batch
+        else:
+            procedure_for(service, [0], options)
+        jobs, ahead = tee(self._prepared(service, Line.decode(line)) for line in encoded)
+        work = chain.from_iterable(own for _, own in ahead)
         concurrency = concurrency_for(service, self.concurrency)
-        with closing(service.run_in_order(map(request, lines_ahead), concurrency)) as results:
-            for result, line in zip(results, lines, strict=True):
-                yield line.result(self._outcome(line, result) | dated)
+        with closing(service.run_in_order(work, concurrency, stream=self.is_openai)) as results:
+            for job, own in jobs:
+                outcomes = list(islice(results, len(own)))
+                errors = [each for each in outcomes if isinstance(each, ForerunError)]
+                events = [each for each in outcomes if isinstance(each, list)]
+                yield (job.failure(errors[0]) if errors else job.result(events)) | dated
 
-    def _outcome(self, line: Line, result: Reply | ForerunError) -> Result:
-        if isinstance(result, ForerunError):
-            return {"error": str(result)}
-        asked = line.record.get("response_format") or self.options.get("response_format")
-        if problem := unfinished_json(result, asked):
-            return {"error": problem, "partial_text": result.text}
-        return result.to_dict()
+    def _prepared(self, service: Service, line: Line) -> tuple[Job, Sequence[Work | ForerunError]]:
+        job: Job
+        if self.is_openai:
+            from forerun.batch.openai_jobs import OpenAiJob
+
+            job = OpenAiJob(service, line, self.options, self.loading.get("model", DEFAULT_MODEL))
+        else:
+            job = PromptJob(service, line, self.options, self.raw, self.expected)
+        try:
+            return job, [ForerunError(line.error)] if line.error else job.work()
+        except MachineError:
+            raise
+        except ForerunError as error:
+            return job, [error]
 
 
 def _absolute(name: Any) -> Any:

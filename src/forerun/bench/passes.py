@@ -22,7 +22,7 @@ def time_passes(model: Model, sizes: Iterable[int], context: int, repeats: int =
     def timed(rows: int, num_logits: int) -> float:
         tokens = [(len(sequence.tokens) + row) % model.vocab_size for row in range(rows)]
         started = time.perf_counter()
-        model.forward([ForwardInput.chain(sequence, tokens, num_logits)])
+        model.forward([ForwardInput.chain(sequence, tokens, num_logits)])[0].result()
         return time.perf_counter() - started
 
     try:

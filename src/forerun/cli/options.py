@@ -17,6 +17,7 @@ from forerun.cli.terminal import note
 from forerun.common.errors import ForerunError
 from forerun.common.textfiles import parse_json, read_json_object, read_text
 from forerun.common.validation import MAX_VOCABULARY
+from forerun.reasoning.answers import KINDS
 from forerun.sampling.options import ACCEPT_RULES, resolve
 from forerun.sampling.response_format import format_of
 
@@ -111,6 +112,21 @@ REQUEST = {
         str, "Reply in JSON: json_object, or a JSON schema or its file.", "FORMAT", _response_format
     ),
     "chat_template_kwargs": Option(str, "Variables for the chat template.", "JSON"),
+}
+
+METHOD = {
+    "select": Option(str, "Choose the branch by confidence (default) or entropy.", "RULE"),
+    "branches": Option(int, "First tokens to try. Default: 8, or 3 with --select entropy.", "K"),
+    "top_p": Option(
+        float,
+        "Branch only on the likeliest first tokens whose probabilities add up to X. Default: 1, or "
+        "0.9 with --select entropy.",
+    ),
+    "pool": Option(bool, "Add up the confidence of branches with equal answers. Default: on."),
+    "answer": Option(str, f"The kind of answer: {', '.join(KINDS)}. Default: auto.", "KIND"),
+    "answer_pattern": Option(str, "Take this pattern's last match as the answer.", "REGEX"),
+    "entropy_weight": Option(float, "Entropy's weight in --select entropy. Default: 0.8."),
+    "varentropy_weight": Option(float, "Varentropy's weight in --select entropy. Default: 0.2."),
 }
 
 _TARGET = {name: each for name, each in MODEL.items() if not name.startswith(("draft", "cache_mb"))}

@@ -16,24 +16,9 @@ from forerun.cli.replies import ReplyPrinter
 from forerun.cli.terminal import console, live_lines, note, printable
 from forerun.common.errors import ForerunError
 from forerun.engine.events import Event
-from forerun.reasoning.answers import KINDS
 from forerun.reasoning.branching import DEFAULT_TOKENS, Method
 from forerun.reasoning.scoring import Reasoning
 
-_METHOD = {
-    "select": Option(str, "Choose the branch by confidence (default) or entropy.", "RULE"),
-    "branches": Option(int, "First tokens to try. Default: 8, or 3 with --select entropy.", "K"),
-    "top_p": Option(
-        float,
-        "Branch only on the likeliest first tokens whose probabilities add up to X. Default: 1, or "
-        "0.9 with --select entropy.",
-    ),
-    "pool": Option(bool, "Add up the confidence of branches with equal answers. Default: on."),
-    "answer": Option(str, f"The kind of answer: {', '.join(KINDS)}. Default: auto.", "KIND"),
-    "answer_pattern": Option(str, "Take this pattern's last match as the answer.", "REGEX"),
-    "entropy_weight": Option(float, "Entropy's weight in --select entropy. Default: 0.8."),
-    "varentropy_weight": Option(float, "Varentropy's weight in --select entropy. Default: 0.2."),
-}
 _LIMITS = {
     "max_tokens": Option(int, f"The most tokens in a branch. Default: {DEFAULT_TOKENS}."),
     "stop": options.REQUEST["stop"],
@@ -43,7 +28,7 @@ _LIMITS = {
 @options.with_option_groups
 def reason(
     loading: options.Loading,
-    method: Annotated[options.Given, {"Branching": _METHOD}],
+    method: Annotated[options.Given, {"Branching": options.METHOD}],
     request: Annotated[options.Given, {"Branching": _LIMITS}],
     prompt: Annotated[str, typer.Argument(help="The question, or - for standard input.")],
     system: options.System = None,
@@ -54,7 +39,7 @@ def reason(
     if names_a_file(prompt) or re.fullmatch(r"\S+\.(jsonl?|csv|tsv|txt)", prompt):
         raise ForerunError(
             f"reason takes one question, and {prompt} is a file's name: give a file that holds one "
-            f"as `forerun reason - < {prompt}`, and for many call LLM.reason in a Python loop"
+            f"as `forerun reason - < {prompt}`, and many as `forerun batch {prompt} --reason`"
         )
     given = read_prompt(prompt, None, system, raw)
     Method(**method)  # a mistake should not wait for a download

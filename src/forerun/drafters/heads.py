@@ -1,5 +1,7 @@
 """Fits a head's checkpoint to a target, and makes the drafter that runs it."""
 
+from dataclasses import replace
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -9,8 +11,9 @@ from forerun.common.errors import ForerunError
 from forerun.drafters.eagle import EagleDrafter
 from forerun.drafters.medusa_mlp import MultiHeadDrafter
 from forerun.engine.drafter import Drafter
+from forerun.formats.config import Config
 from forerun.formats.heads import Head
-from forerun.formats.tensors import Tensors
+from forerun.formats.tensors import Tensor, Tensors
 from forerun.models import head_graphs
 from forerun.models.operations import Embed
 
@@ -25,6 +28,9 @@ def head_drafter(
     stored = head.tensors.by_name
     if (first := stored.get("0.0.linear.weight")) and first.shape:  # Medusa may state no sizes
         head_graphs.require_match(head.name, "hidden size", first.shape[-1], target.hidden_size)
+    if head.kind == "eagle3" and "lm_head.weight" not in stored:
+        head = _with_output_of(target, head)
+        stored = head.tensors.by_name
     design = head_graphs.design_of(head.kind, head.config, stored, shape)
     borrowed = (head_graphs.TARGET_EMBEDDING, head_graphs.TARGET_OUTPUT)
     lent = {f"{name}.weight": t for name, t in zip(borrowed, target.tables(), strict=True)}
@@ -37,6 +43,18 @@ def head_drafter(
         return EagleDrafter(models[0], encoder, design.hidden_state_layers, ids), models[0].weights
     reads_tokens = any(isinstance(step.operation, Embed) for step in graphs[0].steps)
     return MultiHeadDrafter(models, reads_tokens), models[0].weights
+
+
+def _with_output_of(target: Model, head: Head) -> Head:
+    """Lends the head the target's output matrix, or the rows of it that its `d2t` names."""
+    output, offsets = target.tables()[1], head.tensors.by_name.get("d2t")
+    count = offsets.shape[0] if offsets and offsets.shape else target.vocab_size
+    if (ids := _target_ids(head, count, target.vocab_size)) is not None:
+        rows = output.rows()[ids]
+        output = Tensor(output.dtype, (count, target.hidden_size), lambda a, b: rows[a:b])
+    config = Config(head.config.owner, {**head.config.values, "draft_vocab_size": count})
+    tensors = Tensors(head.name, {**head.tensors.by_name, "lm_head.weight": output})
+    return replace(head, config=config, tensors=tensors)
 
 
 def _target_ids(head: Head, count: int, vocab_size: int) -> NDArray[np.int64] | None:

@@ -1,5 +1,6 @@
 """One request's tree of draft tokens, as the drafters see it while it grows."""
 
+import math
 from collections.abc import Callable
 
 import numpy as np
@@ -24,6 +25,7 @@ class Draft:
     ) -> None:
         self.context, self.vocab_size = req.context, vocab_size
         self.frontier: list[int] = []
+        self.patience_s = math.inf  # how long it is worth waiting for draft tokens from elsewhere
         self._tree = Tree(req.context.tokens[-1], req.request.end_tokens)
         self._sampler, self._grammar = req.sampler, req.grammar
         self._calibrate, self._max_depth = calibrate, depth

@@ -42,7 +42,7 @@ class Pass:
 
 @dataclass(frozen=True)
 class JuryTrace:
-    draft_text: str  # with [-a rejected token-](the member that objected most)
+    draft_text: str  # with [-an overruled token-](the member that objected most)
     final_text: str  # with {+its replacement+}(that member)
     votes: list[dict[str, float]]  # for each token, each member's probability of it
 
@@ -79,5 +79,7 @@ class Event:
     rejected: str | None = None  # the draft token that this one replaced, if drafts are asked for
     logprob: Logprob | None = None
     votes: dict[str, float] | None = None  # each juror's probability of this token
-    objector: str | None = None  # the juror that thought least of the rejected token
+    overruled: str | None = None  # the other token that the drafting juror would have written
+    objector: str | None = None  # the juror that thought least of that, or of the rejected token
     reply: Reply | None = None  # on the last event
+    predicted: int = 0  # there too: the accepted draft tokens that came from the `prediction`

@@ -4,19 +4,34 @@ Plain decoding is a tree of one row, prefill is a long chain, and a batch is sev
 """
 
 import math
-from collections.abc import Hashable
-from dataclasses import replace
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, replace
+from functools import partial
 
 from forerun.backends.model import ForwardInput, Output
 from forerun.common.errors import is_out_of_memory
 from forerun.engine.cache_manager import CacheManager
 from forerun.engine.drafter import Outcome
 from forerun.engine.events import Event, Pass
+from forerun.engine.parking import Parking
 from forerun.engine.planner.planner import Planner
 from forerun.engine.request import RequestState
 from forerun.engine.scheduler import MAX_RUNNING, schedule
 from forerun.engine.target import Target
 from forerun.engine.tree import Tree, VerifyTree
+
+
+@dataclass(frozen=True)
+class _Pass:
+    rows: int
+    prefill_rows: int
+    trees: int
+    drafting_s: float
+    started: float
+
+    @property
+    def plain_rows(self) -> int:
+        return self.prefill_rows + self.trees
 
 
 class Engine:
@@ -28,6 +43,7 @@ class Engine:
         self.target, self.planner, self.drafters = target, planner, planner.drafters
         self.cache = CacheManager(target.model, self.drafters.all, cache_bytes, fill)
         self.requests: list[RequestState] = []
+        self.parking = Parking(planner.clock)
         self.stepping: list[RequestState] = []  # those that a failure of the current step concerns
         self._most_running = MAX_RUNNING  # fewer, after memory has run out
         self._preempting = False  # no request starts until one ends, or it would be preempted too
@@ -63,9 +79,11 @@ class Engine:
             return []
         return self.stepping
 
-    def step(self) -> None:
+    def step(self) -> bool:
+        """Runs a pass, and returns whether any request was ready for one."""
         planner = self.planner
         self._notice_changes()
+        self.parking.resume_finished()
         began, caught_up_s = planner.clock(), planner.catch_up_s
         decoding, prefilling = self._schedule()
         self.stepping = [*decoding, *prefilling]
@@ -73,27 +91,18 @@ class Engine:
         trees = dict(zip(decoding, planner.plan(decoding, prefill_rows), strict=True))
         batch = {req: _tree_rows(req, tree) for req, tree in trees.items()}
         batch |= {req: _prompt_rows(req, count) for req, count in prefilling.items()}
-
-        outputs, plain_s = self._forward(batch, prefill_rows, len(trees))
-        # A drafter's prefill is paid once, so it says nothing of the passes to come.
-        spent_s = planner.clock() - began - (planner.catch_up_s - caught_up_s)
-
-        for (req, entry), output in zip(batch.items(), outputs, strict=True):
-            try:
-                if not entry.num_logits:
-                    self._commit(req, output, list(range(len(entry.tokens))))
-                    continue
-                # A prompt's last row is the root of a tree without draft tokens.
-                tree = trees.get(req) or VerifyTree(Tree(entry.tokens[-1]))
-                self._advance(req, tree, output, plain_s, spent_s)
-            except Exception as error:  # a request's own processor fails that request alone
-                self.cancel(req)
-                req.tell(error)
+        if batch:
+            rows, started = sum(len(entry.tokens) for entry in batch.values()), planner.clock()
+            # A drafter's prefill is paid once, so it says nothing of the passes to come.
+            drafting_s = started - began - (planner.catch_up_s - caught_up_s)
+            self._run(batch, trees, _Pass(rows, prefill_rows, len(trees), drafting_s, started))
+        self._show_early_drafts()
         # A lone request's drafters wait for its first token, and then for the planner.
         for req, count in prefilling.items() if self.requests[1:] else ():
             if req.sequence:
                 planner.keep_up(req, count, sequences=min(len(self.requests), MAX_RUNNING))
         self.stepping = []
+        return bool(batch)
 
     def _notice_changes(self) -> None:
         """Empties the prefix cache if a caller who holds the model has changed it."""
@@ -116,24 +125,75 @@ class Engine:
 
     def _preempt(self, req: RequestState, reusable: bool = True) -> None:
         """Takes a request's KV cache away. If the request goes on, that is computed again."""
+        self.parking.drop(req)
         if sequence := req.sequence:
             req.sequence = None
             self.cache.target.close(sequence, reusable)
         self.planner.release(req)
         self.drafters.release(req.context)
 
-    def _forward(
-        self, batch: dict[RequestState, ForwardInput], prefill_rows: int, trees: int
-    ) -> tuple[list[Output], float]:
-        """Runs the target. Also returns the seconds that it would have taken without drafts."""
-        planner = self.planner
+    def _run(
+        self,
+        batch: dict[RequestState, ForwardInput],
+        trees: dict[RequestState, VerifyTree],
+        this: _Pass,
+    ) -> None:
+        """Runs the target, and settles each request at once or when its function has returned."""
         layers = self.drafters.reads.union(*(req.request.hidden_state_layers for req in batch))
-        started = planner.clock()
         outputs = self.target.model.forward(list(batch.values()), tuple(sorted(layers)))
-        seconds = planner.clock() - started
-        rows, plain_rows = sum(len(entry.tokens) for entry in batch.values()), prefill_rows + trees
-        planner.costs.record(rows, seconds, prefill=prefill_rows > 0)
-        return outputs, seconds if rows == plain_rows else planner.costs.expected(plain_rows)
+        is_whole = not any(output.pending for output in outputs)
+        times = self._times(this, self.planner.clock(), learn=is_whole)
+        for (req, entry), output in zip(batch.items(), outputs, strict=True):
+            # A prompt's last row is the root of a tree without draft tokens.
+            tree = trees.get(req) or VerifyTree(Tree(entry.tokens[-1]))
+            settle = partial(self._settle, req, entry, tree, output)
+            if output.pending:
+                self.parking.park(req, output.pending, partial(self._resume, req, this, settle))
+            else:
+                settle(*times)
+
+    def _resume(
+        self, req: RequestState, this: _Pass, settle: Callable[..., None], ended: float
+    ) -> None:
+        self.stepping = [req]
+        settle(*self._times(this, ended, learn=True))
+
+    def _times(self, this: _Pass, ended: float, learn: bool) -> tuple[float, float]:
+        """Returns the seconds that the pass would have taken without drafts, and those it took."""
+        costs, seconds, plain_rows = self.planner.costs, ended - this.started, this.plain_rows
+        if learn:
+            costs.record(this.rows, seconds, prefill=this.prefill_rows > 0)
+        plain_s = seconds if this.rows == plain_rows else costs.expected(plain_rows)
+        return plain_s, this.drafting_s + seconds
+
+    def _settle(
+        self,
+        req: RequestState,
+        entry: ForwardInput,
+        tree: VerifyTree,
+        output: Output,
+        plain_s: float,
+        spent_s: float,
+    ) -> None:
+        try:
+            output = output.result()
+            if self.target.model.verifies_drafts:  # which a function's first result has just shown
+                req.early_draft = []
+            if entry.num_logits:
+                self._advance(req, tree, output, plain_s, spent_s)
+            else:
+                self._commit(req, output, list(range(len(entry.tokens))))
+        except Exception as error:  # a request's own processor or call fails that request alone
+            self.cancel(req)
+            req.tell(error)
+
+    def _show_early_drafts(self) -> None:
+        """Shows what may come while a target that verifies no drafts is at work."""
+        if not self.target.model.verifies_drafts and (reqs := self.parking.without_drafts()):
+            for req, tokens in self.planner.early_drafts(reqs, self.parking.has_finished).items():
+                if tokens:
+                    req.early_draft = tokens
+                    req.tell(Event(req.text.preview(tokens), list(tokens), draft=True))
 
     def _advance(
         self, req: RequestState, tree: VerifyTree, output: Output, plain_s: float, spent_s: float
@@ -166,7 +226,7 @@ class Engine:
         while True:
             events.append(event := req.emit(self.target, output, tree, row))
             path += [row] if event.token_ids else []
-            if not event.accepted:
+            if not (event.accepted and tree.children[row]):  # an early draft has no rows
                 return path, events
             row = tree.children[row][event.token_ids[0]]
 
@@ -187,7 +247,8 @@ class Engine:
         else:
             stats.decode_s = elapsed - stats.first_token_s
             req.plain_s += plain_s * len(path)
-            stats.estimated_speedup = req.plain_s / max(stats.decode_s, 1e-9)
+            if self.target.model.verifies_drafts:
+                stats.estimated_speedup = req.plain_s / max(stats.decode_s, 1e-9)
         # Draft tokens past the end of the reply were never put to the test.
         beyond = tree.children[path[-1]].get(req.context.tokens[-1])
         tested = len(tree.nodes) - 1 - (0 if beyond is None else tree.size_of(beyond))

@@ -15,9 +15,9 @@ from forerun.backends.model import Floats, KVSequence, Output
 from forerun.engine.context import Context
 from forerun.engine.detokenizer import Detokenizer
 from forerun.engine.events import Event, FinishReason, Logprob, Pass, Reply, Stats
-from forerun.engine.target import Abstention, Rejected, Target
+from forerun.engine.target import Abstention, Rejected, Scores, Target
 from forerun.engine.tree import VerifyTree
-from forerun.sampling.accept import RULES, Visit
+from forerun.sampling.accept import RULES, DraftToken, Visit
 from forerun.sampling.grammar import Grammar
 from forerun.sampling.options import Options
 from forerun.sampling.processors import Processor, RepetitionPenalty, processors_for
@@ -72,6 +72,8 @@ class RequestState:
         self.finish_reason: FinishReason | None = None
         self.submitted_at = 0.0
         self.prefill_passes = 0
+        self.is_parked = False  # its pass is still being computed, while others go on
+        self.early_draft: list[int] = []  # shown meanwhile, and not yet compared with the text
         self.accepted_by: Counter[type] = Counter()  # draft tokens, by their drafters' classes
         self.plain_s = 0.0  # what decoding would have taken without drafts
         before = prompt if request.continues_prompt else []
@@ -121,22 +123,27 @@ class RequestState:
         """
         request, options, tokens = self.request, self.request.options, self.context.tokens
         penalise = partial(self._repetition, tokens) if options.repetition_penalty != 1 else None
+        best, position = tree.best_draft_token(row), self.stats.tokens
         try:
             allowed = self.grammar.allowed() if self.grammar else None
             scores = target.score(output, row, penalise, allowed)
         except Abstention as reason:
             self.finish_reason, self._abstention = "abstain", str(reason)
-            self._events.append(Event(self.text.finish(), []))
-            return self._events[-1]
-        logits = scores.penalised.copy() if self._processors else scores.penalised
-        for processor in self._processors:
-            logits = processor(tokens, logits)
-        visit = Visit(self.sampler, options, logits, position := self.stats.tokens)
-        best, forced = tree.best_draft_token(row), position < len(request.forced)
-        token = request.forced[position] if forced else RULES[options.accept](visit, best)
-        drafted, rejected = token in tree.children[row], None
-        if best and not drafted and self._detailed:
-            rejected = Rejected(best.token, self.text.preview([best.token]))
+            overruled = self._overruled(reason.scores, best, None)
+            event = Event(self.text.finish(), [])
+            if reason.scores:
+                event = target.annotate_event(event, reason.scores, None, overruled)
+            self._events.append(event)
+            return event
+        if position == 0:
+            target.check(options)  # a function shows only now what kind of target it is
+        forced = position < len(request.forced)
+        token = request.forced[position] if forced else self._pick(scores.penalised, best)
+        overruled = None if forced else self._overruled(scores, best, token)
+        proposed = [*tree.children[row]] or self.early_draft[:1]
+        drafted, rejected = token in proposed, None
+        if proposed and not drafted and self._detailed:
+            rejected = Rejected(proposed[0], self.text.preview(proposed[:1]))
         event = Event(
             self._append(token),
             [token],
@@ -144,8 +151,33 @@ class RequestState:
             rejected=rejected.text if rejected and request.show_drafts else None,
             logprob=_logprob(scores.raw, token, options.logprobs),
         )
-        self._events.append(target.annotate_event(event, scores, rejected))
+        if self.early_draft:
+            self._count_early_draft(event.accepted, drafted)
+        self._events.append(target.annotate_event(event, scores, rejected, overruled))
         return self._events[-1]
+
+    def _pick(self, logits: Floats, best: DraftToken | None) -> int:
+        options, logits = self.request.options, logits.copy() if self._processors else logits
+        for processor in self._processors:
+            logits = processor(self.context.tokens, logits)
+        return RULES[options.accept](Visit(self.sampler, options, logits, self.stats.tokens), best)
+
+    def _overruled(
+        self, scores: Scores | None, best: DraftToken | None, token: int | None
+    ) -> Rejected | None:
+        """Returns what the scores' proposal picks with the same noise, unless that is `token`."""
+        logits = scores.proposal(self.context) if scores and self._detailed else None
+        if logits is None or (own := self._pick(logits, best)) == token:
+            return None
+        hidden = self.request.tokenizer.hidden if self.request.tokenizer else {}
+        return Rejected(own, hidden.get(own) or self.text.preview([own]))
+
+    def _count_early_draft(self, accepted: bool, drafted: bool) -> None:
+        rejected = 0 if drafted else len(self.early_draft)
+        self.early_draft = self.early_draft[1:] if drafted else []
+        self.stats.accepted += accepted
+        self.stats.rejected += rejected
+        self.stats.drafted += accepted + rejected
 
     def _append(self, token: int) -> str:
         self.context.tokens.append(token)

@@ -20,8 +20,8 @@ def schedule(
     whatever its size, so every request finishes in the end.
     """
     model, running = cache.target.model, [req for req in reqs if req.sequence]
-    decoding = [req for req in running if req.decoding]
-    waiting = [req for req in reqs if not req.decoding]
+    decoding = [req for req in running if req.decoding and not req.is_parked]
+    waiting = [req for req in reqs if not (req.decoding or req.is_parked)]
     # A long prompt must not stall the replies that are under way.
     budget, full = model.prefill_rows // (4 if decoding else 1), False
     prefilling: dict[RequestState, int] = {}

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from forerun.backends.model import Floats, Model, Output
+from forerun.engine.context import Context
 from forerun.engine.events import Event, Reply
 from forerun.sampling.grammar import Mask, masked
 from forerun.sampling.options import Options
@@ -16,11 +17,19 @@ Penalise = Callable[[Floats], Floats]
 class Abstention(Exception):
     """The target will give no token here. The message says why."""
 
+    def __init__(self, message: str, scores: "Scores | None" = None) -> None:
+        super().__init__(message)
+        self.scores = scores
+
 
 @dataclass(frozen=True)
 class Scores:
     raw: Floats  # logits
     penalised: Floats  # and masked
+
+    def proposal(self, context: Context) -> Floats | None:
+        """Returns other logits like `penalised`, if a token that they pick is worth reporting."""
+        return None
 
 
 class Rejected(NamedTuple):
@@ -40,13 +49,14 @@ class Target:
     ) -> Scores:
         """Returns the logits after one row. It is called only for rows that verification
         reaches."""
-        if output.failure:
-            raise output.failure
         logits = output.logits[row]
         return Scores(logits, masked(penalise(logits) if penalise else logits, allowed))
 
-    def annotate_event(self, event: Event, scores: Scores, rejected: Rejected | None) -> Event:
-        """Adds what this target has to say about a token, and the draft token that it replaced."""
+    def annotate_event(
+        self, event: Event, scores: Scores, rejected: Rejected | None, overruled: Rejected | None
+    ) -> Event:
+        """Adds what this target has to say about a token, the draft token that it replaced, and
+        the different token that `scores.proposal` picked."""
         return event
 
     def annotate_reply(self, reply: Reply, events: list[Event]) -> Reply:

@@ -31,6 +31,7 @@ class Worker:
     def submit(self, *reqs: RequestState) -> None:
         for req in reqs:
             self._commands.put((self.engine.submit, req))
+        self.engine.parking.wake()
         with self._lock:
             if self._thread is None:
                 thread = threading.Thread(target=self._run, name="forerun", daemon=True)
@@ -41,6 +42,7 @@ class Worker:
         """Cancels a request if anything is running. It takes no lock: a finaliser may call it."""
         if not self._commands.empty() or self._thread is not None:
             self._commands.put((self.engine.cancel, req))
+            self.engine.parking.wake()
 
     def wait(self) -> None:
         """Waits until the engine is idle."""
@@ -54,6 +56,7 @@ class Worker:
         self._lock = threading.Lock()
         self._thread = None
         self._exiting = False
+        self.engine.parking.reset()
 
     def _run(self) -> None:
         me = threading.current_thread()
@@ -63,14 +66,19 @@ class Worker:
             self._thread = me
         while not self._exiting:
             with forks_wait():
-                self._work()
+                is_blocked = not self._work()
+            if is_blocked and self._commands.empty() and not self._exiting:
+                self.engine.parking.wait()
             with self._lock:
                 if self._commands.empty() and not self.engine.requests:
                     self._thread = None
                     return
 
-    def _work(self) -> None:
-        """Runs the commands and one step. No error may escape, or callers would wait for ever."""
+    def _work(self) -> bool:
+        """Runs the commands and one step, and returns whether that found anything to do.
+
+        No error may escape, or callers would wait for ever.
+        """
         while not self._commands.empty():
             command, req = self._commands.get()
             try:
@@ -78,13 +86,13 @@ class Worker:
             except BaseException as error:
                 self._fail([req], error)
         try:
-            if self.engine.requests:
-                self.engine.step()
+            return bool(self.engine.requests) and self.engine.step()
         except BaseException as error:
             failed = self.engine.stepping
             with suppress(BaseException):
                 failed = self.engine.recover(error)
             self._fail(failed, error)
+            return True
 
     def _fail(self, reqs: list[RequestState], error: BaseException) -> None:
         for req in reqs:
@@ -105,6 +113,7 @@ def _finish_passes() -> None:
     """Stops the workers, since one that left native code during shutdown would abort Python."""
     for worker in list(_workers):
         worker._exiting = True
+        worker.engine.parking.wake()
         worker.wait()
 
 

@@ -3,19 +3,23 @@
 import os
 import re
 import zipfile
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from forerun.common.errors import ForerunError, first_line, require_extra
+from forerun.common.textfiles import read_json_object
 from forerun.formats.config import Config
 from forerun.formats.hub import Checkpoint, locate
-from forerun.formats.tensors import Tensor, Tensors, tensor_from_torch
+from forerun.formats.tensors import MEDUSA_TENSOR, Tensor, Tensors, tensor_from_torch
 
+_INDEXES = ("model.safetensors.index.json", "pytorch_model.bin.index.json")
 # For each kind of head, the tensor names that other tools write, and our names for them.
 _RENAMES = {
     "mlp": [(r"^speculator\.", "")],
     "medusa": [
-        (r"^medusa_heads?\.", ""),
+        (MEDUSA_TENSOR.pattern, ""),
         (r"^blocks\.(\d+)\.layers\.(\d+)\.", r"\1.\2.linear."),
         (r"^lm_heads\.(\d+)\.", r"\1.{blocks}."),
     ],
@@ -31,17 +35,29 @@ class Head:
     config: Config
     tensors: Tensors
 
+    def to(self, *arguments: Any, **keywords: Any) -> "Head":
+        """Does nothing, since a head is placed with the model that it drafts for."""
+        return self
+
+    def eval(self) -> "Head":
+        """Does nothing, since a head is never in training mode."""
+        return self
+
 
 def load_head(name: str | os.PathLike[str]) -> Head:
     """Reads an MLPSpeculator, Medusa or EAGLE head, to be passed as a draft."""
     checkpoint = locate(os.fspath(name))
-    if head := read_head(checkpoint, Config.read(checkpoint)):
+    config = Config.read(checkpoint)
+    if head := read_head(checkpoint, config):
+        return head
+    if checkpoint.on_hub and checkpoint.weight_files() and (head := read_head(checkpoint, config)):
         return head
     raise ForerunError(f"{checkpoint.name} is not an MLPSpeculator, Medusa or EAGLE head")
 
 
 def read_head(checkpoint: Checkpoint, config: Config) -> Head | None:
-    if (kind := head_kind(config)) is None:
+    kind = head_kind(config)
+    if (kind := "medusa" if kind in (None, "eagle") and has_medusa(checkpoint) else kind) is None:
         return None
     tensors: dict[str, Tensor] = {}
     for path in checkpoint.weight_files("head"):
@@ -53,6 +69,20 @@ def read_head(checkpoint: Checkpoint, config: Config) -> Head | None:
     if kind == "eagle" and "fc.weight" not in tensors:
         return None  # an ordinary model after all
     return Head(checkpoint.name, kind, config, Tensors(checkpoint.name, tensors))
+
+
+def has_medusa(checkpoint: Checkpoint) -> bool:
+    """Returns whether a whole model holds Medusa heads, which its config need not mention.
+
+    It downloads no weights, so it cannot see into a single file that is still on the hub.
+    """
+    names: Iterable[str] = ()
+    if checkpoint.has_weights("model"):
+        names = Tensors.read(checkpoint.name, checkpoint.weight_files()).by_name
+    elif index := next(filter(None, map(checkpoint.file, _INDEXES)), None):
+        listed = read_json_object(index).get("weight_map")
+        names = listed if isinstance(listed, dict) else ()
+    return any(map(MEDUSA_TENSOR.match, names))
 
 
 def medusa_blocks(config: Config) -> int:

@@ -38,7 +38,9 @@ _TORCH_TYPES = {
 }
 # Older checkpoints store these buffers, which are not weights.
 _BUFFERS = re.compile(r"(inv_freq|\.attn\.(masked_)?bias)$")
+MEDUSA_TENSOR = re.compile(r"^medusa_heads?\.")
 _WRAPPER = re.compile(r"^(model\.)?language_model\.(model\.)?")
+_RUN_VALUES = 1 << 17
 T = TypeVar("T")
 
 
@@ -68,6 +70,23 @@ class Tensor:
         if self.dtype == "BF16":
             return (values.astype(np.uint32) << 16).view(np.float32)
         return values.astype(np.float32, copy=False)
+
+
+def tensor_from_array(values: NDArray[np.float32]) -> Tensor:
+    return Tensor("F32", values.shape, lambda start, stop: values[start:stop])
+
+
+def row_runs(tensor: Tensor) -> list[tuple[int, int]]:
+    """Cuts a tensor's first axis into runs that are small enough for the processor's cache."""
+    step = max(1, _RUN_VALUES // max(1, math.prod(tensor.shape[1:])))
+    return [(start, start + step) for start in range(0, tensor.shape[0], step)]
+
+
+def same_values(a: Tensor, b: Tensor) -> bool:
+    if a is b or a.shape != b.shape:
+        return a is b
+    read = Tensor.rows if a.dtype == b.dtype else Tensor.floats
+    return all(read(a, *run).tobytes() == read(b, *run).tobytes() for run in row_runs(a))
 
 
 def tensor_from_torch(tensor: Any) -> Tensor:
@@ -128,7 +147,7 @@ def text_model(by_name: Mapping[str, T]) -> Mapping[str, T]:
 
 def notice_unused(owner: str, names: Iterable[str]) -> None:
     """Warns of unused tensors, which suggest that the config does not describe the weights."""
-    if unused := sorted(name for name in names if not _BUFFERS.search(name)):
+    if unused := sorted(n for n in names if not (_BUFFERS.search(n) or MEDUSA_TENSOR.match(n))):
         more = f" and {len(unused) - 3} more" if unused[3:] else ""
         log.warning(
             f"{owner} has tensors that its config does not use ({', '.join(unused[:3]):.300}"

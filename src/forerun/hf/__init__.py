@@ -7,6 +7,7 @@ if not has_torch_extra():
     raise missing_extra("forerun.hf", "torch")
 
 from forerun.formats.heads import load_head
-from forerun.hf.plugin import assisted, generate
+from forerun.hf.generation import enable, generate
+from forerun.hf.plugin import assisted
 
-__all__ = ["assisted", "generate", "load_head"]
+__all__ = ["assisted", "enable", "generate", "load_head"]

@@ -1,4 +1,4 @@
-"""The plug-in's two forms: a callable, and the `generate` of a custom_generate folder."""
+"""The plug-in as a callable, for `custom_generate`."""
 
 import math
 import sys
@@ -10,14 +10,14 @@ from types import FrameType
 from typing import Any
 
 import torch
-from transformers import GenerationMixin, StoppingCriteriaList, StopStringCriteria
+from transformers import GenerationMixin
 
 from forerun.api.llm import service_of
 from forerun.api.loading import Loaded, check_draft_options
 from forerun.backends.placement import Placement
-from forerun.backends.source import Source, is_loaded_model
+from forerun.backends.source import Source
 from forerun.backends.torch.model import TorchModel
-from forerun.common.errors import ForerunError, log
+from forerun.common.errors import log
 from forerun.engine.events import Stats
 from forerun.engine.loop import Engine
 from forerun.formats.config import UnsupportedModelError
@@ -166,35 +166,3 @@ def assisted(
         draft_tokens=draft_tokens,
         draft_tokenizer=draft_tokenizer,
     )
-
-
-_last_used: weakref.WeakKeyDictionary[Any, tuple[Any, Assisted]] = weakref.WeakKeyDictionary()
-
-
-def generate(model: Any, **arguments: Any) -> Any:
-    """Runs `generate` with the plug-in, for a custom_generate folder, whose arguments come raw."""
-    assistant = arguments.pop("assistant_model", None)
-    draft = arguments.pop("draft", "auto") if assistant is None else assistant
-    tokenizer = arguments.pop("tokenizer", None)
-    draft_tokenizer = arguments.pop("assistant_tokenizer", None)
-    loaded = is_loaded_model(draft)
-    key = weakref.ref(draft) if loaded else draft
-    if model not in _last_used or _last_used[model][0] != key:
-        held = weakref.proxy(draft) if loaded else draft
-        _last_used[model] = (
-            key,
-            assisted(held, tokenizer=tokenizer, draft_tokenizer=draft_tokenizer),
-        )
-
-    # transformers drops the tokenizer on the way to a callable, so stop strings become a criterion.
-    config = arguments.get("generation_config") or model.generation_config
-    if stops := arguments.get("stop_strings", config.stop_strings):
-        if tokenizer is None:
-            raise ForerunError("stop_strings needs tokenizer= as well")
-        criteria = [
-            *(arguments.get("stopping_criteria") or ()),
-            StopStringCriteria(tokenizer, stops),
-        ]
-        arguments |= {"stop_strings": None, "stopping_criteria": StoppingCriteriaList(criteria)}
-    mixin: Any = GenerationMixin
-    return mixin.generate(model, custom_generate=_last_used[model][1], **arguments)

@@ -2,20 +2,47 @@
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import accumulate
 
 import numpy as np
 
-from forerun.backends.model import Floats, ForwardInput, KVSequence, Layers, Model, Output
+from forerun.backends.function import FunctionModel, StackedOutput
+from forerun.backends.model import (
+    NO_LOGITS,
+    Floats,
+    ForwardInput,
+    KVSequence,
+    Layers,
+    Model,
+    Output,
+    Pending,
+)
+from forerun.common.errors import ForerunError
 from forerun.formats.tensors import Tensor
 
-# The models of an ensemble. Each gives the logits of one or more members, side by side, and comes
-# with a function for each of those that returns the member alone, on the same weights.
-Parts = list[tuple[Model, list[Callable[[], Model]]]]
+
+@dataclass(frozen=True)
+class Member:
+    name: str
+    alone: Callable[[], Model] | None = None  # returns it as a model, on the same weights
+    width: int = 0  # of its logits, where others' stand beside them
+
+
+Parts = list[tuple[Model, list[Member]]]  # each model gives its members' logits side by side
 
 
 @dataclass(frozen=True)
 class EnsembleOutput(Output):
-    members: list[Floats] = field(default_factory=list)  # each member's logits
+    members: dict[str, Floats] = field(default_factory=dict)  # each member's logits
+
+
+def logits_by_name(members: list[Member], output: Output) -> dict[str, Floats]:
+    if isinstance(output, StackedOutput):
+        return {f"{members[0].name}[{index}]": own for index, own in enumerate(output.stack)}
+    starts = list(accumulate(member.width for member in members[:-1]))
+    each = np.split(output.logits, starts, axis=1)
+    return {member.name: logits for member, logits in zip(members, each, strict=True)}
 
 
 class _Sequences(KVSequence):
@@ -51,14 +78,12 @@ class EnsembleModel(Model):
 
     def __init__(self, parts: Parts) -> None:
         self.parts = models = [model for model, _ in parts]
-        self._counts = [len(own) for _, own in parts]
-        self.members = [alone for _, own in parts for alone in own]
+        self._members = [members for _, members in parts]
         self.copy_properties(models[0])
-        self.vocab_size = min(m.vocab_size for m in models)  # they may be padded differently
+        self._notice_forms()
         self.context_length = min(m.context_length for m in models)
         self.bytes_per_token = sum(m.bytes_per_token for m in models)
         self.takes_trees = all(m.takes_trees for m in models)
-        self.verifies_drafts = all(m.verifies_drafts for m in models)
         self.shares_prefixes = all(m.shares_prefixes for m in models)
         if not self.shares_prefixes:  # such a member must prefill a prompt in one piece
             self.prefill_rows = max(m.prefill_rows for m in models)
@@ -81,15 +106,31 @@ class EnsembleModel(Model):
         for index, part in enumerate(self.parts):
             own = [replace(rows, sequence=_part(rows, index)) for rows in batch]
             by_part.append(part.forward(own, () if index else hidden_state_layers))
-        results: list[Output] = []
-        for outputs in zip(*by_part, strict=True):
-            members = [
-                logits[:, : self.vocab_size]
-                for count, output in zip(self._counts, outputs, strict=True)
-                for logits in np.split(output.logits, count, axis=1)
-            ]
-            results.append(EnsembleOutput(members[0], outputs[0].states, members=members))
-        return results
+        return list(map(self._joined, zip(*by_part, strict=True)))
+
+    def _joined(self, outputs: tuple[Output, ...]) -> Output:
+        if calls := [call for each in outputs if each.pending for call in each.pending.calls]:
+            return Output(NO_LOGITS, pending=Pending(calls, partial(self._finished, outputs)))
+        members: dict[str, Floats] = {}
+        for own, output in zip(self._members, outputs, strict=True):
+            for name, logits in logits_by_name(own, output).items():
+                if members.setdefault(name, logits) is not logits:  # or it would lose its vote
+                    raise ForerunError(f"two members of the jury are called {name}: rename one")
+        first = next(iter(members.values()))[:, : self.vocab_size]
+        return EnsembleOutput(first, outputs[0].states, members=members)
+
+    def _finished(self, outputs: tuple[Output, ...]) -> Output:
+        outputs = tuple(output.result() for output in outputs)
+        self._notice_forms()
+        return self._joined(outputs)
+
+    def _notice_forms(self) -> None:
+        """Takes the properties that a function shows only in its results."""
+        models = [m for m in self.parts if not isinstance(m, FunctionModel)] or self.parts
+        # Members may be padded differently, or have tokens that others lack.
+        widths = [member.width for own in self._members for member in own if member.width]
+        self.vocab_size = min(widths + [model.vocab_size for model in models])
+        self.verifies_drafts = all(model.verifies_drafts for model in self.parts)
 
 
 def _part(rows: ForwardInput, index: int) -> KVSequence:

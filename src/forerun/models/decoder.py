@@ -1,40 +1,48 @@
 """Builds the graph of a transformer decoder. All families share this code."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 
-from forerun.formats.lora import Adapter
+from forerun.formats.adapting import Adapted
+from forerun.formats.lora import Update
+from forerun.formats.tensors import Tensor
 from forerun.models import operations as op
 from forerun.models.config import LayerConfig, ModelConfig
 from forerun.models.graph import ATTENTION, FINAL, Graph, Value
 
-# Makes a model's graph, so that it also gives the hidden states of these layers.
-GraphBuilder = Callable[[ModelConfig, tuple[int, ...]], Graph]
-
 
 def decoder_graph(
-    config: ModelConfig, hidden_state_layers: tuple[int, ...] = (), adapter: Adapter | None = None
+    config: ModelConfig,
+    hidden_state_layers: tuple[int, ...] = (),
+    updates: Mapping[str, Update] | None = None,
 ) -> Graph:
-    decoder = Decoder(config, Graph(), hidden_state_layers, adapter)
-    decoder.graph.logits = decoder.logits(decoder.layers(decoder.embed(), 0, len(config.layers)))
+    decoder = Decoder(config, Graph(), hidden_state_layers, updates)
+    decoder.graph.logits = decoder.logits(decoder.layers(decoder.embed()))
     return decoder.graph
 
 
-def update_name(adapter: Adapter, matmul: str, part: str) -> str:
-    return f"{adapter.name}: {matmul}.{part}"
+def update_tensors(adapted: Adapted) -> dict[str, Tensor]:
+    """Returns the tensors of an adapter's updates, under the names that the graph has for them."""
+    tensors: dict[str, Tensor] = {}
+    for name, update in adapted.updates.items():
+        gain, offset = adapted.gains.get(name, (None, None))
+        parts = {"down.weight": update.down, "up.weight": update.up, "up.bias": update.bias}
+        parts |= {"gain.weight": gain, "gain.bias": offset}
+        tensors |= {f"{name}.lora_{part}": tensor for part, tensor in parts.items() if tensor}
+    return tensors
 
 
 class Decoder:
-    """Adds the parts of a decoder to a graph, with a LoRA adapter's updates if it has one."""
+    """Adds the parts of a decoder to a graph, with a LoRA adapter's updates if it has any."""
 
     def __init__(
         self,
         config: ModelConfig,
         graph: Graph,
         hidden_state_layers: tuple[int, ...] = (),
-        adapter: Adapter | None = None,
+        updates: Mapping[str, Update] | None = None,
     ) -> None:
         self.config, self.graph = config, graph
-        self._shown, self._adapter = hidden_state_layers, adapter
+        self._shown, self._updates = hidden_state_layers, updates or {}
 
     def embed(self) -> Value:
         config, graph, names = self.config, self.graph, self.config.names
@@ -48,10 +56,10 @@ class Decoder:
             x = graph.apply(op.Add(), x, graph.apply(positions))
         return x
 
-    def layers(self, x: Value, start: int, stop: int) -> Value:
+    def layers(self, x: Value) -> Value:
         graph, shown = self.graph, self._shown
-        for index in range(start, stop):
-            layer, prefix = self.config.layers[index], self.config.names.layer.format(index)
+        for index, layer in enumerate(self.config.layers):
+            prefix = self.config.names.layer.format(index)
             if index in shown:
                 graph.states[index] = x
             # Past the last keys and values, a row matters only if its logits or final state do.
@@ -71,7 +79,7 @@ class Decoder:
             graph.states[FINAL] = x
         head = self.table(names.embedding if config.tied else names.head, config.vocab_size)
         x = x if x.logit_rows_only else graph.apply(op.SelectLogitRows(), x)
-        return graph.apply(op.Linear(head), x)
+        return self._updated(x, graph.apply(op.Linear(head), x), names.head)
 
     def attention(
         self,
@@ -127,16 +135,20 @@ class Decoder:
         stored_widths = widths if len(names) > 1 else [sum(widths)]
         parts = tuple(zip(names, stored_widths, strict=True))
         y = self.graph.apply(op.Linear(op.Matrix(parts, x.width, self.config.transposed), bias), x)
-        if not (self._adapter and any(name in self._adapter.text_updates for name in names)):
+        if not any(name in self._updates for name in names):
             return y
         pieces = zip(y.split(*stored_widths), names, strict=True)
         return self.graph.apply(op.Concatenate(), *(self._updated(x, *piece) for piece in pieces))
 
     def _updated(self, x: Value, y: Value, name: str) -> Value:
-        assert self._adapter
-        if not (update := self._adapter.text_updates.get(name)):
+        """Adds the adapter's update to y, which is the named matmul's result for x."""
+        if not (update := self._updates.get(name)):
             return y
-        for part, outputs in (("down", update.down.shape[0]), ("up", y.width)):
-            parts = ((update_name(self._adapter, name, part), outputs),)
-            x = self.graph.apply(op.Linear(op.Matrix(parts, x.width, exact=True)), x)
-        return self.graph.apply(op.Add(update.scale), y, x)
+        parts = ("down", update.down.shape[0], False), ("up", y.width, bool(update.bias))
+        for part, outputs, bias in parts:
+            matrix = op.Matrix(((f"{name}.lora_{part}", outputs),), x.width, exact=True)
+            x = self.graph.apply(op.Linear(matrix, bias), x)
+        y = self.graph.apply(op.Add(update.scale), y, x)
+        if update.magnitude:
+            return self.graph.apply(op.Affine(f"{name}.lora_gain", y.width), y)
+        return y

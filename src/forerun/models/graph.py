@@ -65,5 +65,5 @@ class Graph:
         for step in self.steps:
             shapes |= {name: (size,) for name, size in step.operation.stored_vectors().items()}
         for matrix in self.matrices:
-            shapes |= {f"{name}.weight": (size, matrix.inputs) for name, size in matrix.parts}
+            shapes |= matrix.stored_shapes()
         return shapes

@@ -110,7 +110,10 @@ def _mlp(config: Config, stored: Container[str], target: TargetShape) -> Design:
 
 def _medusa(config: Config, stored: Container[str], target: TargetShape) -> Design:
     _check(config, "hidden_size", target)
+    # The first releases' configs give too few heads or none, so count in the weights.
     blocks = medusa_blocks(config)
+    while f"0.{blocks}.linear.weight" in stored:
+        blocks += 1
 
     def stage(head: int) -> Graph:
         graph = Graph()
@@ -121,7 +124,6 @@ def _medusa(config: Config, stored: Container[str], target: TargetShape) -> Desi
         output = f"{head}.{blocks}" if f"{head}.{blocks}.weight" in stored else TARGET_OUTPUT
         return _finish(graph, state, x, output, target.vocab_size)
 
-    # The first releases' configs give too few heads, so count them in the weights.
     first = "0.linear" if blocks else "0"
     count = next((n for n in range(MAX_STAGES) if f"{n}.{first}.weight" not in stored), MAX_STAGES)
     if count == 0:

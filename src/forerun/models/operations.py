@@ -4,13 +4,15 @@ To add a row-wise operation, write its class here and its kernel in csrc/kernels
 operation that drafting heads use also needs a case in backends/torch/graphs.py.
 """
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
 
 Kernel = tuple[str, list[float]]
 Vectors = list[NDArray[np.float32]]
+Rename = Callable[[str], str]  # gets the name of a module: a tensor's, less ".weight" or ".bias"
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,10 @@ class Matrix:
     @property
     def outputs(self) -> int:
         return sum(outputs for _, outputs in self.parts)
+
+    def stored_shapes(self) -> dict[str, tuple[int, ...]]:
+        step = -1 if self.transposed else 1
+        return {f"{name}.weight": (outputs, self.inputs)[::step] for name, outputs in self.parts}
 
 
 @dataclass(frozen=True)
@@ -56,10 +62,18 @@ class Operation:
         """Turns those stored vectors into the ones that the kernel takes."""
         return stored
 
+    def renamed(self, rename: Rename) -> "Operation":
+        """Returns the same operation on other tensors."""
+        return self
+
 
 @dataclass(frozen=True)
 class MatrixOperation(Operation):
     matrix: Matrix
+
+    def renamed(self, rename: Rename) -> Operation:
+        parts = tuple((rename(name), outputs) for name, outputs in self.matrix.parts)
+        return replace(self, matrix=replace(self.matrix, parts=parts))
 
 
 @dataclass(frozen=True)
@@ -119,6 +133,23 @@ class Norm(Operation):
         weight, *bias = stored or [np.ones(self.size, np.float32)]
         return [weight + np.float32(self.offset) if self.offset else weight, *bias]
 
+    def renamed(self, rename: Rename) -> Operation:
+        return replace(self, name=self.name and rename(self.name))
+
+
+@dataclass(frozen=True)
+class Affine(Operation):
+    """Multiplies each column by its weight, and adds its bias."""
+
+    name: str
+    size: int
+
+    def stored_vectors(self) -> dict[str, int]:
+        return {f"{self.name}.{part}": self.size for part in ("weight", "bias")}
+
+    def renamed(self, rename: Rename) -> Operation:
+        return replace(self, name=rename(self.name))
+
 
 @dataclass(frozen=True)
 class Rope(Operation):
@@ -177,6 +208,7 @@ class Scale(Operation):
         return "scale", [self.factor]
 
 
+@dataclass(frozen=True)
 class Concatenate(Operation):
     def kernel(self) -> Kernel:
         return "copy", []
@@ -185,5 +217,6 @@ class Concatenate(Operation):
         return sum(operands)
 
 
+@dataclass(frozen=True)
 class SelectLogitRows(Concatenate):
     """Drops the rows that need no logits, so that later steps do not compute them."""

@@ -1,17 +1,19 @@
 """Finds the answer in a reply, and normalises it so that equal answers compare equal."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from decimal import Decimal
 from functools import partial
+from typing import Any
 
 from forerun.common.errors import ForerunError
+from forerun.common.patterns import Pattern
 from forerun.reasoning.quantities import QUANTITY, value_of
 from forerun.reasoning.questions import kind_for, next_questions
 from forerun.tokenizer.thoughts import CLOSING, OPENING
 
 KINDS = ("auto", "number", "choice", "boxed", "whole")
-MAX_PATTERN_LENGTH = 1000
 
 _MARKUP = r"(?:[ \t*_:$€£~≈]|\\[$(\[]|\\text\w*\{)"
 _STATEMENT = r"(?i:\banswer(?: to [\w ]{1,30}?)?(?: is| would be| must be|\**:| =)|####)"
@@ -60,7 +62,9 @@ class Finder:
     ) -> None:
         """Picks the search rules. A reply that `continues` raw text may invent a new question."""
         if kind not in KINDS:
-            raise ForerunError(f"answer must be one of {', '.join(KINDS)}, not {kind!r:.60}")
+            raise ForerunError(
+                f"answer must be one of {', '.join(KINDS)}, not {kind!r:.60}", "answer"
+            )
         self._question, self._continues = question, continues
         self._falls_back = kind == "auto" and pattern is None
         # `_stated` finds an explicit answer ("The answer is 7"), and `_implied` the last candidate.
@@ -75,7 +79,10 @@ class Finder:
             case "whole":
                 self._implied = [_whole]
         if pattern is not None:
-            self._stated, self._implied = [partial(_last, _compiled(pattern))], []
+            self._stated, self._implied = (
+                [partial(_last, Pattern("answer_pattern", pattern).matches)],
+                [],
+            )
 
     def find_all(
         self, texts: list[str], cut: Sequence[bool] = (), thinking: bool = False
@@ -117,25 +124,33 @@ def normalised(text: str, units: bool = False) -> str:
     return text
 
 
+def is_correct(answer: str | None, expected: Any) -> bool:
+    """Compares an answer with a data set's: a value, a worked solution, or a list of either."""
+    if isinstance(expected, list):
+        return any(is_correct(answer, each) for each in expected)
+    if isinstance(expected, bool):
+        return is_correct(answer, ["true", "yes"] if expected else ["false", "no"])
+    if answer is None:
+        return False
+    text = format(Decimal(repr(expected)), "f") if isinstance(expected, float) else str(expected)
+    text = text.rpartition("####")[2].strip()
+    boxed, letter = _boxed(text), re.match(r"\(?([A-Ja-j])[).:](\s|$)", text)
+    if letter and len(answer) == 1:  # as in "(B) Pear"
+        text = letter[1]
+    value = boxed.value if boxed else normalised(text, units=True)
+    return normalised(answer, units=True).casefold() == value.casefold()
+
+
 def _first(finders: list[_Find], text: str) -> Answer | None:
     return next(filter(None, (find(text) for find in finders)), None)
 
 
-def _compiled(pattern: str) -> re.Pattern[str]:
-    try:
-        if len(pattern) > MAX_PATTERN_LENGTH:
-            raise ForerunError(f"answer_pattern is longer than {MAX_PATTERN_LENGTH} characters")
-        return re.compile(pattern)
-    except (re.error, TypeError, RecursionError, OverflowError) as error:
-        raise ForerunError(f"answer_pattern is not a regular expression: {error}") from None
-
-
-def _last(pattern: re.Pattern[str], text: str) -> Answer | None:
+def _last(matches: Callable[[str], Iterable[Any]], text: str) -> Answer | None:
     """Returns the last match as an answer, using its first matched group if it has one."""
-    for match in reversed(list(pattern.finditer(text))):
+    for match in reversed(list(matches(text))):
         group = next((n for n, part in enumerate(match.groups(), 1) if part is not None), 0)
         if match[group].strip():
-            return Answer(*match.span(group), normalised(match[group]))
+            return Answer(match.start(group), match.end(group), normalised(match[group]))
     return None
 
 
@@ -174,7 +189,7 @@ def _boxed_number(text: str) -> Answer | None:
 def _stated_choice(text: str) -> Answer | None:
     if (boxed := _boxed(text)) and (letter := re.match(r"\(?([A-J])(?:[).:]|$)", boxed.value)):
         return replace(boxed, value=letter[1])
-    return _last(_STATED_CHOICE, text) or _last(_AFFIRMED_CHOICE, text)
+    return _last(_STATED_CHOICE.finditer, text) or _last(_AFFIRMED_CHOICE.finditer, text)
 
 
 def _last_choice(text: str) -> Answer | None:
@@ -183,7 +198,7 @@ def _last_choice(text: str) -> Answer | None:
     only = leading[0] if len(leading) == 1 else None
     if only and not text[: only.start()].strip() and _CHOICE.match(text, only.start()):
         return Answer(*only.span(1), only[1])
-    return _last(_CHOICE, text)
+    return _last(_CHOICE.finditer, text)
 
 
 def _boxed(text: str) -> Answer | None:

@@ -6,7 +6,7 @@ from collections import Counter
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from forerun.engine.events import Event, FinishReason, Reply
+from forerun.engine.events import Event, FinishReason, Reply, Stats
 from forerun.reasoning.answers import Answer
 
 _OVERCONFIDENT, _OVERCONFIDENCE_PENALTY = 0.9, 0.2
@@ -42,7 +42,21 @@ class Reasoning:
 
     def to_dict(self) -> dict[str, Any]:
         """Returns the object that `--json` prints."""
-        return {**self.reply.to_dict(), **{k: v for k, v in asdict(self).items() if k != "reply"}}
+        return self.reply.to_dict() | verdict_of(self)
+
+
+def verdict_of(reasoning: Reasoning) -> dict[str, Any]:
+    """Returns the fields other than the reply, as JSON."""
+    return {name: value for name, value in asdict(reasoning).items() if name != "reply"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Conclusion(Event):
+    """The last event of the winning branch."""
+
+    reasoning: Reasoning
+    spent: Stats  # the prompt's counts, and the tokens of all branches
+    greedy_answer: str | None
 
 
 def margins(events: list[Event]) -> list[float]:

@@ -13,12 +13,13 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import Response
 
 from forerun.api.llm import LLM, service_of
-from forerun.server.errors import ApiError, json_response
+from forerun.protocols.errors import ApiError
+from forerun.protocols.openai_bodies import Body, ChatBody, CompletionBody, Json
+from forerun.protocols.openai_calls import ChatCall, CompletionCall
 from forerun.server.guard import Guard
 from forerun.server.handler import RequestHandler, ServerState
 from forerun.server.metrics import Metrics
-from forerun.server.protocol import Body, ChatBody, CompletionBody, Json
-from forerun.server.requests import ChatCall, CompletionCall
+from forerun.server.responses import error_response, json_response
 
 _SCHEMA = "#/components/schemas/{model}"
 _PAGE = {
@@ -94,6 +95,6 @@ def _static(name: str, media_type: str) -> Callable[[], Response]:
 
 
 async def _refuse(request: Request, error: Exception) -> Response:
-    response = ApiError.of(error).response()
+    response = error_response(error)
     response.headers.update(getattr(error, "headers", None) or {})
     return response

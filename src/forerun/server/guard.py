@@ -9,7 +9,8 @@ from urllib.parse import urlsplit
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from forerun.server.errors import ApiError
+from forerun.protocols.errors import ApiError
+from forerun.server.responses import error_response
 
 MAX_BODY_BYTES = 4 << 20
 BODY_TIMEOUT_S = 30
@@ -34,9 +35,9 @@ class Guard:
             body = await asyncio.wait_for(_read(headers, receive), BODY_TIMEOUT_S)
         except asyncio.TimeoutError:
             refusal = ApiError(408, f"the body took more than {BODY_TIMEOUT_S} s to arrive")
-            return await refusal.response()(scope, receive, send)
+            return await error_response(refusal)(scope, receive, send)
         except ApiError as refusal:
-            return await refusal.response()(scope, receive, send)
+            return await error_response(refusal)(scope, receive, send)
         unread: list[Message] = [{"type": "http.request", "body": body}]
 
         async def replay() -> Message:

@@ -14,10 +14,11 @@ from starlette.types import Receive, Scope, Send
 from forerun.api.handle import Handle
 from forerun.api.service import Service
 from forerun.engine.events import Event
-from forerun.engine.request import Request
-from forerun.server.errors import ApiError
+from forerun.engine.procedure import Work
+from forerun.protocols.errors import ApiError
 from forerun.server.guard import KEY_NUMBER
 from forerun.server.metrics import Metrics
+from forerun.server.responses import error_response
 
 _LARGE_BODY = 64 << 10
 _STREAM_HEADERS = [
@@ -45,18 +46,21 @@ class Call(Protocol):
     stream: bool
     size: int  # the number of its requests
 
-    def requests(self, key_number: int | None) -> list[Request]: ...
+    def requests(self, key_number: int | None) -> list[Work]: ...
     def opening(self) -> str: ...
     def take(self, index: int, event: Event) -> str: ...
-    def closing(self, handle: Handle) -> str: ...
+    def closing(self) -> str: ...
     def failure(self, error: ApiError) -> str: ...
-    def whole(self, handle: Handle) -> Any: ...
+    def whole(self) -> Any: ...
+
+
+Parse = Callable[[Service, str, Any], Call]  # also gets the model's name, and the body
 
 
 class RequestHandler(Response):
     """Answers one call. Work that grows with its size runs on other threads, to stall no stream."""
 
-    def __init__(self, server: ServerState, data: bytes, parse: Callable[[ServerState, Any], Call]):
+    def __init__(self, server: ServerState, data: bytes, parse: Parse) -> None:
         super().__init__()
         self._server, self._data, self._parse = server, data, parse
         self._places = 0  # in the queue
@@ -87,7 +91,7 @@ class RequestHandler(Response):
                     return await _stream(call, handle, send)
                 response = await _whole(call, handle)
         except Exception as error:
-            response = ApiError.of(error).response()
+            response = error_response(error)
         await response(scope, receive, send)
 
     def _parsed(self) -> Call:
@@ -96,7 +100,7 @@ class RequestHandler(Response):
         except (ValueError, RecursionError):
             raise ApiError(400, "the body must be a JSON object") from None
         try:
-            return self._parse(self._server, value)
+            return self._parse(self._server.service, self._server.model, value)
         except ValidationError as error:
             refusal = ApiError.of(error)
         del value  # the traceback would keep it alive
@@ -114,7 +118,7 @@ async def _whole(call: Call, handle: Handle) -> Response:
     async for index, event in handle:
         call.take(index, event)
     encode = json.JSONEncoder().iterencode  # unlike json.dumps, it lets other threads run
-    text = await to_thread.run_sync(lambda: "".join(encode(call.whole(handle))))
+    text = await to_thread.run_sync(lambda: "".join(encode(call.whole())))
     return Response(text, media_type="application/json")
 
 
@@ -128,6 +132,6 @@ async def _stream(call: Call, handle: Handle, send: Send) -> None:
         await write(call.opening())
         async for burst in handle.bursts():  # a pass's tokens go out in one write
             await write("".join(call.take(index, event) for index, event in burst))
-        await write(call.closing(handle), last=True)
+        await write(call.closing(), last=True)
     except Exception as error:
         await write(call.failure(ApiError.of(error)), last=True)

@@ -1,6 +1,7 @@
 """Collects the Prometheus metrics that `/metrics` serves."""
 
 from functools import partial
+from itertools import chain
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
@@ -38,8 +39,8 @@ class Metrics:
         ):
             Gauge(f"forerun_{name}", text, registry=registry).set_function(read)
 
-    def count(self, reqs: list[RequestState]) -> None:
-        for req in reqs:
+    def count(self, reqs: list[list[RequestState]]) -> None:
+        for req in chain.from_iterable(reqs):
             self._replies.labels(req.finish_reason or "cancelled").inc()
             for field, total in self._totals.items():
                 total.inc(getattr(req.stats, field))

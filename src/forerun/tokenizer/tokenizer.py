@@ -197,6 +197,9 @@ class Tokenizer:
     def to_json(self) -> str:
         return str(self._backend.to_str())
 
+    def added_tokens(self) -> dict[int, str]:
+        return {i: token.content for i, token in self._backend.get_added_tokens_decoder().items()}
+
     def vocabulary(self) -> dict[str, int]:
         """Returns the vocabulary up to its last ordinary token, alike for every file format.
 

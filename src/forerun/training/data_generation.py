@@ -79,7 +79,7 @@ class Replies:
             Example(tokens, len(prompt), np.vstack(rows))
             for seed, (prompt, rows) in self._recordings.items()
             if len(prompt) < len(rows)
-            if len(rows) == len(tokens := self._handle.unfinished[seed].context.tokens) - 1
+            if len(rows) == len(tokens := self._handle.unfinished[seed][0].context.tokens) - 1
         ]
 
     def _stop(self) -> None:

@@ -1,15 +1,16 @@
 """Loads graphs and checkpoints onto the native kernels."""
 
 import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from forerun import _native
+from forerun.backends.blueprint import Blueprint
 from forerun.backends.model import (
+    NO_LOGITS,
     ForwardInput,
     Layers,
     Model,
@@ -21,14 +22,10 @@ from forerun.backends.model import (
 from forerun.backends.native.machine import Machine
 from forerun.backends.native.pages import PagedSequence, PagePool
 from forerun.backends.native.program import compile_graph
-from forerun.backends.native.weights import Weights, pack, require_memory
-from forerun.backends.source import Source
+from forerun.backends.native.weights import Weights, pack
 from forerun.common.errors import ForerunError, log
-from forerun.formats.lora import Adapter
-from forerun.formats.tensors import QUANTISED_TYPES, Tensor, Tensors, notice_unused, text_model
+from forerun.formats.tensors import QUANTISED_TYPES, Tensor, Tensors
 from forerun.models.config import ModelConfig
-from forerun.models.decoder import GraphBuilder, update_name
-from forerun.models.describe import describe
 from forerun.models.graph import Graph
 
 _PROBE_TOKENS = 3
@@ -91,65 +88,51 @@ class NativeGraph(Model):
             ]
             for sequence, row in map(places.__getitem__, clamped):
                 sequence.clamped.add(row)
-        logits = tables.pop(0) if graph.logits else np.zeros((0, 0), np.float32)
+        logits = tables.pop(0) if graph.logits else NO_LOGITS
         return split_outputs(batch, logits, dict(zip(graph.states, tables, strict=True)))
 
 
 class NativeModel(NativeGraph):
-    """Runs a checkpoint on the native kernels. `build` may use the tensors of all `adapters`."""
+    """Runs a language model on the native kernels."""
 
     def __init__(
-        self,
-        source: Source,
-        weights: str,
-        cache_type: str,
-        machine: Machine,
-        option: str,
-        build: GraphBuilder,
-        adapters: Sequence[Adapter | None],
+        self, blueprint: Blueprint, weights: str, cache_type: str, machine: Machine, option: str
     ) -> None:
-        config = describe(source.config)
+        source, config, graph = blueprint.source, blueprint.config, blueprint.graph(())
         if source.is_quantised and weights not in ("stored", "f32"):
             log.warning(
                 f"{source.name} is quantised already, so {option} {weights} leaves it as it is"
             )
             weights = "stored"
-        outline = build(config, ())
-        updates = _update_tensors(adapters, outline, source.name)
-        require_memory(outline, source, weights, option)
-        tensors = Tensors(source.name, {**text_model(source.tensors().by_name), **updates})
-        self._build, self._config = build, replace(config, tied=_really_tied(config, tensors))
-        graph = build(self._config, ())
         with _explained(source.name, option):
-            packed = pack(graph.matrices, tensors, weights, machine)
+            packed = pack(graph.matrices, blueprint.tensors, weights, machine)
             if cache_type == "auto":
                 half = packed.format != "f32" and _suits_an_f16_cache(graph, packed, config)
                 cache_type = "f16" if half else "f32"
             super().__init__(graph, packed, cache_type)
         if source.gguf and packed.format in QUANTISED_TYPES:
             self.weights = source.gguf.recipe or packed.format
-        tied = [f"{config.names.head}.weight"] * self._config.tied
-        notice_unused(source.name, tensors.unused([*graph.tensor_shapes(), *tied]))
-        self.vocab_size, self.context_length = config.vocab_size, config.context_length
-        self.hidden_size, self.layers = config.hidden_size, len(config.layers)
+        self._follow(blueprint)
 
-    def with_graph(self, build: GraphBuilder) -> Model:
+    def with_blueprint(self, blueprint: Blueprint) -> Model:
         """Returns a model that runs another graph on the same weights, with its own cache."""
         other = copy.copy(self)
-        NativeGraph.__init__(other, build(self._config, ()), self._weights, self._cache_type)
-        other._build, other.weights = build, self.weights
+        NativeGraph.__init__(other, blueprint.graph(()), self._weights, self._cache_type)
+        other.weights = self.weights
+        other._follow(blueprint)
         return other
 
     def tables(self) -> tuple[Tensor, Tensor]:
-        names, shape = self._config.names, (self.vocab_size, self.hidden_size)
-        embedding = self._weights.tensors.get(f"{names.embedding}.weight", *shape)
-        if self._config.tied:
-            return embedding, embedding
-        return embedding, self._weights.tensors.get(f"{names.head}.weight", *shape)
+        return self._blueprint.tables()
+
+    def _follow(self, blueprint: Blueprint) -> None:
+        self._blueprint, config = blueprint, blueprint.config
+        self.vocab_size, self.context_length = config.vocab_size, config.context_length
+        self.hidden_size, self.layers = config.hidden_size, len(config.layers)
 
     def _forward(self, batch: list[ForwardInput], hidden_state_layers: Layers) -> list[Output]:
         if hidden_state_layers not in self._programs:
-            self._compile(hidden_state_layers, self._build(self._config, hidden_state_layers))
+            self._compile(hidden_state_layers, self._blueprint.graph(hidden_state_layers))
         return super()._forward(batch, hidden_state_layers)
 
 
@@ -184,19 +167,6 @@ def _suits_an_f16_cache(graph: Graph, weights: Weights, config: ModelConfig) -> 
         return not (logits[0] - logits[1]).std() > most * logits[1].std()
 
 
-def _update_tensors(
-    adapters: Sequence[Adapter | None], graph: Graph, base: str
-) -> dict[str, Tensor]:
-    shapes, tensors = graph.tensor_shapes(), {}
-    for adapter in filter(None, adapters):
-        for matmul, update in adapter.text_updates.items():
-            for part, tensor in (("down", update.down), ("up", update.up)):
-                tensors[name := f"{update_name(adapter, matmul, part)}.weight"] = tensor
-                if shapes.get(name) != tensor.shape:
-                    raise adapter.misfit(base, matmul)
-    return tensors
-
-
 @contextmanager
 def _explained(name: str, option: str) -> Iterator[None]:
     try:
@@ -207,14 +177,3 @@ def _explained(name: str, option: str) -> Iterator[None]:
         ) from None
     except ValueError as error:
         raise ForerunError(f"{name} cannot be run: {error}") from None
-
-
-def _really_tied(config: ModelConfig, tensors: Tensors) -> bool:
-    """Returns whether the output layer is the embedding. As in transformers, a stored one wins."""
-    head, embedding = (f"{n}.weight" for n in (config.names.head, config.names.embedding))
-    if not config.tied or tensors.find(head) is None:
-        return config.tied
-    shape = config.vocab_size, config.hidden_size
-    a, b = (tensors.get(name, *shape) for name in (head, embedding))
-    slices = ((at, at + 1024) for at in range(0, config.vocab_size, 1024))
-    return all(np.array_equal(a.floats(*rows), b.floats(*rows)) for rows in slices)

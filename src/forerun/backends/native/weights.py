@@ -40,11 +40,13 @@ class Weights:
         return sum(run.bytes for runs in self.matrices.values() for run in runs)
 
 
-def require_memory(graph: Graph, source: Source, weights: str, option: str) -> None:
-    """Refuses a model that would not fit in memory, from its config or its GGUF header alone."""
+def require_memory(
+    graph: Graph, source: Source, weights: str, option: str, tensors: Tensors | None = None
+) -> None:
+    """Refuses a model that would not fit in memory. Its config or GGUF header is enough."""
     config, available = source.config, available_memory()
     stored = _STORED.get(str(config.get("dtype", config.get("torch_dtype"))), "f32")
-    tensors = source.tensors() if source.gguf else None
+    tensors = tensors or (source.tensors() if source.gguf else None)
 
     def needed(choice: str) -> float:
         bits = 0.0
@@ -104,8 +106,8 @@ def _format(matrix: Matrix, weights: str, stored: str) -> str:
 
 
 def _parts(matrix: Matrix, tensors: Tensors) -> list[Tensor]:
-    step = -1 if matrix.transposed else 1
-    return [tensors.get(f"{name}.weight", *(n, matrix.inputs)[::step]) for name, n in matrix.parts]
+    shapes = matrix.stored_shapes()  # a hydra may name one tensor twice
+    return [tensors.get(f"{name}.weight", *shapes[f"{name}.weight"]) for name, _ in matrix.parts]
 
 
 def _packed(matrix: Matrix, kind: str, parts: list[Tensor], kernels: str) -> _native.Matrix:

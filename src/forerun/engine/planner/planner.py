@@ -15,9 +15,17 @@ from forerun.backends.model import Model
 from forerun.engine.drafter import Drafter
 from forerun.engine.drafter_runner import DrafterRunner
 from forerun.engine.planner.calibration import Calibration
+from forerun.engine.planner.chains import grow_chains
 from forerun.engine.planner.cost_model import MAX_ROWS, Costs, MeasuredCosts
 from forerun.engine.planner.drafter_stats import DrafterStats, RequestStats, ScopeStats
-from forerun.engine.planner.selection import Chosen, Drafts, PlannedDraft, row_price, select
+from forerun.engine.planner.selection import (
+    Chosen,
+    Drafts,
+    PlannedDraft,
+    row_price,
+    select,
+    take_turn,
+)
 from forerun.engine.planner.settings import Settings
 from forerun.engine.request import RequestState
 from forerun.engine.scopes import PerScope
@@ -26,6 +34,13 @@ from forerun.sampling.options import MAX_DRAFT_TOKENS
 
 DEFAULT_CHAIN = 4  # for accept rules that bypass planning
 _DEAR_ROW = 0.4  # tokens
+# A drafter on another thread is waited for this share of a plain pass. Waiting longer gains little,
+# since the rest of a late draft serves the next pass.
+_PATIENCE = 0.25
+_LEAST_PATIENCE_S = 0.02  # so that a quick one is not lost to the scheduling of threads
+_CHAIN_PATIENCE_S = 0.1  # the same, if the user has asked for a chain of a fixed length
+_EARLY_PATIENCE_S = 0.002  # the engine looks for an early draft again anyway
+_EARLY_CATCH_UP = 32  # tokens between two looks at whether the target has returned
 
 _ByScope = dict[ScopeStats, list[PlannedDraft]]
 
@@ -55,19 +70,41 @@ class Planner:
         drafts = {req: self._new_draft(req) for req in reqs}
         chosen: Chosen = {req: [] for req in reqs}
         planned: Drafts = {}
+        chained: Drafts = {}
         for req in reqs if self.drafters.all and self._model.verifies_drafts else ():
             if self._chain is not None or req.fixed_chain:
-                chosen[req] = self._fixed_chain(req, drafts[req])
+                chained[req] = drafts[req]
             elif (stats := self._stats_of(req)).resting and reqs[1:]:
                 stats.resting -= 1
             elif self._depth(req) and self._plain_measured:
                 planned[req] = drafts[req]
+        chosen |= grow_chains(self.drafters, chained, self._caught_up)
         if planned:
             rows = prefill_rows + sum(1 + len(nodes) for nodes in chosen.values())
             chosen |= self._grow(planned, min(rows, MAX_ROWS - 1), len(reqs), not prefill_rows)
         # The first pass is plain, since every estimate is relative to its cost.
         self._plain_measured |= bool(reqs)
         return [VerifyTree(drafts[req].tree, chosen[req]) for req in reqs]
+
+    def early_drafts(
+        self, reqs: list[RequestState], interrupted: Callable[[], bool]
+    ) -> dict[RequestState, list[int]]:
+        """Returns draft tokens to show while the requests wait for a target that verifies none.
+
+        It works in small steps, and stops once it is `interrupted`.
+        """
+
+        def is_ready(index: int, req: RequestState) -> bool:
+            if not interrupted():
+                self._catch_up(self._drafter_stats[index], req, _EARLY_CATCH_UP)
+            return self.drafters.backlog(index, req.context) <= self._settings.small_backlog
+
+        drafts = {req: self._new_draft(req) for req in reqs}
+        for draft in drafts.values():
+            draft.patience_s = _EARLY_PATIENCE_S
+        least = self._settings.min_path_prob
+        chains = grow_chains(self.drafters, drafts, is_ready, least, interrupted)
+        return {req: list(map(drafts[req].token, nodes)) for req, nodes in chains.items()}
 
     def keep_up(self, req: RequestState, rows: int, sequences: int) -> None:
         """Lets the drafters prefill the rows of a prompt that the target just has, if they are
@@ -112,18 +149,15 @@ class Planner:
         stats = self._stats_of(req)
         learnt = Calibration() if req.fixed_chain else stats.scope.calibrations[req.sampler.greedy]
         calibrate = partial(learnt.accept_probs, request_bias=stats.bias)
-        return PlannedDraft(req, calibrate, self._model.vocab_size, self._depth(req))
+        draft = PlannedDraft(req, calibrate, self._model.vocab_size, self._depth(req))
+        if not req.fixed_chain:
+            least = _LEAST_PATIENCE_S if self._chain is None else _CHAIN_PATIENCE_S
+            draft.patience_s = max(least, _PATIENCE * self.costs.curve()[1])
+        return draft
 
-    def _fixed_chain(self, req: RequestState, draft: PlannedDraft) -> list[int]:
-        """Returns a chain from the first drafter that has anything to propose."""
-        for index in self.drafters.serving(req.context) if self._depth(req) else ():
-            drafter = self.drafters.all[index]
-            self._catch_up(self._drafter_stats[index], req, len(req.context.tokens))
-            while draft.start_turn(index, drafter, 0.0, draft.tree.best_chain()[-1:] or [0]):
-                self._call(index, [draft])
-            if draft.tree.nodes[0].children:
-                break
-        return draft.tree.best_chain()[: self._depth(req)]
+    def _caught_up(self, index: int, req: RequestState) -> bool:
+        self._catch_up(self._drafter_stats[index], req, len(req.context.tokens))
+        return True
 
     def _grow(self, drafts: Drafts, rows: int, sequences: int, may_rest: bool) -> Chosen:
         """Calls the drafters in turn, the cheapest first, until no call pays. `rows` is r."""
@@ -239,7 +273,9 @@ class Planner:
             return {}
 
         before = {scope: sum(d.surplus(bars[scope]) for d in own) for scope, own in asked.items()}
-        drafter.call_s.record(self._call(index, drafts))
+        started = self.clock()
+        take_turn(self.drafters, index, drafts)
+        drafter.call_s.record(self.clock() - started)
         drafter.exploration_budget, gained = 0.0, {}
         for scope, own in asked.items():
             # Exposing another drafter's wrong tokens lowers the surplus, but loses nothing.
@@ -247,11 +283,3 @@ class Planner:
             scope.efficiency[drafter].add(added, stakes[scope])
             gained[scope] = added - tokens_per_s * drafter.call_s.value * len(own) / len(drafts)
         return gained
-
-    def _call(self, index: int, drafts: list[PlannedDraft]) -> float:
-        """Has a drafter extend these drafts, and returns the seconds that it took."""
-        started, frontiers = self.clock(), [list(draft.frontier) for draft in drafts]
-        self.drafters.propose(index, drafts)
-        for draft, frontier in zip(drafts, frontiers, strict=True):
-            draft.end_turn(frontier)
-        return self.clock() - started

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from forerun.engine.draft import Draft
 from forerun.engine.drafter import Drafter
+from forerun.engine.drafter_runner import DrafterRunner
 from forerun.engine.planner.settings import Settings
 from forerun.engine.request import RequestState
 from forerun.engine.tree import Tree
@@ -17,6 +18,10 @@ class PlannedDraft(Draft):
     @property
     def tree(self) -> Tree:
         return self._tree
+
+    @property
+    def max_depth(self) -> int:
+        return self._max_depth
 
     def start_turn(
         self, index: int, drafter: Drafter, min_path_prob: float, among: Sequence[int] = ()
@@ -62,6 +67,14 @@ class PlannedDraft(Draft):
 
 Drafts = dict[RequestState, PlannedDraft]
 Chosen = dict[RequestState, list[int]]
+
+
+def take_turn(drafters: DrafterRunner, index: int, drafts: list[PlannedDraft]) -> None:
+    """Has a drafter extend these drafts, whose frontiers `start_turn` has set."""
+    frontiers = [list(draft.frontier) for draft in drafts]
+    drafters.propose(index, drafts)
+    for draft, frontier in zip(drafts, frontiers, strict=True):
+        draft.end_turn(frontier)
 
 
 def select(

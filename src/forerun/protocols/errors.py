@@ -1,17 +1,12 @@
 """Turns every failure into OpenAI's error body, and never quotes a prompt in it."""
 
-import json
 from collections.abc import Mapping
 from typing import Any
 
 from pydantic import ValidationError
-from starlette.exceptions import HTTPException
-from starlette.responses import Response
 
 from forerun.common.errors import ForerunError, MachineError, log
 from forerun.tokenizer.prompts import PromptTooLongError
-
-_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "2"}}  # by status
 
 
 class ApiError(Exception):
@@ -35,10 +30,6 @@ class ApiError(Exception):
                 return cls(400, str(error), error._option)
             case ValidationError():
                 return cls._invalid(error.errors(include_input=False, include_url=False)[0])
-            case HTTPException(status_code=404):
-                return cls(404, "no such route: try /v1/chat/completions or /v1/completions")
-            case HTTPException():
-                return cls(error.status_code, str(error.detail))
         log.error(f"a request failed with {type(error).__name__}")
         return cls(500, f"the server failed with {type(error).__name__}")
 
@@ -54,14 +45,6 @@ class ApiError(Exception):
             return cls(400, f"{param} is not supported", param, "unsupported_parameter")
         message = problem["msg"].removeprefix("Value error, ")
         return cls(400, f"{param}: {message}", param, "invalid_value")
-
-    def response(self) -> Response:
-        return json_response(self.body, self.status, _HEADERS.get(self.status))
-
-
-def json_response(value: Any, status: int = 200, headers: dict[str, str] | None = None) -> Response:
-    """Returns JSON in ASCII, since a lone surrogate from a client cannot be UTF-8."""
-    return Response(json.dumps(value), status, headers, "application/json")
 
 
 def _is_field(step: str) -> bool:

@@ -8,7 +8,8 @@ from dataclasses import asdict
 from forerun.chat.output_parser import OutputParser, Piece
 from forerun.engine.events import Event, Logprob, Reply, Stats
 from forerun.engine.request import Request
-from forerun.server.protocol import Json
+from forerun.protocols.openai_bodies import Json
+from forerun.reasoning.scoring import Conclusion, verdict_of
 from forerun.tokenizer.tokenizer import Tokenizer
 
 _VERY_UNLIKELY = -9999.0  # JSON has no infinity
@@ -16,7 +17,7 @@ _TEXT_FIELDS = {"thought": "reasoning_content", "content": "content"}
 
 
 class Choice(ABC):
-    thought_tokens = 0
+    thought_tokens = predicted = 0
     stats: Stats  # once the reply has ended
     _empty: Json  # a chunk's content when it adds nothing
 
@@ -34,8 +35,11 @@ class Choice(ABC):
         self._logprobs += logprobs
         change, chunks = self._read(event), []
         if reply := event.reply:
-            self.stats = reply.stats
-            self._ending = {"finish_reason": self._reason(reply), "forerun": _details(reply)}
+            self.stats, self.predicted = reply.stats, event.predicted
+            self._ending = {
+                "finish_reason": self._reason(reply),
+                "forerun": self._details(event, reply),
+            }
         if not stream:
             return []
         if change or logprobs or self.request.show_drafts:
@@ -55,6 +59,10 @@ class Choice(ABC):
         tokenizer = self.request.tokenizer
         spelt = self._spell(logprobs, tokenizer) if logprobs is not None and tokenizer else None
         return {"index": self.index, **content, "logprobs": spelt, "finish_reason": None}
+
+    def _details(self, event: Event, reply: Reply) -> Json:
+        details = {"seed": reply.seed, "token_ids": reply.token_ids, "stats": asdict(reply.stats)}
+        return details | ({"abstention": reply.abstention} if reply.abstention else {})
 
     def _reason(self, reply: Reply) -> str:
         return "content_filter" if reply.finish_reason == "abstain" else reply.finish_reason
@@ -116,6 +124,16 @@ class ChatChoice(Choice):
         return {"content": content, "refusal": None}
 
 
+class BranchedChoice(ChatChoice):
+    """The winning branch. The others' tokens count as reasoning tokens."""
+
+    def _details(self, event: Event, reply: Reply) -> Json:
+        assert isinstance(event, Conclusion)
+        self.stats = event.spent
+        self.thought_tokens += event.spent.tokens - reply.stats.tokens
+        return super()._details(event, reply) | verdict_of(event.reasoning)
+
+
 class TextChoice(Choice):
     def __init__(self, index: int, request: Request, echoed: str, prompt_length: int) -> None:
         """`prompt_length`, in characters, is the first token's `text_offset`."""
@@ -141,11 +159,6 @@ class TextChoice(Choice):
             "top_logprobs": [named([*own.top, (own.token_id, own.logprob)]) for own in logprobs],
             "text_offset": self._offsets[len(self._offsets) - len(logprobs) :],
         }
-
-
-def _details(reply: Reply) -> Json:
-    details = {"seed": reply.seed, "token_ids": reply.token_ids, "stats": asdict(reply.stats)}
-    return details | ({"abstention": reply.abstention} if reply.abstention else {})
 
 
 def _name(data: bytes) -> str:

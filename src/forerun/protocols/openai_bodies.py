@@ -176,6 +176,16 @@ class ChatBody(Body):
     tool_choice: Literal["none", "auto", "required"] | Json | None = None
     parallel_tool_calls: bool | None = None
 
+    # Any of these asks for reasoning by branching.
+    reason: bool | None = None
+    select: str | None = None
+    branches: int | None = None
+    pool: bool | None = None
+    answer: str | None = None
+    answer_pattern: str | None = None
+    entropy_weight: float | None = None
+    varentropy_weight: float | None = None
+
     # These would change the answer, so only their defaults pass.
     audio: None = None
     function_call: None = None
