@@ -104,7 +104,8 @@ class Drafting:
             except ForerunError as error:
                 log.warning(f"going on without the model's Medusa heads: {error}")
         chats = bool(self.tokenizer and self.tokenizer.template)
-        for draft in Siblings().drafts(target, chats) if target else ():
+        pays = not self.placement.is_launch_bound
+        for draft in Siblings().drafts(target, chats) if target and pays else ():
             try:
                 source = Source.of(draft, "draft") if isinstance(draft, str) else draft
                 if target and isinstance(draft, str) and not is_sibling(target, source):
@@ -126,7 +127,9 @@ class Drafting:
         placement, weights = self._placed(source)
         ours = self.tokenizer
         theirs = source.tokenizer if ours and not (same_ids or self._same_ids(source)) else None
-        model = placement.open(source, weights, "--draft-weights")
+        model = placement.attempt(
+            source, weights, lambda p: p.open(source, weights, "--draft-weights")
+        )
         name = f"{(source.adapter or source).name} ({model.weights})"
         if ours and theirs and theirs.vocabulary() != ours.vocabulary():
             return {f"{name} through text": RetokenizingDrafter(model, theirs, ours)}

@@ -135,7 +135,7 @@ def load_target(
 
     source = Source.of(model, "model", tokenizer, revision)
     placement = Placement.choose(source, backend, device, weights, threads)
-    if context_length and placement.device is None:  # before the weights are fetched or packed
+    if context_length and placement.runs_graphs:  # before the weights are fetched or packed
         _require_context(source.name, describe(source.config).context_length, context_length)
     words, generation = source.tokenizer, GenerationConfig.read(source.generation_config())
     words, generation = _with_template(template, source.name, words, generation)
@@ -155,17 +155,7 @@ def load_target(
             log.warning(f"{name} runs on {opened.backend}")
         return Loaded(opened, name, source, words, generation, placement, cache_mb, caller, jury)
 
-    problem = None
-    try:
-        loaded = open_on(placement)
-    except ForerunError as error:
-        if not placement.optional:
-            raise
-        problem = str(error).partition(": choose")[0]
-    if problem is not None:  # outside the handler, whose traceback holds the GPU's memory
-        loaded = open_on(Placement.choose(source, backend, "cpu", weights, threads))
-        log.warning(f"running on the CPU, since the GPU failed: {problem}")
-    return _capped(loaded, context_length)
+    return _capped(placement.attempt(source, weights, open_on), context_length)
 
 
 def _with_template(

@@ -38,7 +38,7 @@ def pull(
 def _pull_draft(target: Source, weights: str, placement: Placement, choice: str) -> str | None:
     name = choice
     if choice == "auto":
-        if (best := next(Siblings().drafts(target), None)) is None:
+        if placement.is_launch_bound or (best := next(Siblings().drafts(target), None)) is None:
             return None
         name = best if isinstance(best, str) else best.name
     elif choice.partition(":")[0] in DRAFT_WORDS or ".py:" in choice:

@@ -193,7 +193,7 @@ def place_draft(
 def _needs_int4(target: Source, weights: str, placement: Placement, draft: Source) -> bool:
     """Returns whether a draft model's floats would be too dear in int8, beside a target that is
     loaded with these weights."""
-    if draft.is_quantised or placement.device is not None:  # torch's passes are slow beside either
+    if draft.is_quantised or placement.device is not None:  # which only the CPU would run
         return False
     with contextlib.suppress(UnsupportedModelError):  # then torch runs the draft
         own = Profile(target)

@@ -14,6 +14,7 @@ from forerun.models.config import ModelConfig
 from forerun.models.decoder import decoder_graph, update_tensors
 from forerun.models.describe import describe
 from forerun.models.graph import Graph
+from forerun.models.operations import Matrix
 
 
 @dataclass(frozen=True)
@@ -69,6 +70,11 @@ class Blueprint:
             for name in (names.embedding, names.embedding if config.tied else names.head)
         )
         return embedding, head
+
+
+def matrix_parts(matrix: Matrix, tensors: Tensors) -> list[Tensor]:
+    shapes = matrix.stored_shapes()  # a hydra may name one tensor twice
+    return [tensors.get(f"{name}.weight", *shapes[f"{name}.weight"]) for name, _ in matrix.parts]
 
 
 def _with_real_tie(config: ModelConfig, tensors: Tensors) -> ModelConfig:

@@ -7,15 +7,15 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from forerun._native import PAGE_SLOTS as PAGE_SLOTS
+from forerun.backends.logits import Floats as Floats
+from forerun.backends.logits import Logits
 from forerun.common.errors import ForerunError
 from forerun.formats.tensors import Tensor
 from forerun.models.graph import ATTENTION as ATTENTION
 from forerun.models.graph import FINAL as FINAL
 
-Floats = NDArray[np.float32]
 Layers = tuple[int, ...]  # hidden states: i for those that enter layer i, FINAL or ATTENTION
 
 
@@ -86,7 +86,7 @@ class ForwardInput:
 class Output:
     """What a pass gives for one sequence."""
 
-    logits: Floats  # [num_logits, vocabulary]
+    logits: Logits  # [num_logits, vocabulary]
     states: Mapping[int, Floats] = field(default_factory=dict)  # by layer: [rows, hidden size]
     pending: "Pending | None" = None  # set in place of the rest, while a function works on it
 
@@ -117,7 +117,7 @@ def probe_tokens(vocab_size: int) -> list[int]:
 
 
 def split_outputs(
-    batch: list[ForwardInput], logits: Floats, states: Mapping[int, Floats]
+    batch: list[ForwardInput], logits: Logits, states: Mapping[int, Floats]
 ) -> list[Output]:
     """Cuts tables that hold all sequences' rows end to end into an output per sequence."""
     outputs, row, logit_row = [], 0, 0

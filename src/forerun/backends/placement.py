@@ -1,31 +1,42 @@
 """Chooses a model's back end and device. torch is imported only if it is going to be used."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
+from typing import TypeVar
 
 from forerun.backends.blueprint import Blueprint
+from forerun.backends.graph_model import GraphModel
 from forerun.backends.model import Model
 from forerun.backends.native.machine import Machine
 from forerun.backends.native.model import NativeModel, native_graphs
-from forerun.backends.native.weights import require_memory
+from forerun.backends.native.weights import require_memory, weight_bytes
 from forerun.backends.resources import available_memory
 from forerun.backends.source import Source
-from forerun.common.errors import ForerunError, MachineError, is_out_of_memory, log, missing_extra
+from forerun.backends.triton.support import is_interpreted, obstacle_on, release_of
+from forerun.common.errors import (
+    BackendError,
+    ForerunError,
+    MachineError,
+    is_out_of_memory,
+    log,
+    missing_extra,
+)
 from forerun.formats.config import UnsupportedModelError
 from forerun.formats.tensors import Tensors
 from forerun.models.decoder import decoder_graph
 from forerun.models.describe import describe
 from forerun.models.graph import Graph
 
-BACKENDS = ("auto", "native", "torch")
+BACKENDS = ("auto", "native", "torch", "triton")
 CACHE_TYPES = ("auto", "f16", "f32", "int8")
 QUANTISED = ("int8", "int4")
 
 _GPU_DRIVERS = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -34,12 +45,15 @@ class Placement:
     device: str | None  # torch's; None is the native back end
     optional: bool = False  # `auto` chose this GPU, so the CPU will do if it fails
     cache_type: str = "auto"
+    triton: bool = False  # on that device, in place of the torch back end
 
     @classmethod
     def choose(
         cls, source: Source, backend: str, device: str | None, weights: str, threads: int | None
     ) -> "Placement":
         machine = Machine.detect(threads)
+        if backend == "triton":
+            return cls._for_triton(machine, source, device, weights)
         if source.gguf and backend == "torch":
             raise ForerunError(f"{source.name} is a GGUF file, which only the native back end runs")
         if backend == "native" or source.gguf:
@@ -50,11 +64,13 @@ class Placement:
         if source.module is not None:
             if device is not None or weights != "stored":
                 raise ForerunError("a loaded model runs as it is: give no device and no weights")
-            device = str(source.module.device)
+            from forerun.backends.torch.device import device_of
+
+            device = str(device_of(source.module))
         elif backend == "auto" and device in (None, "cpu"):
             if device is None and weights not in QUANTISED and _sees_a_gpu():
-                return cls(machine, "cuda", optional=True)
-            elif (refusal := _native_refusal(source)) is None:
+                return cls(machine, "cuda", optional=True)._at_its_best(source)
+            elif (refusal := _graph_refusal(source)) is None:
                 return cls(machine, None)
             elif weights in QUANTISED:
                 raise ForerunError(f"{refusal}, and {weights} needs that back end")
@@ -65,17 +81,83 @@ class Placement:
             raise missing_extra("the torch back end", "torch")
         import torch
 
-        from forerun.backends.torch.loading import usable_device
+        from forerun.backends.torch.device import usable_device
 
         if threads is not None:
             torch.set_num_threads(threads)
-        return cls(machine, usable_device(device))
+        chosen = cls(machine, usable_device(device))
+        is_free = backend == "auto" and source.module is None and weights not in QUANTISED
+        return chosen._at_its_best(source) if is_free else chosen
+
+    @classmethod
+    def _for_triton(
+        cls, machine: Machine, source: Source, device: str | None, weights: str
+    ) -> "Placement":
+        if source.gguf or weights in QUANTISED:
+            what = "GGUF files" if source.gguf else f"{weights} weights"
+            log.warning(f"running on the CPU, since only the native back end runs {what}")
+            return cls(machine, None)
+        if find_spec("torch"):
+            from forerun.backends.torch.device import device_of, usable_device
+
+            if device is None and source.module is not None:
+                device = str(own) if (own := device_of(source.module)).type == "cuda" else None
+            device = device and usable_device(device)
+        if obstacle := obstacle_on(device):
+            raise MachineError(obstacle)
+        chosen = cls(machine, device or ("cpu" if is_interpreted() else "cuda"), triton=True)
+        if _graph_refusal(source):
+            log.warning(
+                f"running on the torch back end, since the Triton one lacks the architecture of "
+                f"{source.name}"
+            )
+        return chosen.for_source(source)
+
+    def _at_its_best(self, source: Source) -> "Placement":
+        fits = self.device != "cpu" and not (_graph_refusal(source) or obstacle_on(self.device))
+        return replace(self, triton=fits)
+
+    @property
+    def runs_graphs(self) -> bool:
+        return self.device is None or self.triton
+
+    @property
+    def is_launch_bound(self) -> bool:
+        """Whether a pass's time goes by its number of operations, as in eager torch on a GPU. A
+        small model's pass then costs as much as a large one's."""
+        return not self.runs_graphs and self.device != "cpu"
+
+    def native(self) -> "Placement":
+        return replace(self, device=None, triton=False)
+
+    def for_source(self, source: Source) -> "Placement":
+        """Returns where another model runs beside this one."""
+        if source.gguf:
+            return self.native()
+        return replace(self, triton=self.triton and not _graph_refusal(source))
+
+    def attempt(self, source: Source, weights: str, load: Callable[["Placement"], T]) -> T:
+        """Loads here, or else says why not and loads on the next back end that may work."""
+        try:
+            return load(self)
+        except ForerunError as error:
+            to_torch = self.triton and isinstance(error, BackendError)
+            if not (to_torch or self.optional):
+                raise
+            problem = str(error).partition(": choose")[0]
+        # This is outside the handler, whose traceback holds the GPU's memory.
+        if to_torch:
+            log.warning(f"running on the torch back end, since the Triton one failed: {problem}")
+            return replace(self, triton=False).attempt(source, weights, load)
+        loaded = load(Placement.choose(source, "auto", "cpu", weights, self.machine.pool.size))
+        log.warning(f"running on the CPU, since the GPU failed: {problem}")
+        return loaded
 
     def with_cache(self, cache_type: str) -> "Placement":
         if cache_type != "auto" and self.device is not None:
             raise ForerunError(
-                "the torch back end's KV cache has the weights' type: leave cache_type out, or "
-                "give --backend native"
+                f"the {'Triton' if self.triton else 'torch'} back end's KV cache has the weights' "
+                "type: leave cache_type out, or give --backend native"
             )
         return replace(self, cache_type=cache_type)
 
@@ -83,49 +165,51 @@ class Placement:
         self, weights: str | None, source: Source | None = None
     ) -> tuple["Placement", str]:
         """Returns a drafter's placement and weights. On a CPU, None means native int8."""
-        own = replace(self, cache_type="auto")
+        own = replace(self, cache_type="auto", optional=False)
         if source and source.gguf:
-            return replace(own, device=None), weights or (
-                "stored" if source.is_quantised else "int8"
-            )
-        native = source is None or _native_refusal(source) is None
-        weights = weights or ("int8" if self.device in (None, "cpu") and native else "stored")
+            return own.native(), weights or ("stored" if source.is_quantised else "int8")
+        native = source is None or _graph_refusal(source) is None
+        on_cpu = self.device in (None, "cpu") and not self.triton
+        weights = weights or ("int8" if on_cpu and native else "stored")
         if weights in QUANTISED:
-            return replace(own, device=None), weights
+            return own.native(), weights
         if not native and self.device is None and has_torch_extra():
             return replace(own, device="cpu"), weights
-        return own, weights
+        return own.for_source(source) if source else own, weights
 
     def free_memory(self) -> int:
         """Returns the bytes that are free on the device that will hold the KV cache."""
-        if self.device and self.device.startswith("cuda"):
-            import torch
+        if self.device is None:
+            return available_memory()
+        from forerun.backends.torch.device import free_memory
 
-            return torch.cuda.mem_get_info(self.device)[0]
-        return available_memory()
+        return free_memory(self.device)
 
     def check(self, source: Source, weights: str, option: str) -> None:
         """Refuses a model by its config alone, before any large download."""
-        if self.device is None:
-            require_memory(decoder_graph(describe(source.config)), source, weights, option)
+        if self.runs_graphs:
+            self._require_memory(decoder_graph(describe(source.config)), source, weights, option)
             if source.module is not None:
                 from forerun.backends.torch.hazards import hazard_in
 
                 if hazard := hazard_in(source.module):
                     raise ForerunError(
-                        f"{source.name} has {hazard}, and the native back end would copy only its "
+                        f"{source.name} has {hazard}, and the "
+                        f"{'Triton' if self.triton else 'native'} back end would copy only its "
                         "weights: leave backend out"
                     )
         elif source.module is None:
-            from forerun.backends.torch.loading import check_module, usable_device
+            from forerun.backends.torch.device import usable_device
+            from forerun.backends.torch.loading import check_module
 
             check_module(source, weights, usable_device(self.device), option)
 
     def open(self, source: Source, weights: str, option: str) -> Model:
         """Loads the model. `option` names the flag for its weights, in error messages."""
-        if self.device is None:
-            require_memory(decoder_graph(describe(source.config)), source, weights, option)
-            return NativeModel(Blueprint.of(source), weights, self.cache_type, self.machine, option)
+        if self.runs_graphs:
+            self._require_memory(decoder_graph(describe(source.config)), source, weights, option)
+            return self._open_blueprint(Blueprint.of(source), weights, option)
+        assert self.device
         from forerun.backends.torch.loading import load_module
         from forerun.backends.torch.variants import with_adapter
         from forerun.backends.torch.wrapping import wrap
@@ -139,13 +223,46 @@ class Placement:
                 model.backend += f", without drafts, since it has {model.hazard}"
             return with_adapter(model, name, source.adapter) if source.adapter else model
 
+    def open_merged(self, blueprint: Blueprint, weights: str, option: str) -> GraphModel:
+        """Loads a blueprint that holds more than its source's config says."""
+        graph, tensors = blueprint.graph(()), blueprint.tensors
+        self._require_memory(graph, blueprint.source, weights, option, tensors)
+        return self._open_blueprint(blueprint, weights, option)
+
     def open_graphs(self, graphs: list[Graph], tensors: Tensors, weights: str) -> list[Model]:
         if self.device is None:
             return native_graphs(graphs, tensors, weights, self.machine)
-        from forerun.backends.torch.graphs import torch_graphs
-
         with fitting(tensors.owner, self.device):
+            if self.triton:
+                from forerun.backends.triton.model import triton_graphs
+
+                return triton_graphs(graphs, tensors, weights, self.device)
+            from forerun.backends.torch.graphs import torch_graphs
+
             return torch_graphs(graphs, tensors, weights, self.device)
+
+    def _open_blueprint(self, blueprint: Blueprint, weights: str, option: str) -> GraphModel:
+        if self.device is None:
+            return NativeModel(blueprint, weights, self.cache_type, self.machine, option)
+        from forerun.backends.triton.model import TritonModel
+
+        with fitting(blueprint.source.name, self.device):
+            return TritonModel(blueprint, weights, self.device)
+
+    def _require_memory(
+        self,
+        graph: Graph,
+        source: Source,
+        weights: str,
+        option: str,
+        tensors: Tensors | None = None,
+    ) -> None:
+        if self.device is None:
+            return require_memory(graph, source, weights, option, tensors)
+        from forerun.backends.torch import device
+
+        needed = weight_bytes(graph, source, weights, tensors)
+        device.require_memory(source.name, needed, device.usable_device(self.device))
 
 
 @contextmanager
@@ -162,12 +279,11 @@ def fitting(name: str, device: str) -> Iterator[None]:
         ) from None
 
 
-def has_torch_extra() -> bool:
-    release = [int(part) for part in version("transformers").split(".")[:2]]
-    return find_spec("torch") is not None and release >= [5, 27]
+def has_torch_extra(transformers: tuple[int, int] = (5, 17)) -> bool:
+    return find_spec("torch") is not None and release_of("transformers") >= transformers
 
 
-def _native_refusal(source: Source) -> str | None:
+def _graph_refusal(source: Source) -> str | None:
     try:
         describe(source.config)
     except UnsupportedModelError as error:
@@ -185,6 +301,6 @@ def _sees_a_gpu() -> bool:
             log.warning("running on the CPU, since torch cannot use the GPU: check its driver")
         return False
     if not has_torch_extra():
-        old = f"the GPU, with transformers {version('transformers')} where 5.27 is the least,"
+        old = f"the GPU, with transformers {version('transformers')} where 5.17 is the least,"
         log.warning(f"running on the CPU, since {missing_extra(old, 'torch')}")
     return has_torch_extra()

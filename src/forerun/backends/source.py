@@ -66,6 +66,12 @@ class Source:
     def is_quantised(self) -> bool:
         return bool(self.gguf and any(t.is_quantised for t in self.gguf.tensors.values()))
 
+    @property
+    def stored_format(self) -> str:
+        """The type that the config states for the weights."""
+        stated = self.config.get("dtype", self.config.get("torch_dtype"))
+        return {"float16": "f16", "bfloat16": "bf16"}.get(str(stated), "f32")
+
     @cached_property
     def tokenizer(self) -> Tokenizer | None:
         if self.given_tokenizer is not None:

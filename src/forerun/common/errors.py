@@ -20,6 +20,10 @@ class MachineError(ForerunError):
     """An error that is the machine's fault, not the request's: it lacks memory or a package."""
 
 
+class BackendError(MachineError):
+    """A back end does not work on this machine, though another may."""
+
+
 def first_line(error: BaseException) -> str:
     """Returns the first line of another library's error, short enough to quote in ours."""
     lines = str(error).strip().splitlines()

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 from numpy.typing import NDArray
 
+from forerun.backends.logits import Candidates, DraftLogits, for_drafting, whole_row
 from forerun.backends.model import FINAL, Floats, ForwardInput, KVSequence, Model
 from forerun.engine.context import Context
 from forerun.engine.draft import Draft
@@ -79,7 +80,8 @@ class EagleDrafter(CachingDrafter):
                 first, outputs = -1, outputs[-1:]
             for index, node in enumerate(draft.frontier):
                 state.expanded[node] = first + index, outputs[index]
-                draft.add_logits(node, self._spread(output.logits[index], draft.vocab_size))
+                logits = for_drafting(output.logits, index)
+                draft.add_logits(node, self._spread(logits, draft.vocab_size))
 
     def release(self, context: Context) -> None:
         if context in self._states:
@@ -110,9 +112,14 @@ class EagleDrafter(CachingDrafter):
             self.model.forward([self._unread_rows(context, rows, num_logits=0)])
             self._states[context].sequence.commit(list(range(rows)))
 
-    def _spread(self, logits: Floats, vocab_size: int) -> Floats:
+    def _spread(self, logits: DraftLogits, vocab_size: int) -> DraftLogits:
         if self._target_ids is None:
             return logits
+        if isinstance(logits, Candidates):
+            ids, fetch = self._target_ids[logits.ids].astype(np.int32), logits.whole
+            return Candidates(
+                ids, logits.values, lambda: whole_row(self._spread(fetch(), vocab_size))
+            )
         spread = np.full(vocab_size, -np.inf, np.float32)
         spread[self._target_ids] = logits
         return spread

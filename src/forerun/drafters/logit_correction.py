@@ -6,9 +6,12 @@ to the draft's next ones. The difference after a rejected token counts too: that
 very position that is drafted next. Older differences add nothing.
 """
 
+from dataclasses import replace
+from functools import partial
+
 import numpy as np
 
-from forerun.backends.model import Floats
+from forerun.backends.logits import Candidates, DraftLogits, Floats, for_drafting, whole_row
 from forerun.engine.draft import Draft
 from forerun.engine.drafter import Outcome
 
@@ -21,9 +24,11 @@ class LogitCorrection:
     """Holds the draft model's latest error on one request."""
 
     def __init__(self) -> None:
-        self._own: dict[tuple[int, ...], Floats] = {}  # the draft's logits, by their node's path
-        self._pairs: list[tuple[Floats, Floats]] = []  # the target's logits, and the draft's
-        self._unpaired: Floats | None = None
+        self._own: dict[
+            tuple[int, ...], DraftLogits
+        ] = {}  # the draft's logits, by their node's path
+        self._pairs: list[tuple[DraftLogits, DraftLogits]] = []  # the target's and the draft's
+        self._unpaired: DraftLogits | None = None
         self._error: Floats | None = None
 
     def observe(self, outcome: Outcome) -> None:
@@ -33,8 +38,9 @@ class LogitCorrection:
         if last in outcome.parents:
             rejected = outcome.parents.index(last)
             rows[(*path, outcome.tokens[rejected])] = rejected
-        self._pairs = [(outcome.logits[row], own[key]) for key, row in rows.items() if key in own]
-        self._unpaired = None if path in own else outcome.logits[last]
+        target = partial(for_drafting, outcome.table)
+        self._pairs = [(target(row), own[key]) for key, row in rows.items() if key in own]
+        self._unpaired = None if path in own else target(last)
         self._own, self._error = {}, None
 
     @property
@@ -42,24 +48,31 @@ class LogitCorrection:
         """Whether the draft model's logits for the last emitted token are still missing."""
         return self._unpaired is not None
 
-    def pair_last(self, logits: Floats) -> None:
+    def pair_last(self, logits: DraftLogits) -> None:
         assert self._unpaired is not None
         self._pairs.append((self._unpaired, logits))
 
-    def corrected(self, draft: Draft, node: int, logits: Floats) -> Floats:
+    def corrected(self, draft: Draft, node: int, logits: DraftLogits) -> DraftLogits:
         if draft.context.isolated:  # other requests cause preemptions, which wipe this out
             return logits
-        logits = self._own[tuple(draft.path(node))] = logits[: draft.vocab_size]
+        self._own[tuple(draft.path(node))] = logits
         if self._pairs:
-            with np.errstate(invalid="ignore", over="ignore"):
-                error, *others = (
-                    new[: len(logits)] - old[: len(logits)] for new, old in self._pairs
-                )
-                for other in others:
-                    error += other
-                self._pairs, self._error = [], error if np.isfinite(error.sum()) else None
+            self._pairs, self._error = [], _summed_error(self._pairs, draft.vocab_size)
         if self._error is None:
             return logits
-        corrected = self._error * np.float32(_SHARE * _FADING ** draft.depth(node))
-        corrected += logits
+        share = np.float32(_SHARE * _FADING ** draft.depth(node))
+        if isinstance(logits, Candidates):
+            logits = logits.below(len(self._error))
+            return replace(logits, values=self._error[logits.ids] * share + logits.values)
+        corrected = self._error * share
+        corrected += logits[: len(corrected)]
         return corrected
+
+
+def _summed_error(pairs: list[tuple[DraftLogits, DraftLogits]], vocab_size: int) -> Floats | None:
+    rows = [(whole_row(new), whole_row(old)[:vocab_size]) for new, old in pairs]
+    with np.errstate(invalid="ignore", over="ignore"):
+        error, *others = (new[: len(old)] - old for new, old in rows)
+        for other in others:
+            error += other
+        return error if np.isfinite(error.sum()) else None

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from forerun.backends.logits import DraftLogits, for_drafting
 from forerun.backends.model import FINAL, Floats, Model
 from forerun.engine.context import Context
 from forerun.engine.draft import Draft
@@ -15,7 +16,7 @@ from forerun.engine.drafter import Drafter
 class _State:
     root: Floats  # the target's state that gave the root token
     # Each expanded node's logits, and the state for its children.
-    results: dict[int, tuple[Floats, Floats]] = field(default_factory=dict)
+    results: dict[int, tuple[DraftLogits, Floats]] = field(default_factory=dict)
 
 
 class MultiHeadDrafter(Drafter):
@@ -60,4 +61,5 @@ class MultiHeadDrafter(Drafter):
             tokens, vectors = zip(*inputs.values(), strict=True)
             output = stage.apply(list(tokens), np.stack(vectors))
             for row, (context, key) in enumerate(inputs):
-                self._states[context].results[key] = output.logits[row], output.states[FINAL][row]
+                logits = for_drafting(output.logits, row)
+                self._states[context].results[key] = logits, output.states[FINAL][row]

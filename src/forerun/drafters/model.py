@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from forerun.backends.logits import for_drafting
 from forerun.backends.model import ForwardInput, KVSequence, Model
 from forerun.drafters.logit_correction import LogitCorrection
 from forerun.engine.context import Context
@@ -46,9 +47,10 @@ class ModelDrafter(CachingDrafter):
             raise
         for (draft, nodes, _), output in zip(work, outputs, strict=True):
             correction = self._states[draft.context].correction
-            if len(output.logits) > len(nodes):
-                correction.pair_last(output.logits[0])
-            for node, logits in zip(nodes, output.logits[-len(nodes) :], strict=True):
+            if first := len(output.logits) - len(nodes):
+                correction.pair_last(for_drafting(output.logits, 0))
+            for row, node in enumerate(nodes, first):
+                logits = for_drafting(output.logits, row)
                 draft.add_logits(node, correction.corrected(draft, node, logits))
 
     def observe(self, context: Context, outcome: Outcome) -> None:

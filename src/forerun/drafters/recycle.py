@@ -5,7 +5,7 @@ import math
 from collections import Counter
 from weakref import WeakKeyDictionary
 
-from forerun import _native
+from forerun.backends.logits import for_drafting, top_k
 from forerun.engine.context import Context
 from forerun.engine.draft import Draft
 from forerun.engine.drafter import Drafter, Outcome
@@ -82,8 +82,9 @@ class RecycleDrafter(Drafter):
         table, tokens = self._table(context), outcome.tokens
         root = len(context.tokens) - len(outcome.path) - 1
         table.count(context.tokens[root + 1 :])
-        for token, parent, logits in zip(tokens, outcome.parents, outcome.logits, strict=True):
-            ids, values = (part.tolist() for part in _native.top_k(logits, _KEPT + 2))
+        for row, (token, parent) in enumerate(zip(tokens, outcome.parents, strict=True)):
+            logits = for_drafting(outcome.table, row)
+            ids, values = (part.tolist() for part in top_k(logits, _KEPT + 2))
             if math.isfinite(values[0]):
                 weights = [math.exp(value - values[0]) for value in values]
                 total = sum(weights)

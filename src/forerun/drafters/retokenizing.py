@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from forerun import _native
-from forerun.backends.model import Floats, ForwardInput, KVSequence, Model
+from forerun.backends.logits import DraftLogits, for_drafting, top_k
+from forerun.backends.model import ForwardInput, KVSequence, Model
 from forerun.backends.prefix_cache import common_length
 from forerun.drafters.model import window_start
 from forerun.engine.context import Context
@@ -67,7 +67,7 @@ class RetokenizingDrafter(CachingDrafter):
         ids = [] if text.endswith(_BROKEN) else self._own.encode(text, add_special_tokens=False)
         return ids[_LONGEST_CHARACTER - self.model.context_length :]
 
-    def _logits(self, context: Context, texts: list[list[int]]) -> list[Floats]:
+    def _logits(self, context: Context, texts: list[list[int]]) -> list[DraftLogits]:
         """Returns the logits after each text. What they share stays cached, and the rest is a
         tree."""
         shared = texts[0][: min(common_length(texts[0], ids[:-1]) for ids in texts)]
@@ -95,10 +95,12 @@ class RetokenizingDrafter(CachingDrafter):
         tree = ForwardInput(sequence, tokens, parents, len(tokens) - prefix_len)
         (output,) = self.model.forward([tree])
         sequence.commit(list(range(prefix_len)))
-        return [output.logits[end] for end in ends]
+        return [for_drafting(output.logits, end) for end in ends]
 
-    def _add_draft_tokens(self, draft: Draft, node: int, ids: list[int], logits: Floats) -> None:
-        pieces, values = (part.tolist() for part in _native.top_k(logits, _CANDIDATES))
+    def _add_draft_tokens(
+        self, draft: Draft, node: int, ids: list[int], logits: DraftLogits
+    ) -> None:
+        pieces, values = (part.tolist() for part in top_k(logits, _CANDIDATES))
         before = self._target.tail(draft.context.tokens) + draft.path(node)
         spellings: dict[int, list[int]] = {}  # by their first token
         scores = np.full(draft.vocab_size, -np.inf, np.float32)
@@ -119,4 +121,4 @@ class RetokenizingDrafter(CachingDrafter):
             text = stream.preview(new)
             if not (complete and text.endswith(_BROKEN) and len(new) < _LONGEST_CHARACTER):
                 return text
-            new.append(int(self._logits(context, [ids + new])[0].argmax()))
+            new.append(int(top_k(self._logits(context, [ids + new])[0], 1)[0][0]))

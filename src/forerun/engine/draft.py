@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from forerun.backends.model import Floats
+from forerun.backends.logits import Candidates, DraftLogits, top_k, whole_row
 from forerun.engine.request import RequestState
 from forerun.engine.tree import Confidences, Tree
 from forerun.sampling.accept import DRAFT_STREAM
@@ -67,20 +67,26 @@ class Draft:
         self._uncalibrated.add(parent)
         return self._tree.child(parent, int(token))
 
-    def add_logits(self, parent: int, logits: Floats) -> list[int]:
+    def add_logits(self, parent: int, logits: DraftLogits) -> list[int]:
         """Proposes tokens after `parent` from a drafter's logits. Returns their nodes, best first.
 
         This beats adding the likeliest tokens, because it knows the noise that the target will get.
         """
-        logits = np.ascontiguousarray(logits[: self.vocab_size], np.float32)
-        logits = masked(logits, self._allowed(parent))
+        allowed = self._allowed(parent)
+        # A grammar may allow none of the candidates, and a random draw needs all tokens.
+        if isinstance(logits, Candidates) and allowed is None and not self._draws:
+            logits = logits.below(self.vocab_size)
+        else:
+            logits = np.ascontiguousarray(whole_row(logits)[: self.vocab_size], np.float32)
+            logits = masked(logits, allowed)
         position = len(self.context.tokens) - self.context.prompt_length
         position += self._tree.nodes[parent].depth
         if not self._draws:
-            draft_tokens = self._sampler.draft_tokens(logits, position, _CHILDREN_PER_NODE)
+            ids, values = top_k(logits, self._sampler.draft_candidates)
+            draft_tokens = self._sampler.draft_tokens(ids, values, position, _CHILDREN_PER_NODE)
             return [self.add(parent, token, accept_prob) for token, accept_prob in draft_tokens]
         # An end token gets no row, and dropping a token after drawing it would bias the text.
-        logits = logits.copy()
+        logits = whole_row(logits).copy()
         logits[[token for token in self._tree.end_tokens if token < len(logits)]] = -np.inf
         if not np.isfinite(logits.max()):
             return []

@@ -4,6 +4,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+import numpy as np
+
+from forerun.backends.logits import Logits
 from forerun.backends.model import Floats, Model
 from forerun.backends.prefix_cache import PrefixCache
 from forerun.engine.context import Context
@@ -17,8 +20,12 @@ class Outcome:
 
     tokens: list[int]  # of the rows that have logits; the first is the root
     parents: list[int]  # -1 for the root
-    logits: Floats
+    table: Logits  # where the pass left them, which may be a GPU
     path: list[int]  # the root's row, and those of the accepted draft tokens
+
+    @property
+    def logits(self) -> Floats:
+        return np.asarray(self.table)
 
 
 class Drafter(ABC):

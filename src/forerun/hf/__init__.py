@@ -3,7 +3,7 @@
 from forerun.backends.placement import has_torch_extra
 from forerun.common.errors import missing_extra
 
-if not has_torch_extra():
+if not has_torch_extra(transformers=(5, 27)):
     raise missing_extra("forerun.hf", "torch")
 
 from forerun.formats.heads import load_head

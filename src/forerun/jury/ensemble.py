@@ -5,12 +5,10 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import accumulate
 
-import numpy as np
-
 from forerun.backends.function import FunctionModel, StackedOutput
+from forerun.backends.logits import Logits
 from forerun.backends.model import (
     NO_LOGITS,
-    Floats,
     ForwardInput,
     KVSequence,
     Layers,
@@ -34,15 +32,15 @@ Parts = list[tuple[Model, list[Member]]]  # each model gives its members' logits
 
 @dataclass(frozen=True)
 class EnsembleOutput(Output):
-    members: dict[str, Floats] = field(default_factory=dict)  # each member's logits
+    members: dict[str, Logits] = field(default_factory=dict)  # each member's logits
 
 
-def logits_by_name(members: list[Member], output: Output) -> dict[str, Floats]:
+def logits_by_name(members: list[Member], output: Output) -> dict[str, Logits]:
     if isinstance(output, StackedOutput):
         return {f"{members[0].name}[{index}]": own for index, own in enumerate(output.stack)}
-    starts = list(accumulate(member.width for member in members[:-1]))
-    each = np.split(output.logits, starts, axis=1)
-    return {member.name: logits for member, logits in zip(members, each, strict=True)}
+    starts = [0, *accumulate(member.width for member in members[:-1])]
+    spans = zip(members, starts, [*starts[1:], None], strict=True)
+    return {member.name: output.logits[:, start:stop] for member, start, stop in spans}
 
 
 class _Sequences(KVSequence):
@@ -111,7 +109,7 @@ class EnsembleModel(Model):
     def _joined(self, outputs: tuple[Output, ...]) -> Output:
         if calls := [call for each in outputs if each.pending for call in each.pending.calls]:
             return Output(NO_LOGITS, pending=Pending(calls, partial(self._finished, outputs)))
-        members: dict[str, Floats] = {}
+        members: dict[str, Logits] = {}
         for own, output in zip(self._members, outputs, strict=True):
             for name, logits in logits_by_name(own, output).items():
                 if members.setdefault(name, logits) is not logits:  # or it would lose its vote

@@ -9,8 +9,6 @@ from typing import Any
 from forerun.backends.blueprint import Blueprint
 from forerun.backends.callables import name_of
 from forerun.backends.model import Model
-from forerun.backends.native.model import NativeModel
-from forerun.backends.native.weights import require_memory
 from forerun.backends.placement import Placement, fitting
 from forerun.backends.source import Source, is_function, read_member
 from forerun.common.errors import ForerunError
@@ -36,10 +34,6 @@ class AdapterGroup:
     base: Source
     changes: list[_Change] = field(default_factory=list)
 
-    def placed(self, placement: Placement) -> Placement:
-        """Returns where the group runs. A GGUF file runs natively, wherever the others do."""
-        return replace(placement, device=None) if self.base.gguf else placement
-
     def name_of(self, change: _Change) -> str:
         return change if isinstance(change, str) else (change or self.base).name
 
@@ -55,11 +49,13 @@ def load_jury(
     if len(jurors) >= MAX_MEMBERS + bool(first.loaded_adapters):
         raise ForerunError(f"a jury has at most {MAX_MEMBERS} members")
     groups = _groups(first, [juror for juror in jurors if not is_function(juror)])
+    placed: dict[Placement, list[AdapterGroup]] = {}
     for group in groups:
-        group.placed(placement).check(group.base, weights, "--weights")
-    native = [group for group in groups if group.placed(placement).device is None]
-    in_torch = [group for group in groups if group not in native]
-    parts = _in_torch(in_torch, placement, weights) + _natively(native, placement, weights)
+        (own := placement.for_source(group.base)).check(group.base, weights, "--weights")
+        placed.setdefault(own, []).append(group)
+    parts: Parts = []
+    for own, together in placed.items():
+        parts += (_as_hydras if own.runs_graphs else _in_torch)(together, own, weights)
     width = min(parts[0][0].vocab_size, first.tokenizer.size if first.tokenizer else 1 << 62)
     functions = [juror for juror in jurors if is_function(juror)]
     return _jury(parts + _functions(functions, partial(open_function, least_width=width)), rule)
@@ -120,7 +116,7 @@ def _groups(first: Source, jurors: list[Any]) -> list[AdapterGroup]:
     return groups
 
 
-def _natively(groups: list[AdapterGroup], placement: Placement, weights: str) -> Parts:
+def _as_hydras(groups: list[AdapterGroup], placement: Placement, weights: str) -> Parts:
     """Runs as one hydra all members whose bases have the same embedding."""
     kin: list[tuple[Blueprint, list[tuple[str, Blueprint]]]] = []
     for group in groups:
@@ -136,8 +132,7 @@ def _natively(groups: list[AdapterGroup], placement: Placement, weights: str) ->
     for _, members in kin:
         hydra = Hydra([blueprint for _, blueprint in members])
         whole = hydra.blueprint(*range(len(members)))
-        require_memory(whole.graph(()), whole.source, weights, "--weights", whole.tensors)
-        model = NativeModel(whole, weights, placement.cache_type, placement.machine, "--weights")
+        model = placement.open_merged(whole, weights, "--weights")
         seated = [
             Member(name, partial(model.with_blueprint, hydra.blueprint(i)), own.config.vocab_size)
             for i, (name, own) in enumerate(members)
@@ -152,8 +147,6 @@ def _start_alike(one: Blueprint, other: Blueprint) -> bool:
 
 
 def _in_torch(groups: list[AdapterGroup], placement: Placement, weights: str) -> Parts:
-    if not groups:
-        return []
     from forerun.backends.torch.trunk import Trunk
     from forerun.backends.torch.variants import with_adapter, with_loaded_adapter
 

@@ -1,7 +1,7 @@
 """The operations that models are built from. They name their tensors, and hold no weights.
 
-To add a row-wise operation, write its class here and its kernel in csrc/kernels/rowwise.h. Only an
-operation that drafting heads use also needs a case in backends/torch/graphs.py.
+To add a row-wise operation, write its class here and its kernel in csrc/kernels/rowwise.h. For a
+GPU it also needs a case in backends/triton/lowering.py and in backends/torch/evaluation.py.
 """
 
 from collections.abc import Callable

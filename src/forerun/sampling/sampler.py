@@ -40,6 +40,8 @@ class Sampler:
         self._options = options
         self._seed = options.seed % 2**64
         self._truncates = bool(options.top_k or options.top_p < 1 or options.min_p)
+        most = min(options.top_k or _DRAFT_CANDIDATES, _DRAFT_CANDIDATES)
+        self.draft_candidates = 8 if self.greedy else most
 
     def pick(self, logits: Floats, position: int) -> int:
         if self.greedy:
@@ -65,11 +67,12 @@ class Sampler:
         noise = _native.gumbel(seed, position, distribution.ids)
         return int(distribution.ids[np.argmax(scores + noise)])
 
-    def draft_tokens(self, logits: Floats, position: int, count: int) -> list[tuple[int, float]]:
-        """Returns draft tokens from a drafter's logits, with rough acceptance probabilities."""
+    def draft_tokens(
+        self, ids: Ids, values: Floats, position: int, count: int
+    ) -> list[tuple[int, float]]:
+        """Returns draft tokens with rough acceptance probabilities. It takes a drafter's best
+        `draft_candidates` tokens and their logits, best first."""
         options = self._options
-        considered = 8 if self.greedy else min(options.top_k or math.inf, _DRAFT_CANDIDATES)
-        ids, values = _native.top_k(logits, int(considered))
         if not math.isfinite(values[0]):
             return []
         scores = (values - values[0]).astype(np.float64)

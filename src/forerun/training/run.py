@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from forerun.api import fingerprints
@@ -19,7 +20,7 @@ from forerun.api.loading import Loaded, load_target
 from forerun.api.workload import read_cases
 from forerun.backends.model import FINAL, ForwardInput
 from forerun.backends.source import Source
-from forerun.backends.torch.loading import usable_device
+from forerun.backends.torch.device import usable_device
 from forerun.common.errors import ForerunError, first_line, log
 from forerun.formats.config import Config
 from forerun.models.head_graphs import TargetShape, design_of
@@ -117,7 +118,9 @@ class _Run:
                 return False
             errors = (found - stored).norm(dim=1) / found.norm(dim=1)
             # The states say nothing of the output layer, but the reply was drawn from it.
-            scores = torch.distributions.Categorical(logits=torch.from_numpy(output.logits))
+            scores = torch.distributions.Categorical(
+                logits=torch.from_numpy(np.asarray(output.logits))
+            )
             surprise = (-scores.log_prob(reply) - scores.entropy()).mean()
             return bool(errors.median() < _MOST_STATE_ERROR and surprise < _MOST_SURPRISE)
         return True

@@ -8,7 +8,7 @@ import torch
 from torch.nn import functional
 
 from forerun.backends.model import Model
-from forerun.backends.torch.graphs import Feed, evaluate
+from forerun.backends.torch.evaluation import Feed, evaluate, masked_attention
 from forerun.formats.config import Config
 from forerun.models.head_graphs import TargetShape, design_of
 from forerun.models.operations import Attend
@@ -157,12 +157,11 @@ class _UnrolledKVCache:
         self._own = torch.eye(length, dtype=torch.bool, device=device)
         self._parts: list[tuple[Tensor, Tensor, Tensor]] = []
 
-    def __call__(
-        self, attend: Attend, keys: Tensor, values: Tensor
-    ) -> tuple[Tensor, Tensor, Tensor]:
+    def __call__(self, attend: Attend, query: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         self._parts.append((keys, values, self._own if self._parts else self._own.cumsum(0).bool()))
         all_keys, all_values, masks = zip(*self._parts, strict=True)
-        return torch.cat(all_keys, 2), torch.cat(all_values, 2), torch.cat(masks, 1)
+        held = torch.cat(all_keys, 2), torch.cat(all_values, 2), torch.cat(masks, 1)
+        return masked_attention(query, *held, attend.scale)
 
 
 def _has_bf16(device: str) -> bool:

@@ -1,14 +1,45 @@
 """Turns a graph into a native program, so that a pass is one call."""
 
 from collections import defaultdict
+from typing import Any
+
+import numpy as np
 
 from forerun import _native
+from forerun.backends.model import NO_LOGITS, ForwardInput, Output, split_outputs
 from forerun.backends.native.weights import Weights
+from forerun.backends.pages import PagedSequence
 from forerun.models.graph import Graph, Value
 from forerun.models.operations import MatrixOperation
 
 
-def compile_graph(graph: Graph, weights: Weights, caches: list[_native.Cache]) -> _native.Program:
+class NativeProgram:
+    def __init__(self, graph: Graph, weights: Weights, caches: list[_native.Cache]) -> None:
+        self._graph, self.compiled = graph, _compile(graph, weights, caches)
+
+    def run(self, batch: list[ForwardInput]) -> list[Output]:
+        segments = []
+        for rows in batch:
+            sequence = rows.sequence
+            assert isinstance(sequence, PagedSequence)
+            pages, parents = list(sequence.tables.values()), sequence.parents + rows.parents
+            segments.append((pages, len(sequence.tokens), parents, rows.tokens, rows.num_logits))
+        vectors = [rows.vectors for rows in batch if rows.vectors is not None]
+        clamped: list[int] = []  # gets the rows that overflowed the cache
+        tables = self.compiled.run(segments, [np.concatenate(vectors)] if vectors else [], clamped)
+        if clamped:
+            places: list[tuple[Any, int]] = [
+                (rows.sequence, len(rows.sequence.pending) + row)
+                for rows in batch
+                for row in range(len(rows.tokens))
+            ]
+            for sequence, row in map(places.__getitem__, clamped):
+                sequence.clamped.add(row)
+        logits = tables.pop(0) if self._graph.logits else NO_LOGITS
+        return split_outputs(batch, logits, dict(zip(self._graph.states, tables, strict=True)))
+
+
+def _compile(graph: Graph, weights: Weights, caches: list[_native.Cache]) -> _native.Program:
     program = _native.Program(weights.machine.kernels, weights.machine.pool, caches)
     registers = _assign_registers(graph, program)
 

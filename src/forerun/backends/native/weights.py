@@ -11,6 +11,7 @@ from itertools import groupby
 import numpy as np
 
 from forerun import _native
+from forerun.backends.blueprint import matrix_parts
 from forerun.backends.native.machine import Machine
 from forerun.backends.resources import WORKING_BYTES, available_memory
 from forerun.backends.source import Source
@@ -20,7 +21,6 @@ from forerun.models.graph import Graph
 from forerun.models.operations import Matrix
 
 BITS = {"f32": 32, "f16": 16, "bf16": 16, "int8": 8.5, "int4": 4.5}
-_STORED = {"float16": "f16", "bfloat16": "bf16"}
 _SLICE_VALUES = 1 << 18  # small enough to be packed while it is still in the processor's cache
 
 Slice = tuple[int, np.ndarray]  # the number of its first output, and a run of whole panels
@@ -40,22 +40,26 @@ class Weights:
         return sum(run.bytes for runs in self.matrices.values() for run in runs)
 
 
+def weight_bytes(graph: Graph, source: Source, weights: str, tensors: Tensors | None) -> int:
+    """Returns the size of the matrices once loaded. With no tensors, it goes by the config."""
+    bits = 0.0
+    for matrix in graph.matrices:
+        for name, outputs in matrix.parts:
+            part = tensors and tensors.find(f"{name}.weight")
+            kind = _format(matrix, weights, part.format if part else source.stored_format)
+            bits += outputs * matrix.inputs * (BITS.get(kind) or QUANTISED_TYPES[kind])
+    return int(bits / 8)
+
+
 def require_memory(
     graph: Graph, source: Source, weights: str, option: str, tensors: Tensors | None = None
 ) -> None:
     """Refuses a model that would not fit in memory. Its config or GGUF header is enough."""
     config, available = source.config, available_memory()
-    stored = _STORED.get(str(config.get("dtype", config.get("torch_dtype"))), "f32")
     tensors = tensors or (source.tensors() if source.gguf else None)
 
-    def needed(choice: str) -> float:
-        bits = 0.0
-        for matrix in graph.matrices:
-            for name, outputs in matrix.parts:
-                part = tensors and tensors.find(f"{name}.weight")
-                kind = _format(matrix, choice, part.format if part else stored)
-                bits += outputs * matrix.inputs * (BITS.get(kind) or QUANTISED_TYPES[kind])
-        return bits / 8 + WORKING_BYTES
+    def needed(choice: str) -> int:
+        return weight_bytes(graph, source, choice, tensors) + WORKING_BYTES
 
     if needed(weights) <= available:
         return
@@ -76,7 +80,7 @@ def pack(matrices: list[Matrix], tensors: Tensors, weights: str, machine: Machin
     """Packs the matrices. The parts of one are fused as far as their formats agree."""
     runs, sizes = {}, Counter[str]()
     for matrix in matrices:  # this also checks every shape, before any allocation
-        parts = [(_format(matrix, weights, p.format), p) for p in _parts(matrix, tensors)]
+        parts = [(_format(matrix, weights, p.format), p) for p in matrix_parts(matrix, tensors)]
         grouped = groupby(parts, lambda entry: entry[0])
         runs[matrix] = [(kind, [part for _, part in run]) for kind, run in grouped]
         for kind, part in () if matrix.exact else parts:
@@ -103,11 +107,6 @@ def _format(matrix: Matrix, weights: str, stored: str) -> str:
     if weights == "stored" or stored in QUANTISED_TYPES:
         return stored
     return "int8" if weights == "int4" and matrix.sensitive else weights
-
-
-def _parts(matrix: Matrix, tensors: Tensors) -> list[Tensor]:
-    shapes = matrix.stored_shapes()  # a hydra may name one tensor twice
-    return [tensors.get(f"{name}.weight", *shapes[f"{name}.weight"]) for name, _ in matrix.parts]
 
 
 def _packed(matrix: Matrix, kind: str, parts: list[Tensor], kernels: str) -> _native.Matrix:

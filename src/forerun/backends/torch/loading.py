@@ -7,35 +7,22 @@ from typing import Any
 import torch
 import transformers
 
-from forerun.backends.resources import available_memory
+from forerun.backends.model import probe_tokens
 from forerun.backends.source import Source
+from forerun.backends.torch.device import DTYPES, lacks_bf16, require_memory
 from forerun.backends.torch.wrapping import check_architecture
 from forerun.common.errors import ForerunError, first_line, is_out_of_memory
 from forerun.formats.tensors import notice_unused
 
-DTYPES: dict[str, Any] = {"stored": "auto", "f32": torch.float32, "bf16": torch.bfloat16}
-_WORKING_BYTES = 512 << 20  # activations, and the cache of a short conversation
-
-
-def usable_device(name: str | None) -> str:
-    """Checks that torch can use a device. The default is a GPU, if there is one."""
-    if name is None:
-        return "cuda" if torch.cuda.is_available() else "cpu"
-    try:
-        torch.zeros(1, device=name).cpu()
-    except Exception as error:  # the kind of error depends on the device
-        raise ForerunError(
-            f"torch cannot use the device {name!r:.40}: {first_line(error)}"
-        ) from None
-    return str(name)
+_WEIGHTS = ("stored", "f32", "bf16")
 
 
 def dtype_for(weights: str, option: str) -> Any:
-    if weights not in DTYPES:
+    if weights not in _WEIGHTS:
         raise ForerunError(
-            f"{option} {weights} needs the native back end; torch takes {', '.join(DTYPES)}"
+            f"{option} {weights} needs the native back end; torch takes {', '.join(_WEIGHTS)}"
         )
-    return DTYPES[weights]
+    return DTYPES.get(weights, "auto")
 
 
 def check_module(source: Source, weights: str, device: str, option: str) -> Any:
@@ -55,19 +42,38 @@ def check_module(source: Source, weights: str, device: str, option: str) -> Any:
         with torch.device("meta"):
             outline = auto.from_config(config, trust_remote_code=False)
         check_architecture(outline, name)
-        _require_memory(name, outline.to(dtype) if dtype != "auto" else outline, device)
+        parameters = (outline.to(dtype) if dtype != "auto" else outline).parameters()
+        require_memory(name, sum(parameter.nbytes for parameter in parameters), device)
     return outline
 
 
 def load_module(source: Source, weights: str, device: str, option: str) -> Any:
-    assert source.checkpoint
     outline = check_module(source, weights, device, option)
     source.tensors()  # downloads the files, and checks them
+    # Such a GPU's tensor cores take only f16, which has too small a range for some models.
+    halves = weights == "stored" and source.stored_format == "bf16" and lacks_bf16(device)
+    if halves and _has_headroom(module := _loaded(source, outline, torch.float16, device)):
+        return module
+    module = None  # frees it first
+    return _loaded(source, outline, dtype_for(weights, option), device)
+
+
+def _has_headroom(module: Any) -> bool:
+    """Returns whether a probe's hidden states stay well inside the range of f16."""
+    tokens = probe_tokens(module.get_input_embeddings().num_embeddings)
+    with torch.no_grad():
+        result = module(torch.tensor([tokens], device=module.device), output_hidden_states=True)
+    most = torch.finfo(torch.float16).max / 2
+    return all(each.abs().max() < most for each in (*result.hidden_states, result.logits))
+
+
+def _loaded(source: Source, outline: Any, dtype: Any, device: str) -> Any:
+    assert source.checkpoint
     auto: Any = transformers.AutoModelForCausalLM
     with _explained(source):
         module, report = auto.from_pretrained(
             source.checkpoint.folder,
-            dtype=dtype_for(weights, option),
+            dtype=dtype,
             # A config may name an implementation that is fetched from the hub as code.
             attn_implementation="sdpa" if outline._supports_sdpa else "eager",
             # Forerun reads that file itself, and transformers would refuse some that it takes.
@@ -95,18 +101,6 @@ def _explained(source: Source) -> Iterator[None]:
         raise ForerunError(
             f"{source.name} ({kind!r:.40}) cannot be loaded: {first_line(error)}"
         ) from error
-
-
-def _require_memory(name: str, outline: Any, device: str) -> None:
-    needed = sum(parameter.nbytes for parameter in outline.parameters())
-    on_gpu = torch.device(device).type == "cuda"
-    needed += _WORKING_BYTES * on_gpu
-    available = torch.cuda.mem_get_info(device)[0] if on_gpu else available_memory()
-    if needed > available:
-        raise ForerunError(
-            f"{name} needs {needed / 1e9:.1f} GB on {device} and {available / 1e9:.1f} GB is "
-            "available: choose a smaller model, or --backend native with --weights int8 or int4"
-        )
 
 
 @contextmanager

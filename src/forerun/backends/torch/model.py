@@ -2,14 +2,15 @@
 
 import inspect
 import math
-from collections.abc import Hashable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Hashable
+from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
 import torch
 from transformers.cache_utils import DynamicCache, get_layer_types_and_kwargs
 
+from forerun.backends.logits import Logits
 from forerun.backends.model import (
     ATTENTION,
     FINAL,
@@ -22,14 +23,18 @@ from forerun.backends.model import (
     probe_tokens,
     split_outputs,
 )
+from forerun.backends.torch.device import DTYPE_NAMES, device_of, to_host, wait_for, weight_of
+from forerun.backends.torch.evaluation import without_cudnn_attention
 from forerun.backends.torch.hazards import fixed_rope_length, hazard_in
-from forerun.backends.torch.slots import PackedPass, SlotPool, SlotSequence
-from forerun.common.errors import ForerunError
+from forerun.backends.torch.logits import logits_of
+from forerun.backends.torch.packing import PackedPass
+from forerun.backends.torch.pass_caches import AttendingCache, MaskedCache
+from forerun.backends.torch.slots import SlotPool, SlotSequence
+from forerun.common.errors import ForerunError, is_out_of_memory
 from forerun.formats.config import Config
 from forerun.formats.tensors import Tensor, tensor_from_torch
 from forerun.models.rope import context_length
 
-_NAMES = {torch.float32: "f32", torch.float16: "f16", torch.bfloat16: "bf16"}
 _PEFT_STATE = ("_active_adapter", "_disable_adapters", "merged_adapters", "scaling")
 _UNLIMITED_CONTEXT = 32768  # for models that state none
 
@@ -41,12 +46,12 @@ class TorchModel(Model):
     def __init__(self, module: Any) -> None:
         self.module = module
         self._config = config = module.config.get_text_config(decoder=True)
-        self.device = module.get_input_embeddings().weight.device
+        self.device = device_of(module)
         self.vocab_size = config.vocab_size
         self.hidden_size = config.hidden_size
         self.layers = config.num_hidden_layers
         self.context_length = _context_length(config)
-        self.weights = _NAMES.get(module.dtype, str(module.dtype))
+        self.weights = DTYPE_NAMES.get(module.dtype, str(module.dtype))
         self.backend = (
             f"torch {self.device}{'' if self.takes_trees else ', chains only'} "
             "(the text can differ from plain decoding where PyTorch's rounding does)"
@@ -55,10 +60,11 @@ class TorchModel(Model):
         base = module.get_base_model() if hasattr(module, "get_base_model") else module
         self._parameters = inspect.signature(base.forward).parameters.keys()
         self._picks_rows = "logits_to_keep" in self._parameters
+        self._cache_name = "cache" if "cache" in self._parameters else "past_key_values"
 
     def tables(self) -> tuple[Tensor, Tensor]:
         embedding, output = self.module.get_input_embeddings(), self.module.get_output_embeddings()
-        return tensor_from_torch(embedding.weight), tensor_from_torch(output.weight)
+        return tensor_from_torch(weight_of(embedding)), tensor_from_torch(weight_of(output))
 
     def version(self) -> Hashable:
         """Returns a fingerprint of the weights and adapters. A probe's logits show most changes,
@@ -70,11 +76,12 @@ class TorchModel(Model):
         sequence = self.new_sequence()
         try:
             probe = ForwardInput.chain(sequence, probe_tokens(self.vocab_size), 1)
-            logits = self.forward([probe])[0].logits
+            logits = self.forward([probe])[0].logits[0]
         finally:
             sequence.release()
-        writes = [(p.data_ptr(), p.is_inference() or p._version) for p in self.module.parameters()]
-        rows = to_host(self.module.get_input_embeddings().weight.sum(1))
+        held = (p for p in self.module.parameters() if not p.is_meta)  # offloading renews the rest
+        writes = [(p.data_ptr(), p.is_inference() or p._version) for p in held]
+        rows = to_host(weight_of(self.module.get_input_embeddings()).sum(1))
         adapters = [[vars(m).get(name) for name in _PEFT_STATE] for m in self.module.modules()]
         return logits.tobytes(), rows.tobytes(), tuple(writes), repr(adapters)
 
@@ -83,63 +90,51 @@ class TorchModel(Model):
         return bool((found - expected).std() <= tolerance * expected.std())
 
     def _run(
-        self,
-        tokens: torch.Tensor,
-        logit_rows: torch.Tensor,
-        hidden_state_layers: Layers,
-        **inputs: Any,
-    ) -> tuple[Floats, dict[int, Floats]]:
+        self, tokens: torch.Tensor, logit_rows: list[int], layers: Layers, **inputs: Any
+    ) -> tuple[Logits, dict[int, Floats]]:
+        picked = torch.tensor(logit_rows, dtype=torch.long)  # from the host it suits any device
         if self._picks_rows:
-            inputs["logits_to_keep"] = logit_rows
-        if ATTENTION in hidden_state_layers:
-            inputs["output_attentions"] = True
-        layers = [n for n in hidden_state_layers if n != ATTENTION]
-        with torch.no_grad(), self._eager() if ATTENTION in hidden_state_layers else nullcontext():
+            inputs["logits_to_keep"] = picked
+        hidden = [n for n in layers if n != ATTENTION]
+        with torch.no_grad(), ExitStack() as stack:
+            if ATTENTION in layers:
+                inputs["output_attentions"] = True
+                self._show_attention(stack)
+            if self.device.type == "cuda":
+                stack.enter_context(without_cudnn_attention())
             result = self.module(
-                input_ids=tokens[None], use_cache=True, output_hidden_states=bool(layers), **inputs
+                input_ids=tokens[None], use_cache=True, output_hidden_states=bool(hidden), **inputs
             )
-        logits = result.logits[0] if self._picks_rows else result.logits[0, logit_rows]
-        states = {n: result.hidden_states[-1 if n == FINAL else n][0] for n in layers}
-        if ATTENTION in hidden_state_layers:
-            nats = torch.special.entr(result.attentions[-1][0].float()).sum(-1)
-            states[ATTENTION] = nats.T / math.log(2)
-        return to_host(logits), {n: to_host(state) for n, state in states.items()}
+        logits = result.logits[0] if self._picks_rows else result.logits[0, picked]
+        states = {n: result.hidden_states[-1 if n == FINAL else n][0] for n in hidden}
+        if ATTENTION in layers:
+            states[ATTENTION] = _entropies(result.attentions[-1])[0].T
+        wait_for(logits.device)
+        return logits_of(logits), {n: to_host(state) for n, state in states.items()}
 
-    @contextmanager
-    def _eager(self) -> Iterator[None]:
+    def _show_attention(self, stack: ExitStack) -> None:
         """Switches to eager attention, the only implementation that shows its weights."""
-        usual, self._config._attn_implementation = self._config._attn_implementation, "eager"
-        try:
-            yield
-        finally:
-            self._config._attn_implementation = usual
-
-
-class _PassCache(DynamicCache):
-    def __init__(self, packed: PackedPass) -> None:
-        super().__init__()
-        self._packed = packed
-
-    def update(
-        self,
-        key_states: torch.Tensor,
-        value_states: torch.Tensor,
-        layer_idx: int,
-        *_: Any,
-        **__: Any,
-    ) -> tuple[torch.Tensor, torch.Tensor]:
-        return self._packed.update(layer_idx, key_states, value_states)
+        stack.callback(
+            setattr, self._config, "_attn_implementation", self._config._attn_implementation
+        )
+        self._config._attn_implementation = "eager"
+        for module in self.module.modules():
+            if type(module).__name__.endswith("Attention"):
+                stack.enter_context(module.register_forward_hook(_keep_entropies, prepend=True))
 
 
 class TreeModel(TorchModel):
-    def __init__(self, module: Any) -> None:
+    def __init__(self, module: Any, attends: bool = False) -> None:
+        """If it `attends`, it does the model's attention for it, a sequence at a time."""
         super().__init__(module)
-        self.slots = SlotPool()
-        kinds, settings = get_layer_types_and_kwargs(self._config)
-        self._windows = {
-            kind: layer["sliding_window"] if kind == "sliding_attention" else 0
-            for kind, layer in zip(kinds, settings, strict=False)
-        }
+        self.slots, self.attends = SlotPool(), attends
+        self._kinds, settings = get_layer_types_and_kwargs(self._config)
+        # Older transformers give one dictionary for all layers.
+        each = settings if isinstance(settings, list) else [settings] * len(self._kinds)
+        self._windows = [
+            layer["sliding_window"] if kind == "sliding_attention" else 0
+            for kind, layer in zip(self._kinds, each, strict=False)
+        ]
 
     def new_sequence(self) -> SlotSequence:
         return SlotSequence(self.slots, [], np.zeros(0, np.int64))
@@ -149,14 +144,19 @@ class TreeModel(TorchModel):
         that go by a slot's index rather than its position (ALiBi, GPT-Neo's local layers) fail."""
         sequence, tokens = self.new_sequence(), probe_tokens(self.vocab_size)
         try:
-            self.forward([ForwardInput.chain(sequence, tokens[:3], 0)])
-            rows = ForwardInput.chain(sequence, tokens[3:], 3)
-            packed = PackedPass(self.slots, [rows], self.device)
-            gap = [3] * min(self.context_length, 4096)
-            packed.columns = np.insert(packed.columns, gap, 0)
-            packed.visible = np.insert(packed.visible, gap, False, axis=1)
-            found = self._run_packed(packed, ())[0]
-        except Exception:  # each model has its own way of not taking a mask
+            for piece in (tokens[:1], tokens[1:3]):  # transformers treats a lone row differently
+                self.forward([ForwardInput.chain(sequence, piece, 0)])
+            packed = PackedPass(
+                self.slots, [ForwardInput.chain(sequence, tokens[3:], 3)], self.device
+            )
+            whole, gap = packed.whole, [3] * min(self.context_length, 4096)
+            whole.runs *= 2  # so that it goes by its columns
+            whole.columns = np.insert(whole.columns, gap, 0)
+            whole.visible = np.insert(whole.visible, gap, False, axis=1)
+            found = np.asarray(self._run_packed(packed, ())[0])
+        except Exception as error:  # each model has its own way of not taking a mask
+            if is_out_of_memory(error):
+                raise
             return False
         finally:
             sequence.release()
@@ -166,18 +166,24 @@ class TreeModel(TorchModel):
         packed = PackedPass(self.slots, batch, self.device)
         return split_outputs(batch, *self._run_packed(packed, hidden_state_layers))
 
-    def _run_packed(
-        self, packed: PackedPass, hidden_state_layers: Layers
-    ) -> tuple[Floats, dict[int, Floats]]:
-        # Our mask replaces the model's own, so it has to hold the sliding window too.
-        masks = {kind: packed.mask(size, self.module.dtype) for kind, size in self._windows.items()}
+    def _run_packed(self, packed: PackedPass, layers: Layers) -> tuple[Logits, dict[int, Floats]]:
+        dtype = self.module.dtype
+        cache: DynamicCache
+        windows = dict(zip(self._kinds, self._windows, strict=False))
+        if self.attends and ATTENTION not in layers:
+            cache = AttendingCache(packed, self._windows)
+            empty = torch.zeros(1, 1, len(packed.tokens), 0, dtype=dtype, device=self.device)
+            masks = dict.fromkeys(windows, empty)
+        else:  # our mask replaces the model's own, so it has to hold the sliding window too
+            cache = MaskedCache(packed, self.slots.layers)
+            masks = {kind: packed.whole.mask(n, dtype, self.device) for kind, n in windows.items()}
         return self._run(
             packed.tokens,
             packed.logit_rows,
-            hidden_state_layers,
+            layers,
             attention_mask=masks if len(masks) > 1 else masks.popitem()[1],
             position_ids=packed.positions[None],
-            cache=_PassCache(packed),
+            **{self._cache_name: cache},
         )
 
 
@@ -242,15 +248,15 @@ class ChainModel(TorchModel):
         if not parts or sequence.cache.get_seq_length() != 3:
             raise ForerunError("it keeps no cache that can be rolled back")
         self.bytes_per_token = sum(part.nbytes for part in parts) // 3
-        return self.forward([ForwardInput.chain(sequence, tokens[3:], 3)])[0].logits
+        return np.asarray(self.forward([ForwardInput.chain(sequence, tokens[3:], 3)])[0].logits)
 
     def _forward(self, batch: list[ForwardInput], hidden_state_layers: Layers) -> list[Output]:
         outputs = []
         for rows in batch:
             assert isinstance(rows.sequence, ChainSequence)
             tokens = torch.tensor(rows.tokens, device=self.device)
-            logit_rows = torch.arange(len(tokens)).to(tokens)[len(tokens) - rows.num_logits :]
-            inputs: dict[str, Any] = {"cache": rows.sequence.cache}
+            logit_rows = list(range(len(tokens) - rows.num_logits, len(tokens)))
+            inputs: dict[str, Any] = {self._cache_name: rows.sequence.cache}
             if "position_ids" in self._parameters:  # as `generate` does: RoBERTa's own start at 2
                 start = len(rows.sequence.tokens) + len(rows.sequence.pending)
                 inputs["position_ids"] = torch.arange(len(tokens), device=self.device)[None] + start
@@ -258,8 +264,18 @@ class ChainModel(TorchModel):
         return outputs
 
 
-def to_host(tensor: torch.Tensor) -> Floats:
-    return tensor.detach().float().contiguous().cpu().numpy()
+def _entropies(weights: torch.Tensor) -> torch.Tensor:
+    """Turns attention's weights into bits, as [1, head, row], unless a hook has done that."""
+    return (
+        torch.special.entr(weights.float()).sum(-1) / math.log(2) if weights.ndim == 4 else weights
+    )
+
+
+def _keep_entropies(module: Any, inputs: Any, output: Any) -> Any:
+    """Frees a layer's attention weights, which transformers would keep for all layers."""
+    if isinstance(output, tuple) and isinstance(output[-1], torch.Tensor) and len(output) == 2:
+        return output[0], _entropies(output[1])
+    return output
 
 
 def _context_length(config: Any) -> int:

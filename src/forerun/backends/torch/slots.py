@@ -1,8 +1,8 @@
 """The torch back end's KV cache, in which all sequences' keys and values lie side by side, a slot
 per token.
 
-A pass packs every sequence's rows into one batch entry, and a mask says which slots each row sees.
-So forks share slots, and committing a path moves nothing.
+A mask says which slots each row sees. So forks share slots, and committing a path moves nothing.
+A sequence takes its slots in runs, which attention can read where they lie.
 """
 
 from collections.abc import Hashable
@@ -11,11 +11,11 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from forerun.backends.model import PAGE_SLOTS, ForwardInput, KVSequence
+from forerun.backends.model import PAGE_SLOTS, KVSequence
 
 Indices = NDArray[np.int64]
 
-_SLACK = 64  # masked slots that cost less than gathering the others
+_LEAST_SPARE, _SPARE_SHARE = 32, 4  # a new run has room for a quarter more tokens
 
 
 class SlotPool:
@@ -26,29 +26,38 @@ class SlotPool:
         self.slot_bytes: dict[int, int] = {}  # by layer
         self._highest = -1  # of the slots that are held
 
-    def take(self, count: int) -> Indices:
+    def take(self, count: int, first: int = 0) -> Indices:
+        """Returns free slots: a run from `first` if there is one, and else any run."""
         self._shrink(count)
-        if (lacking := count - int(np.count_nonzero(self.holders == 0))) > 0:
-            more = np.zeros(max(lacking, len(self.holders) // 2, 256), np.int64)
+        size, free = len(self.holders), np.append(self.holders == 0, True)
+        edges = np.flatnonzero(np.diff(free, prepend=False))  # the last run goes on for ever
+        fitting = edges[:-1:2][edges[1::2] - edges[:-1:2] >= count]
+        if first > size or not free[first : first + count].all():
+            first = int(fitting[0] if len(fitting) else edges[-1])
+        slots = np.arange(first, first + count)
+        # With half of the pool in small gaps, memory matters more than runs do.
+        if slots[-1] >= size and np.count_nonzero(free[: edges[-1]]) >= max(count, size // 2):
+            slots = np.flatnonzero(free)[:count]
+        if (lacking := int(slots[-1]) + 1 - size) > 0:
+            more = np.zeros(max(lacking, size // 2, 256), np.int64)
             self.holders, self.positions = (
                 np.append(a, more) for a in (self.holders, self.positions)
             )
-        slots = np.flatnonzero(self.holders == 0)[:count]
         self.holders[slots] = 1
-        self._highest = int(np.flatnonzero(self.holders).max(initial=-1))
+        self._highest = int(np.flatnonzero(self.holders)[-1])
         return slots
 
-    def _shrink(self, logit_rows: int) -> None:
+    def _shrink(self, wanted: int) -> None:
         """Gives the memory back, once most of it is unused."""
         if not (used := int(np.flatnonzero(self.holders).max(initial=-1)) + 1):
             self.layers.clear()
-        size = max(256, (used + logit_rows) * 3 // 2)
+        size = max(256, (used + wanted) * 3 // 2)
         if len(self.holders) > 2 * size:
             self.holders, self.positions = self.holders[:size].copy(), self.positions[:size].copy()
             for held in self.layers.values():
                 held[:] = [part[:, :, :size].clone() for part in held]
 
-    def write(self, layer: int, slots: torch.Tensor, *new: torch.Tensor) -> list[torch.Tensor]:
+    def write(self, layer: int, slots: torch.Tensor, *new: torch.Tensor) -> None:
         held = self.layers.setdefault(layer, [part[:, :, :0] for part in new])
         self.slot_bytes[layer] = sum(part.nbytes for part in new) // max(1, len(slots))
         for index, part in enumerate(new):
@@ -58,7 +67,6 @@ class SlotPool:
                 held[index] = torch.nn.functional.pad(held[index], (0, 0, 0, lacking))
             # A masked NaN would still spoil every other sequence's sums.
             held[index].index_copy_(2, slots.to(part.device), part.nan_to_num())
-        return held
 
 
 class SlotSequence(KVSequence):
@@ -66,11 +74,29 @@ class SlotSequence(KVSequence):
         super().__init__(tokens)
         self.pool = pool
         self.slots = slots  # of the committed tokens, then of the pending rows
+        self._spare = slots[:0]  # held for its next rows
+
+    def append(self, count: int) -> Indices:
+        """Returns slots for this many more rows."""
+        if (lacking := count - len(self._spare)) > 0:
+            room = max(_LEAST_SPARE, len(self.slots) // _SPARE_SHARE)
+            last = self._spare[-1:] if len(self._spare) else self.slots[-count:]
+            run = self.pool.take(lacking + room, int(last.max(initial=-1)) + 1)
+            self._spare = np.append(self._spare, run)
+        new, self._spare = self._spare[:count], self._spare[count:]
+        self.slots = np.append(self.slots, new)
+        return new
 
     def _commit(self, path: list[int]) -> None:
         committed, pending = np.split(self.slots, [len(self.tokens)])
-        self.pool.holders[np.delete(pending, path)] -= 1
         self.slots = np.append(committed, pending[path])
+        self._spare = np.append(np.delete(pending, path), self._spare)
+        if not path:  # as when it becomes idle
+            self._free_spare()
+
+    def _free_spare(self) -> None:
+        self.pool.holders[self._spare] -= 1
+        self._spare = self._spare[:0]
 
     def fork(self, length: int) -> "SlotSequence":
         tokens = self.tokens[:length]
@@ -86,78 +112,15 @@ class SlotSequence(KVSequence):
     def release(self) -> None:
         self.pool.holders[self.slots] -= 1
         self.slots = self.slots[:0]
+        self._free_spare()
 
     def fill(self, tokens: list[int], layers: dict[int, list[torch.Tensor]]) -> None:
         """Fills a new sequence with what `keys_and_values` returns."""
-        self.tokens, self.slots = tokens, self.pool.take(len(tokens))
-        self.pool.positions[self.slots] = np.arange(len(tokens))
+        self.tokens, slots = tokens, self.append(len(tokens))
+        self.pool.positions[slots] = np.arange(len(tokens))
         for layer, parts in layers.items():
             self.pool.write(layer, torch.from_numpy(self.slots), *parts)
 
     def keys_and_values(self) -> dict[int, list[torch.Tensor]]:
         slots = self.slots[: len(self.tokens)]
         return {i: [part[:, :, slots] for part in held] for i, held in self.pool.layers.items()}
-
-
-class PackedPass:
-    """Gives a batch's rows their slots, and works out what each of them sees."""
-
-    def __init__(self, pool: SlotPool, batch: list[ForwardInput], device: torch.device) -> None:
-        self._pool, self._device = pool, device
-        parts = [_place(pool, rows) for rows in batch]
-        new = np.concatenate([slots[-len(sees) :] for slots, sees in parts])
-        self.columns = np.unique(np.concatenate([slots for slots, _ in parts]))
-        if self.columns[-1] - self.columns[0] < 1.1 * len(self.columns) + _SLACK:
-            self.columns = np.arange(self.columns[0], self.columns[-1] + 1)
-        self.visible = np.zeros((len(new), len(self.columns)), bool)
-        logit_rows: list[int] = []
-        end = 0
-        for rows, (slots, sees) in zip(batch, parts, strict=True):
-            end += len(sees)
-            self.visible[end - len(sees) : end, np.searchsorted(self.columns, slots)] = sees
-            logit_rows += range(end - rows.num_logits, end)
-        self._row_positions = pool.positions[new]
-        self._new = self._tensor(new)
-        self._selection: torch.Tensor | slice | None = None
-        self.tokens = self._tensor([token for rows in batch for token in rows.tokens])
-        self.positions = self._tensor(self._row_positions)
-        self.logit_rows = self._tensor(logit_rows)
-
-    def mask(self, window: int, dtype: torch.dtype) -> torch.Tensor:
-        """Returns an additive mask, since eager attention silently misreads a boolean one."""
-        visible = self.visible
-        if window:
-            distance = self._row_positions[:, None] - self._pool.positions[self.columns]
-            visible = visible & (distance < window)
-        hidden = torch.from_numpy(~visible).to(self._device)[None, None]
-        return torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, torch.finfo(dtype).min)
-
-    def update(
-        self, layer: int, keys: torch.Tensor, values: torch.Tensor
-    ) -> tuple[torch.Tensor, torch.Tensor]:
-        """Stores the rows' keys and values, and returns those of the mask's columns."""
-        if self._selection is None:
-            dense = bool((np.diff(self.columns) == 1).all())
-            run = slice(int(self.columns[0]), int(self.columns[-1]) + 1)
-            self._selection = run if dense else self._tensor(self.columns)
-        keys, values = self._pool.write(layer, self._new, keys, values)
-        return keys[:, :, self._selection], values[:, :, self._selection]
-
-    def _tensor(self, values: Indices | list[int]) -> torch.Tensor:
-        return torch.as_tensor(values, dtype=torch.long, device=self._device)
-
-
-def _place(pool: SlotPool, rows: ForwardInput) -> tuple[Indices, NDArray[np.bool_]]:
-    """Gives the rows slots. Returns the sequence's slots, and which of them each new row sees."""
-    sequence = rows.sequence
-    assert isinstance(sequence, SlotSequence)
-    parents = sequence.parents + rows.parents
-    committed, count = len(sequence.tokens), len(rows.tokens)
-    ancestors = np.eye(len(parents), dtype=bool)
-    for row, parent in enumerate(parents):
-        if parent >= 0:
-            ancestors[row] |= ancestors[parent]
-    new = pool.take(count)
-    pool.positions[new] = committed - 1 + ancestors[-count:].sum(axis=1)
-    sequence.slots = np.append(sequence.slots, new)
-    return sequence.slots, np.hstack([np.ones((count, committed), bool), ancestors[-count:]])

@@ -36,7 +36,8 @@ class Trunk:
         if not (count and all(isinstance(m, TreeModel) for m in both) and _alike(*both)):
             return other
         self._outputs[count - 1] = None
-        rest = TreeModel(other.module)  # with a KV cache for its own layers alone
+        assert isinstance(other, TreeModel)
+        rest = TreeModel(other.module, other.attends)  # with a KV cache for its own layers alone
         rest.bytes_per_token = other.bytes_per_token * (other.layers - count) // other.layers
         branch = Variant(rest, partial(self._replaying, other, count))
         with suppress(Exception):  # its layers may pass each other more than hidden states
@@ -75,6 +76,7 @@ def _alike(*models: TorchModel) -> bool:
 def _probe(model: Model) -> Floats:
     sequence, tokens = model.new_sequence(), probe_tokens(model.vocab_size)
     try:
-        return model.forward([ForwardInput.chain(sequence, tokens, len(tokens))])[0].logits
+        (output,) = model.forward([ForwardInput.chain(sequence, tokens, len(tokens))])
+        return np.asarray(output.logits)
     finally:
         sequence.release()

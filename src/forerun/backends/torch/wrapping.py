@@ -54,6 +54,8 @@ def wrap(module: Any, name: str) -> TorchModel:
     ):
         trees = TreeModel(module)
         if trees.agrees_with(expected):
+            attending = TreeModel(module, attends=True)
+            trees = attending if attending.agrees_with(expected) else trees
             trees.bytes_per_token = chains.bytes_per_token
             return trees
     return chains

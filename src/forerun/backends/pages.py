@@ -6,11 +6,10 @@ pool. Forks share pages until one of them writes.
 
 from collections import Counter
 from collections.abc import Hashable
+from typing import Protocol
 
-from forerun import _native
 from forerun.backends.model import FORK_SLACK, PAGE_SLOTS, KVSequence, pages_for
 from forerun.common.errors import ForerunError
-from forerun.models.operations import CacheSpec
 
 _FREED = -1  # in a page table, for a page that the window has left behind
 # Freed pages are kept for reuse, up to both limits. Memory from the system is slow at first touch,
@@ -18,13 +17,27 @@ _FREED = -1  # in a page table, for a page that the window has left behind
 _SPARE_PAGES, _SPARE_BYTES = 32, 256 << 20
 
 
+class PageStorage(Protocol):
+    """A back end's memory for one group of layers. It names each page by a number from 0 up."""
+
+    @property
+    def page_bytes(self) -> int: ...
+
+    def allocate(self) -> int: ...
+
+    def release(self, page: int, /) -> None: ...
+
+    def copy(self, source: int, destination: int, /) -> None: ...
+
+    def move_slots(self, pages: list[int], sources: list[int], first: int, /) -> None:
+        """Moves these slots of a sequence, in order, to those from `first` on."""
+
+
 class PagePool:
     """Allocates the pages of one group of layers, and counts the sequences that hold each."""
 
-    def __init__(self, spec: CacheSpec, layers: int, cache_type: str) -> None:
-        kind = _native.CacheType[cache_type]
-        self.cache = _native.Cache(layers, spec.kv_heads, spec.head_dim, spec.window, kind)
-        self.window, self.page_bytes = spec.window, self.cache.page_bytes
+    def __init__(self, cache: PageStorage, window: int) -> None:
+        self.cache, self.window, self.page_bytes = cache, window, cache.page_bytes
         self.holders: Counter[int] = Counter()
         self._spare: list[int] = []
         self._most_spare = max(2, min(_SPARE_PAGES, _SPARE_BYTES // self.page_bytes))

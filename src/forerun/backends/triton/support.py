@@ -1,0 +1,33 @@
+"""Says whether the Triton back end can run on a device, without compiling anything."""
+
+import os
+from importlib.metadata import version
+from importlib.util import find_spec
+
+from forerun.common.errors import missing_extra
+
+
+def is_interpreted() -> bool:
+    """Triton's interpreter runs the kernels on a CPU, for tests."""
+    return os.environ.get("TRITON_INTERPRET") == "1"
+
+
+def obstacle_on(device: str | None) -> str | None:
+    """Returns why the back end cannot run on this device, or on the default one."""
+    if not (find_spec("torch") and find_spec("triton")) or release_of("triton") < (3, 6):
+        return str(missing_extra("the Triton back end", "gpu"))
+    import torch
+
+    if is_interpreted():
+        return None if device in (None, "cpu") else "Triton's interpreter runs on the cpu"
+    if not (str(device or "cuda").startswith("cuda") and torch.version.cuda):
+        return "the Triton back end needs an NVIDIA GPU, and a torch that is built for CUDA"
+    if not torch.cuda.is_available():
+        return "the Triton back end needs an NVIDIA GPU, and torch finds none: check its driver"
+    if torch.cuda.get_device_capability(device) < (8, 0):
+        return "the Triton back end needs a GPU of NVIDIA's Ampere generation or later"
+    return None
+
+
+def release_of(package: str) -> tuple[int, ...]:
+    return tuple(int(part) for part in version(package).split(".")[:2])
