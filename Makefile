@@ -4,7 +4,7 @@ NATIVE := CMakeLists.txt $(wildcard csrc/*.* csrc/kernels/*)
 CPP := $(filter-out CMakeLists.txt,$(NATIVE)) $(wildcard tests/native/*.cpp tests/native/*.h)
 BUILD := $(BIN)/pip install --quiet --no-build-isolation -Cbuild-dir=build/dev
 
-.PHONY: chat test test-full lint format
+.PHONY: chat test test-full gpu-check lint format
 
 chat: .venv/.base
 	@$(BIN)/forerun chat $(ARGS)
@@ -16,6 +16,10 @@ test: lint
 test-full: test
 	$(BIN)/pip install --quiet 'ray[data]>=2.50'
 	$(BIN)/pytest -q -m slow
+
+# It installs nothing, so that it runs with no network and with the machine's own torch.
+gpu-check:
+	@$(or $(wildcard $(BIN)/python),$(PYTHON)) -m benchmarks.gpu_check $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -17,6 +17,15 @@ NEVER_SLOWER = Floor(0.95, reason="Drafting must back off where it does not pay.
 _WIDE = "", "amx", "avx512_vnni", "avx512_bf16"  # values of FORERUN_KERNELS
 _BEYOND_THE_FILES = Floor(at_most=400)
 _PACKED = Floor(at_most=1.05, reason="Blocks are repacked, and not widened.")
+_ON_ANY_GPU = {
+    "Replies that differ from plain decoding's": Floor(at_most=0),
+    "With the draft, relative to no draft": NEVER_SLOWER,
+    "The same, relative to no draft": NEVER_SLOWER,
+    "A tree of 32 rows, relative to one row": Floor(
+        at_most=1.3, reason="Speculation pays only if extra rows are cheap."
+    ),
+    "The self-check, s": Floor(at_most=2),
+}
 
 
 def _groups(table: Table) -> list[str]:
@@ -164,6 +173,15 @@ FLOORS = {
     },
     "gguf-accuracy": {
         "Forerun": Floor(at_most="llama.cpp", reason="Speed must not come from coarser rounding.")
+    },
+    "gpu-small": _ON_ANY_GPU,
+    "gpu-large": {
+        **_ON_ANY_GPU,
+        "With no draft, relative to `generate`": Floor(2),
+        "With the draft, relative to the faster `generate`": Floor(3),
+        "Share of it that plain decoding uses for weights": Floor(
+            0.7, reason="One row should be limited by reading the weights."
+        ),
     },
     "memory": {
         "Growth of Python's heap over 800 requests, MB": Floor(at_most=1),

@@ -19,6 +19,12 @@ LLAMA_3_8B = {
     "num_attention_heads": 32,
     "num_key_value_heads": 8,
 }
+LLAMA_3_1B = LLAMA_3_8B | {"hidden_size": 2048, "intermediate_size": 8192}
+LLAMA_3_1B |= {"num_hidden_layers": 16, "tie_word_embeddings": True}
+SMOLLM2_1_7B = LLAMA_3_1B | {"vocab_size": 49152, "num_hidden_layers": 24}
+SMOLLM2_1_7B |= {"num_key_value_heads": 32}
+SMOLLM2_135M = SMOLLM2_1_7B | {"hidden_size": 576, "intermediate_size": 1536}
+SMOLLM2_135M |= {"num_hidden_layers": 30, "num_attention_heads": 9, "num_key_value_heads": 3}
 
 
 def shapes(config):

@@ -51,6 +51,8 @@ _FUNCTIONS = (
     "branches.branches",
     "branches.questions",
     "gsm8k.gsm8k",
+    "gpu.gpu_small",
+    "gpu.gpu_large",
 )
 BENCHMARKS = {
     function.replace("_", "-"): getattr(import_module(f"benchmarks.{module}"), function)

@@ -1,14 +1,17 @@
+import os
 import signal
 from functools import partial
 from itertools import count
 from types import SimpleNamespace
 
+import interpreter
 import pytest
 from hypothesis import HealthCheck, settings
 from stores import serving_hub
 from support import GPT2, SMOL, FreeRows, save_tiny
 
 from forerun.api.loading import load_target
+from forerun.backends import placement
 from forerun.cli import main
 from forerun.engine.drafter_runner import DrafterRunner
 from forerun.engine.planner.planner import Planner
@@ -25,6 +28,20 @@ settings.load_profile("seeded")
 
 # A shell's background job ignores Ctrl-C, and the commands that tests interrupt would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+interpreter.switch_on_without_a_gpu()
+placement._GPU_DRIVERS = ()  # a test gets a GPU only if it asks for one
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    """In the interpreter a self-check takes longer than most tests, so few run one."""
+    if item.get_closest_marker("gpu") and os.environ.get("TRITON_INTERPRET") == "1":
+        from forerun.backends.triton import model, self_check
+
+        interpreter.speed_up()
+        wanted = item.get_closest_marker("self_check")
+        model.self_check = self_check.self_check if wanted else lambda *arguments: 0.0
 
 
 @pytest.fixture(scope="session")

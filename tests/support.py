@@ -152,7 +152,7 @@ def logits_of(model, tokens):
     sequence = model.new_sequence()
     logits = model.forward([ForwardInput.chain(sequence, tokens, len(tokens))])[0].logits
     sequence.release()
-    return logits
+    return np.asarray(logits)
 
 
 def random_ids(count, seed=0, below=VOCABULARY):

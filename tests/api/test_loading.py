@@ -9,7 +9,8 @@ from support import eager, random_ids, save_tiny, tiny_model
 import forerun
 from forerun.api.loading import load_target
 from forerun.backends import placement
-from forerun.backends.torch import loading, slots
+from forerun.backends.torch import device, loading, slots
+from forerun.backends.triton import support
 from forerun.drafters.function import FunctionDrafter
 
 GREEDY = {"temperature": 0, "max_tokens": 20}
@@ -118,7 +119,8 @@ def gpu(monkeypatch):
 
 
 def too_small(monkeypatch):
-    monkeypatch.setattr(loading, "usable_device", lambda name: name)
+    monkeypatch.setattr(device, "usable_device", lambda name: name)
+    monkeypatch.setattr(loading, "lacks_bf16", lambda name: False)
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (1000, 1000))
 
 
@@ -159,7 +161,8 @@ def test_auto_falls_back_from_a_gpu_that_fails(
 
 @pytest.mark.usefixtures("gpu")
 def test_an_old_transformers_says_why_the_gpu_is_idle(tiny_folder, monkeypatch, caplog):
-    monkeypatch.setattr(placement, "version", lambda name: "5.3.0")
+    for module in (placement, support):
+        monkeypatch.setattr(module, "version", lambda name: "5.3.0")
     assert "native" in forerun.load(tiny_folder).description
     assert "transformers 5.3.0" in caplog.text
 

@@ -5,17 +5,18 @@ import contextlib
 import numpy as np
 import pytest
 import torch
-from devices import DEVICES
+from devices import DEVICES, load_on, on_triton
 from support import eager, engine_of, logits_of, random_ids, save_tiny, tiny_model
 
 from forerun.api.loading import load_target
 from forerun.backends.model import ATTENTION, FINAL, ForwardInput
-from forerun.backends.torch.model import ChainModel
+from forerun.backends.torch.model import ChainModel, TreeModel
 from forerun.drafters.lookup import LookupDrafter
 from forerun.drafters.model import ModelDrafter
 
 SETTINGS = {"use_sliding_window": True, "sliding_window": 12, "max_window_layers": 1}
 PROMPT = random_ids(70)
+OTHER_WAYS = {"chains": ChainModel, "one mask": TreeModel}
 
 
 @pytest.fixture(scope="module")
@@ -23,14 +24,14 @@ def folder(tmp_path_factory):
     return save_tiny(tmp_path_factory.mktemp("mixed"), "qwen2", **SETTINGS)
 
 
-@pytest.fixture(scope="module", params=["native", "chains", *DEVICES])
+@pytest.fixture(
+    scope="module", params=["native", *OTHER_WAYS, *DEVICES, on_triton("triton", slow=False)]
+)
 def model(request, folder):
-    if request.param == "native":
-        return load_target(folder, backend="native").model
-    device = "cpu" if request.param == "chains" else request.param
-    model = load_target(folder, backend="torch", device=device).model
+    model = load_on("cpu" if request.param in OTHER_WAYS else request.param, folder).model
     assert model.takes_trees
-    return ChainModel(model.module) if request.param == "chains" else model
+    assert getattr(model, "attends", True)
+    return OTHER_WAYS[request.param](model.module) if request.param in OTHER_WAYS else model
 
 
 @pytest.fixture(scope="module")
@@ -39,7 +40,7 @@ def check():
 
     def check_logits(logits, tokens):
         expected = reference(torch.tensor([tokens])).logits[0, -len(logits) :]
-        np.testing.assert_allclose(logits, expected, atol=1e-4)
+        np.testing.assert_allclose(np.asarray(logits), expected, atol=1e-4)
 
     return check_logits
 

@@ -4,7 +4,8 @@ from collections import Counter
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from devices import INTERPRETED, load_on, on_triton
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from support import held_pages, logits_of, random_ids, save_tiny, slow
 
@@ -53,10 +54,11 @@ def poison_new_pages(pool):
     pool.take = take_poisoned
 
 
-def decoded(model, tokens):
-    """The last token's logits, from plain decoding."""
+def decoded(model, tokens, rows=1000):
+    """The last token's logits, from plain decoding of at most this many rows."""
     sequence = model.new_sequence()
-    for token in tokens:
+    model.prefill(sequence, tokens[:-rows])
+    for token in tokens[-rows:]:
         (output,) = model.forward([ForwardInput.chain(sequence, [token], 1)])
         sequence.commit([0])
     sequence.release()
@@ -77,19 +79,42 @@ def test_any_pass_equals_plain_decoding(folders, kernels, weights, monkeypatch):
         family: [load_target(folder, weights, threads).model for threads in (1, 2, 5)]
         for family, folder in folders.items()
     }
+    assert_any_pass_equals_plain_decoding(models, examples=16)
+
+
+@pytest.mark.parametrize(
+    ("family", "weights"),
+    [
+        on_triton(family, weights)
+        for index, family in enumerate(FAMILIES)
+        for place, weights in enumerate(("bf16", "stored", "f32"))
+        if place == index % 3 or not INTERPRETED
+    ],
+)
+def test_any_pass_on_triton_equals_plain_decoding(folders, family, weights):
+    pair = [load_on("triton", folders[family], weights).model for _ in range(2)]
+    if INTERPRETED:  # where decoding a long text takes minutes
+        assert_any_pass_equals_plain_decoding({family: pair}, 4, decoded_rows=2, most_sequences=2)
+    else:
+        assert_any_pass_equals_plain_decoding({family: pair}, examples=24, most_sequences=7)
+
+
+def assert_any_pass_equals_plain_decoding(models, examples, decoded_rows=1000, most_sequences=3):
+    """Takes each family's model for plain decoding, followed by those to compare with it."""
     for _, *others in models.values():
         for pool in (pool for model in others for pool in model.pools):
             poison_new_pages(pool)
-    seen = Counter()
+    seen, others = Counter(), len(next(iter(models.values()))) - 1
 
-    @settings(max_examples=16)
+    @settings(max_examples=examples)
     @given(
-        st.sampled_from(list(FAMILIES)),
-        st.integers(1, 2),
-        st.lists(sequences(), min_size=1, max_size=3),
+        st.sampled_from(list(models)),
+        st.integers(1, others),
+        st.lists(sequences(), min_size=1, max_size=most_sequences),
     )
-    def check(family, threads, batch):
-        plain, model = models[family][0], models[family][threads]
+    @example(next(iter(models)), 1, [(61, 64, [-1, 0, 0, 1, 2, 4], 5)])
+    def check(family, other, batch):
+        plain, model = models[family][0], models[family][other]
         entries = []
         for seed, (length, chunk, parents, _) in enumerate(batch):
             sequence, prompt = model.new_sequence(), random_ids(length, seed)
@@ -101,7 +126,7 @@ def test_any_pass_equals_plain_decoding(folders, kernels, weights, monkeypatch):
 
         for rows, output, (*_, last) in zip(entries, model.forward(entries), batch, strict=True):
             sequence = rows.sequence
-            for row, logits in enumerate(output.logits):
+            for row, logits in list(enumerate(output.logits))[-decoded_rows:]:
                 text = sequence.tokens + [rows.tokens[r] for r in path_to(row, rows.parents)]
                 assert logits.tobytes() == logits_of(plain, text)[-1].tobytes()
             path = path_to(last, rows.parents)
@@ -113,7 +138,8 @@ def test_any_pass_equals_plain_decoding(folders, kernels, weights, monkeypatch):
             after = model.forward([ForwardInput.chain(s, [7 + i], 1) for i, s in enumerate(pair)])
             for one, result in zip(pair, after, strict=True):
                 assert np.isfinite(result.logits).all()
-                assert result.logits.tobytes() == decoded(plain, one.tokens + one.pending).tobytes()
+                expected = decoded(plain, one.tokens + one.pending, decoded_rows)
+                assert result.logits[0].tobytes() == expected.tobytes()
                 one.release()
         assert not held_pages(model)
 

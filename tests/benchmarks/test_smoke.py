@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from devices import on_triton
 from support import save_tiny, slow, with_tokenizer
 
 import forerun
@@ -49,7 +50,11 @@ def measure(name, options, **changes):
     return BENCHMARKS[name](settings_for(name, **options | changes))
 
 
-@pytest.mark.parametrize("name", [slow(name) if name in SLOW else name for name in BENCHMARKS])
+def case_of(name):
+    return on_triton(name) if name.startswith("gpu") else slow(name) if name in SLOW else name
+
+
+@pytest.mark.parametrize("name", [*map(case_of, BENCHMARKS)])
 def test_a_benchmark_returns_the_table_that_the_floors_and_the_docs_expect(
     name, options, monkeypatch
 ):

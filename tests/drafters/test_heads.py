@@ -12,7 +12,7 @@ import pytest
 import safetensors.numpy
 import safetensors.torch
 import torch
-from devices import DEVICES
+from devices import DEVICES, load_on, on_triton
 from support import (
     ROOT,
     Coverage,
@@ -28,6 +28,7 @@ from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 
 import forerun
 from forerun.api.loading import load_target
+from forerun.backends.logits import whole_row
 from forerun.drafters import eagle
 from forerun.engine.draft import Draft
 
@@ -43,9 +44,7 @@ def heads():
 
 @pytest.fixture(scope="module", params=["native", *DEVICES])
 def target(request, heads):
-    if request.param == "native":
-        return load_target(heads / "target", "f32", backend="native")
-    return load_target(heads / "target", "f32", backend="torch", device=request.param)
+    return load_on(request.param, heads / "target", "f32")
 
 
 @pytest.fixture
@@ -54,7 +53,8 @@ def logits_seen(monkeypatch):
     seen, add_logits = [], Draft.add_logits
 
     def record(draft, node, logits):
-        seen.append((draft.context.tokens + draft.path(node), logits[np.isfinite(logits)]))
+        row = whole_row(logits)
+        seen.append((draft.context.tokens + draft.path(node), row[np.isfinite(row)]))
         return add_logits(draft, node, logits)
 
     monkeypatch.setattr(Draft, "add_logits", record)
@@ -76,6 +76,12 @@ def test_draft_logits_match_the_reference(heads, target, name, logits_seen):
     assert reply.trace[1].draft == expected["draft_tokens"].tolist()
     found = [logits for _, logits in logits_seen[:3]]
     np.testing.assert_allclose(found, expected["draft_logits"], atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("name", [*map(on_triton, HEADS)])
+def test_draft_logits_on_triton_match_the_reference(heads, name, logits_seen):
+    target = load_on("triton", heads / "target", "f32")
+    test_draft_logits_match_the_reference(heads, target, name, logits_seen)
 
 
 @pytest.mark.parametrize("name", HEADS)

@@ -7,6 +7,7 @@ import numpy as np
 import peft
 import pytest
 import torch
+from devices import load_on, on_triton
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from support import (
@@ -91,6 +92,15 @@ def test_logits_match_transformers(variant, tmp_path, monkeypatch):
         model = load_target(tmp_path, "f32").model
         assert kernels in model.backend
         np.testing.assert_allclose(logits_of(model, IDS), expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("variant", [on_triton(name, slow=name != "gemma3") for name in VARIANTS])
+def test_logits_on_triton_match_transformers(variant, tmp_path):
+    family, settings = VARIANTS[variant]
+    reference = tiny_model(family, **settings)
+    reference.save_pretrained(tmp_path)
+    found = logits_of(load_on("triton", tmp_path, "f32").model, IDS)
+    np.testing.assert_allclose(found, expected_logits(reference), atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize(("weights", "error"), [("bf16", 0.03), ("int8", 0.04), ("int4", 0.5)])

@@ -7,6 +7,7 @@ import shutil
 import pytest
 import safetensors.torch
 import torch
+from devices import on_triton
 from support import ROOT
 
 import forerun
@@ -26,10 +27,13 @@ def restored(name, out, target=TARGET):
 
 def reply_with(head, **options):
     llm = forerun.load(TARGET, draft=head, draft_weights="f32", draft_tokens=3, **options)
+    assert f"back end: {options.get('backend', 'native')}" in llm.description
     return llm.generate([1, 2, 3], temperature=0, trace=True)
 
 
-@pytest.mark.parametrize("backend", ["native", "torch"])
+@pytest.mark.parametrize(
+    "backend", ["native", pytest.param("torch", marks=pytest.mark.gpu), on_triton("triton")]
+)
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_finished_head_drafts_what_it_drafted_then(kind, backend):
     reply = reply_with(STORED / f"{kind}-finished", backend=backend)
