@@ -40,6 +40,8 @@ def read() -> list[Recorded]:
 class ReplayDrafter(ModelDrafter):
     """Does all of a draft model's work, and then proposes what the record says."""
 
+    __module__ = ModelDrafter.__module__  # a user's own drafter costs more to call
+
     def __init__(self, model, replies: dict[tuple[int, ...], tuple[list[int], Recorded]]):
         super().__init__(model)
         self._replies = replies  # by prompt
@@ -56,7 +58,7 @@ class ReplayDrafter(ModelDrafter):
 def _add_recorded(draft, reply, recorded, node, logits):
     position = len(draft.context.tokens) - draft.context.prompt_length + draft.depth(node)
     ids, shares = recorded.guesses(position, reply[position], draft.vocab_size)
-    return type(draft).add_logits(draft, node, Candidates(ids, np.log(shares), None))
+    return type(draft).add_logits(draft, node, Candidates(ids, np.log(shares), draft.vocab_size, None))
 
 
 def record(settings: Settings) -> None:

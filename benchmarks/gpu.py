@@ -6,21 +6,20 @@ With no GPU they run at tiny sizes in Triton's interpreter, which shows only tha
 import statistics
 import time
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
 from benchmarks import acceptance, random_model
+from benchmarks.internals import forget_prompts
 from benchmarks.settings import Settings, defaults
 from benchmarks.table import Figure, Table
 from forerun import ForerunError
+from forerun.api.llm import service_of
 from forerun.api.loading import load_target
 from forerun.backends.model import ForwardInput
 from forerun.backends.triton.support import is_interpreted, obstacle_on
 from forerun.bench.passes import time_passes
 
-_TINY = {"vocab_size": 600, "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 1}
-_TINY |= {"num_attention_heads": 4, "num_key_value_heads": 2}
 _PEER_PROMPTS = 6  # one of each task, since eager passes take most of the time
 
 
@@ -42,7 +41,7 @@ def _race(settings: Settings, *shapes: dict) -> Table:
     if obstacle := obstacle_on(None):
         raise ForerunError(f"{obstacle}. For a trial on a CPU, set TRITON_INTERPRET=1")
     tiny = is_interpreted()
-    modules = [_random_module(_TINY if tiny else shape) for shape in shapes]
+    modules = [_random_module(random_model.TINY if tiny else shape) for shape in shapes]
     target, draft = (load_target(module, backend="triton") for module in modules)
     if not (target.placement.triton and draft.placement.triton):
         raise ForerunError("the Triton back end failed, for the reason above")
@@ -96,7 +95,11 @@ def _race(settings: Settings, *shapes: dict) -> Table:
     # The embedding is looked up and not read, unless it is also the output layer.
     unread = 0 if modules[0].config.tie_word_embeddings else modules[0].lm_head.weight.nbytes
     share = (model.weight_bytes - unread) * speed["plain"] / bandwidth
-    together = {name: _all_at_once(engines[name], cases) for name in ("plain", "drafted")}
+    rounds = [
+        [_all_at_once(engines[name], cases) for name in ("plain", "drafted")]
+        for _ in range(1 if tiny else 5)
+    ]
+    together = dict(zip(("plain", "drafted"), np.median(rounds, axis=0), strict=True))
     rows = {
         "Replies that differ from plain decoding's": Figure(differing, ".0f"),
         "Forerun with the draft, tokens/s": Figure(speed["drafted"], ".0f"),
@@ -147,19 +150,16 @@ def _tree_pass_s(model, context: int, repeats: int) -> float:
 
 
 def _all_at_once(llm, cases) -> float:
-    """Returns the tokens per second. Each round's prompts are new to the prefix cache."""
-    rates = []
-    for salt in ("first", "second", "third")[: 1 if is_interpreted() else None]:
-        with ThreadPoolExecutor(len(cases)) as threads:
-            started = time.perf_counter()
-            replies = [threads.submit(llm.generate, p, cache_salt=salt, **o) for p, o, _ in cases]
-            tokens = sum(reply.result().stats.tokens for reply in replies)
-        rates.append(tokens / (time.perf_counter() - started))
-    return statistics.median(rates)
+    """Returns the tokens per second, prefill included."""
+    forget_prompts(llm)
+    service, started = service_of(llm), time.perf_counter()
+    requests = [service.request(prompt, options) for prompt, options, _ in cases]
+    tokens = sum(event.reply.stats.tokens for _, event in service.submit(requests, stream=False))
+    return tokens / (time.perf_counter() - started)
 
 
 def _bandwidth() -> float:
-    """Returns the bytes per second of the faster of a copy and a sum, over far more than a cache."""
+    """Returns the bytes per second of the faster of a copy and a sum of a gigabyte."""
     import torch
 
     if is_interpreted():

@@ -25,6 +25,8 @@ SMOLLM2_1_7B = LLAMA_3_1B | {"vocab_size": 49152, "num_hidden_layers": 24}
 SMOLLM2_1_7B |= {"num_key_value_heads": 32}
 SMOLLM2_135M = SMOLLM2_1_7B | {"hidden_size": 576, "intermediate_size": 1536}
 SMOLLM2_135M |= {"num_hidden_layers": 30, "num_attention_heads": 9, "num_key_value_heads": 3}
+TINY = {"vocab_size": 600, "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 1}
+TINY |= {"num_attention_heads": 4, "num_key_value_heads": 2}
 
 
 def shapes(config):

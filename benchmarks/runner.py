@@ -33,6 +33,7 @@ _FUNCTIONS = (
     "breakdown.breakdown",
     "kernels.kernels",
     "kernels.kernel_sets",
+    "cores.cores",
     "roofline.roofline",
     "batching.batching",
     "batching.batching_peer",

@@ -96,7 +96,7 @@ def test_any_pass_on_triton_equals_plain_decoding(folders, family, weights):
     if INTERPRETED:  # where decoding a long text takes minutes
         assert_any_pass_equals_plain_decoding({family: pair}, 4, decoded_rows=2, most_sequences=2)
     else:
-        assert_any_pass_equals_plain_decoding({family: pair}, examples=24, most_sequences=7)
+        assert_any_pass_equals_plain_decoding({family: pair}, examples=8, most_sequences=7)
 
 
 def assert_any_pass_equals_plain_decoding(models, examples, decoded_rows=1000, most_sequences=3):

@@ -62,7 +62,7 @@ def test_a_benchmark_returns_the_table_that_the_floors_and_the_docs_expect(
     monkeypatch.setattr(libllama, "library_of", lambda server: server)
     monkeypatch.setattr(libllama, "logits", uniform_logits)
     table = measure(name, options)
-    assert len(table.rows) >= 2
+    assert len(table.rows) >= (1 if name == "kernel-sets" else 2)  # AVX2 may be the only set
     for label in table.rows:
         assert len(table.cells(label)) == len(table.columns) - 1
         assert all(isinstance(cell, str) or math.isfinite(cell) for cell in table.cells(label))

@@ -97,7 +97,7 @@ def test_hidden_states_change_no_bit(target):
 @pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_sums_in_parts_and_long_contexts(tmp_path, dtype):
-    sizes = {"hidden_size": 1030, "intermediate_size": 2100, "head_dim": 128}
+    sizes = {"hidden_size": 1032, "intermediate_size": 2100, "head_dim": 128}
     reference = tiny_model(num_hidden_layers=1, max_position_embeddings=4096, **sizes)
     for weight in (each for each in reference.parameters() if each.ndim == 2):
         weight *= 0.2

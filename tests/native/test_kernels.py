@@ -240,6 +240,6 @@ def test_intels_processors_do_without_the_bf16_dot_product():
     assert default_kernels(sets, intel=True) == "avx512_vnni"
     assert default_kernels(sets, intel=False) == "avx512_bf16"
     assert default_kernels(sets[3:], intel=True) == "avx2"
-    assert default_kernels(["amx", *sets], intel=True) == "avx512_vnni"  # until it has run for real
+    assert default_kernels(["amx", *sets], intel=True) == "amx"
     if (described := Path("/proc/cpuinfo")).exists():
         assert _native.is_intel() == ("GenuineIntel" in described.read_text())

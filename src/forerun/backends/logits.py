@@ -20,12 +20,14 @@ class Candidates:
 
     ids: Ids
     values: Floats
+    vocab_size: int
     whole: Callable[[], Floats]  # fetches the row
 
     def below(self, vocab_size: int) -> "Candidates":
-        if (known := self.ids < vocab_size).all():
+        if self.vocab_size <= vocab_size:
             return self
-        return replace(self, ids=self.ids[known], values=self.values[known])
+        known = self.ids < vocab_size
+        return replace(self, ids=self.ids[known], values=self.values[known], vocab_size=vocab_size)
 
 
 class DeviceLogits(ABC):

@@ -117,9 +117,8 @@ class EagleDrafter(CachingDrafter):
             return logits
         if isinstance(logits, Candidates):
             ids, fetch = self._target_ids[logits.ids].astype(np.int32), logits.whole
-            return Candidates(
-                ids, logits.values, lambda: whole_row(self._spread(fetch(), vocab_size))
-            )
+            spread_row = lambda: whole_row(self._spread(fetch(), vocab_size))  # noqa: E731
+            return Candidates(ids, logits.values, vocab_size, spread_row)
         spread = np.full(vocab_size, -np.inf, np.float32)
         spread[self._target_ids] = logits
         return spread

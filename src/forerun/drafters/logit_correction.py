@@ -7,11 +7,10 @@ very position that is drafted next. Older differences add nothing.
 """
 
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 
-from forerun.backends.logits import Candidates, DraftLogits, Floats, for_drafting, whole_row
+from forerun.backends.logits import Candidates, DraftLogits, Floats, Logits, for_drafting, whole_row
 from forerun.engine.draft import Draft
 from forerun.engine.drafter import Outcome
 
@@ -28,7 +27,7 @@ class LogitCorrection:
             tuple[int, ...], DraftLogits
         ] = {}  # the draft's logits, by their node's path
         self._pairs: list[tuple[DraftLogits, DraftLogits]] = []  # the target's and the draft's
-        self._unpaired: DraftLogits | None = None
+        self._unpaired: tuple[Logits, int] | None = None  # the target's, and a row of them
         self._error: Floats | None = None
 
     def observe(self, outcome: Outcome) -> None:
@@ -38,9 +37,9 @@ class LogitCorrection:
         if last in outcome.parents:
             rejected = outcome.parents.index(last)
             rows[(*path, outcome.tokens[rejected])] = rejected
-        target = partial(for_drafting, outcome.table)
-        self._pairs = [(target(row), own[key]) for key, row in rows.items() if key in own]
-        self._unpaired = None if path in own else target(last)
+        known = ((row, own[key]) for key, row in rows.items() if key in own)
+        self._pairs = [(for_drafting(outcome.table, row), logits) for row, logits in known]
+        self._unpaired = None if path in own else (outcome.table, last)
         self._own, self._error = {}, None
 
     @property
@@ -50,7 +49,7 @@ class LogitCorrection:
 
     def pair_last(self, logits: DraftLogits) -> None:
         assert self._unpaired is not None
-        self._pairs.append((self._unpaired, logits))
+        self._pairs.append((for_drafting(*self._unpaired), logits))
 
     def corrected(self, draft: Draft, node: int, logits: DraftLogits) -> DraftLogits:
         if draft.context.isolated:  # other requests cause preemptions, which wipe this out
@@ -70,9 +69,25 @@ class LogitCorrection:
 
 
 def _summed_error(pairs: list[tuple[DraftLogits, DraftLogits]], vocab_size: int) -> Floats | None:
-    rows = [(whole_row(new), whole_row(old)[:vocab_size]) for new, old in pairs]
     with np.errstate(invalid="ignore", over="ignore"):
+        picked = [each for pair in pairs for each in pair if isinstance(each, Candidates)]
+        if len(picked) == 2 * len(pairs):
+            return _error_of_candidates(picked, vocab_size)
+        rows = [(whole_row(new), whole_row(old)[:vocab_size]) for new, old in pairs]
         error, *others = (new[: len(old)] - old for new, old in rows)
         for other in others:
             error += other
         return error if np.isfinite(error.sum()) else None
+
+
+def _error_of_candidates(picked: list[Candidates], vocab_size: int) -> Floats | None:
+    """Takes the target's and the draft's in turn. Raising all low logits to the candidates' mean
+    predicts as well as the whole rows do, and fetches nothing from the GPU."""
+    error = np.zeros(vocab_size, np.float32)
+    for index, each in enumerate(picked):
+        each = each.below(vocab_size)
+        if not np.isfinite(mean := each.values.sum() / len(each.values)):
+            return None
+        lead = np.maximum(each.values - mean, 0)
+        error[each.ids] += -lead if index % 2 else lead
+    return error

@@ -34,6 +34,5 @@ def default_kernels(sets: list[str], intel: bool) -> str:
     """Chooses kernels by the processor, and never by timing, since the choice decides the bits.
 
     The bf16 dot product is slower than widening the weights on Intel's cores, and faster on AMD's.
-    The AMX kernels have only run against a model of their instructions, so they must be asked for.
     """
-    return next(name for name in sets if name != "amx" and not (intel and name == "avx512_bf16"))
+    return next(name for name in sets if not (intel and name == "avx512_bf16"))

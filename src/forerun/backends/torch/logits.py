@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from forerun.backends.logits import Candidates, DeviceLogits, Floats, Logits
+from forerun.backends.logits import Candidates, DeviceLogits, Floats, Ids, Logits
 from forerun.backends.torch.device import to_host
 
 # A row's candidates are the best token for each remainder of the id by this number. That takes one
@@ -17,13 +17,18 @@ from forerun.backends.torch.device import to_host
 CANDIDATES = 512
 _REMAINDERS = np.arange(CANDIDATES, dtype=np.int32)
 
-Picked = tuple[Floats, NDArray[np.int64]]  # the candidates' logits, and their ids' quotients
+Picked = tuple[Floats, Ids]
 
 
 def pick_candidates(padded: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """Takes rows that are padded with -inf to a multiple of CANDIDATES."""
+    """Returns their logits, and their ids divided by CANDIDATES. The rows must be padded with -inf
+    to a multiple of that."""
     values, quotients = padded.unflatten(1, (-1, CANDIDATES)).max(1)
     return values, quotients
+
+
+def ids_of(quotients: NDArray[np.int64]) -> Ids:
+    return quotients.astype(np.int32) * CANDIDATES + _REMAINDERS
 
 
 def logits_of(tensor: torch.Tensor) -> Logits:
@@ -49,10 +54,9 @@ class TensorLogits(DeviceLogits):
         if self._picked is None:
             padding = 0, -width % CANDIDATES
             best = pick_candidates(torch.nn.functional.pad(self._tensor, padding, value=-math.inf))
-            self._picked = to_host(best[0]), best[1].cpu().numpy()
-        values, quotients = self._picked
-        ids = quotients[row].astype(np.int32) * CANDIDATES + _REMAINDERS
-        return Candidates(ids[:width], values[row, :width], partial(self._row, row))
+            self._picked = to_host(best[0]), ids_of(best[1].cpu().numpy())
+        values, ids = self._picked
+        return Candidates(ids[row, :width], values[row, :width], width, partial(self._row, row))
 
     def _row(self, row: int) -> Floats:
         if row not in self._fetched:

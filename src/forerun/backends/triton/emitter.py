@@ -88,7 +88,6 @@ class Emitter:
                 "tile_rows": tile.rows,
                 "tile_outputs": tile.outputs,
                 "tile_inputs": tile.inputs,
-                "prefetched_lines": tile.prefetched_lines,
                 "num_stages": tile.stages,
                 "num_warps": tile.warps,
             }
@@ -139,11 +138,11 @@ class Emitter:
                 {"num_warps": tile.warps, "num_stages": 1},
             ),
         )
-        merged = tiles.rows_in_tile(tile.dim, 128)
+        merged = tiles.rows_in_tile(tile.dim, tile.near[0])
         self._add(
             attention.attend_near,
             layer | {"out": out, "entropies": entropies, "tile_heads": merged},
-            lambda rows: ((cdiv(rows * heads, merged),), {}),
+            lambda rows: ((cdiv(rows * heads, merged),), {"num_warps": tile.near[1]}),
         )
 
     def _over_rows(self, kernel: Any, out: View, **arguments: Any) -> None:

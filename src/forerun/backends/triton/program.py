@@ -13,11 +13,11 @@ import numpy as np
 import torch
 import triton
 
-from forerun.backends.logits import Floats, Logits
+from forerun.backends.logits import Floats, Ids, Logits
 from forerun.backends.model import NO_LOGITS, ForwardInput, Output, split_outputs
 from forerun.backends.resources import usable_cores
 from forerun.backends.torch.device import wait_for
-from forerun.backends.torch.logits import CANDIDATES, TensorLogits, pick_candidates
+from forerun.backends.torch.logits import CANDIDATES, TensorLogits, ids_of, pick_candidates
 from forerun.backends.triton.kernels.table import MAX_ROWS
 from forerun.backends.triton.launches import bucket_for
 from forerun.backends.triton.layout import TABLE_SIZE, lay_out
@@ -66,7 +66,7 @@ class TritonProgram:
         given = [entry.vectors for entry in batch if entry.vectors is not None]
         vectors = np.concatenate(given) if lowered.input else NO_LOGITS
         states = {n: np.empty((rows, v.width), np.float32) for n, v in lowered.states.items()}
-        scored: list[tuple[torch.Tensor, Floats, Any]] = []
+        scored: list[tuple[torch.Tensor, Floats, Ids]] = []
         with _LOCK, self._on_device():
             for layout in lay_out(batch):
                 order, count = [*layout.numbers[0], *layout.numbers[1]], len(layout.numbers[0])
@@ -82,8 +82,8 @@ class TritonProgram:
                 for layer, host in self._host_states.items():
                     states[layer][order] = host.numpy()[: len(order)]
                 if logits is not None:
-                    values, quotients = (host.numpy()[:count].copy() for host in self._picked)
-                    scored.append((logits, values, quotients))
+                    values, quotients = (host.numpy()[:count] for host in self._picked)
+                    scored.append((logits, values.copy(), ids_of(quotients)))
         return split_outputs(batch, _joined(scored), states)
 
     def _check_entries(self, batch: list[ForwardInput]) -> None:
@@ -134,8 +134,8 @@ class TritonProgram:
         return torch.cuda.device(self._device) if self._device.type == "cuda" else nullcontext()
 
 
-def _joined(scored: list[tuple[torch.Tensor, Floats, Any]]) -> Logits:
+def _joined(scored: list[tuple[torch.Tensor, Floats, Ids]]) -> Logits:
     if len(scored) < 2:
         return TensorLogits(scored[0][0], scored[0][1:]) if scored else NO_LOGITS
-    tensors, values, quotients = zip(*scored, strict=True)
-    return TensorLogits(torch.cat(tensors), (np.concatenate(values), np.concatenate(quotients)))
+    tensors, values, ids = zip(*scored, strict=True)
+    return TensorLogits(torch.cat(tensors), (np.concatenate(values), np.concatenate(ids)))

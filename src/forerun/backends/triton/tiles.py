@@ -24,14 +24,13 @@ class MatmulTile:
     stages: int
     warps: int = 4
     rows: int = 32
-    prefetched_lines: int = 8
 
 
 _MATMUL_TILES = {
     16: MatmulTile(64, 128, 4),
     32: MatmulTile(64, 128, 4),
     64: MatmulTile(64, 64, 5),
-    128: MatmulTile(128, 64, 3, warps=8),
+    128: MatmulTile(64, 64, 4),
 }
 
 
@@ -65,6 +64,7 @@ class AttentionTile:
     dim: int
     splits: int
     warps: int
+    near: tuple[int, int] = (128, 4)
 
 
 def attention_tile(heads: int, kv_heads: int, dim: int, dtype: torch.dtype) -> AttentionTile:

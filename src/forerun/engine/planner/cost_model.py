@@ -23,6 +23,8 @@ _PREFILL_NOISE = 0.3  # it needs few logits, and often runs cold
 _LEVEL_DRIFT = 0.05
 _SHAPE_DRIFT = 0.012  # as a share of the prior's
 _OPTIMISM = 0.7  # sizes that are little known look this much cheaper, and so get tried
+# An update takes 0.1 ms, which a GPU's passes would feel. So one stands for a run of like ones.
+_LEAST_INTERVAL_S = 0.01
 
 
 class Costs(Protocol):
@@ -50,8 +52,13 @@ class MeasuredCosts:
         self._surprise = 0.0
         self._curve: list[float] | None = None
         self._stale = 0
+        self._last, self._unrecorded_s = (0, False), 0.0
 
     def record(self, rows: int, seconds: float, prefill: bool) -> None:
+        self._unrecorded_s += seconds
+        if (rows, prefill) == self._last and self._unrecorded_s < _LEAST_INTERVAL_S:
+            return
+        self._last, self._unrecorded_s = (rows, prefill), 0.0
         log_rows = _LOG_ROWS[min(rows, MAX_ROWS)]
         above = max(1, int(np.searchsorted(_LOG_SIZES, log_rows)))
         share = (log_rows - _LOG_SIZES[above - 1]) / (_LOG_SIZES[above] - _LOG_SIZES[above - 1])

@@ -29,11 +29,12 @@ from forerun.engine.planner.selection import (
 from forerun.engine.planner.settings import Settings
 from forerun.engine.request import RequestState
 from forerun.engine.scopes import PerScope
-from forerun.engine.tree import VerifyTree
+from forerun.engine.tree import Tree, VerifyTree
 from forerun.sampling.options import MAX_DRAFT_TOKENS
 
 DEFAULT_CHAIN = 4  # for accept rules that bypass planning
 _DEAR_ROW = 0.4  # tokens
+_DEAR_PLAN = 0.02  # as a share of a plain pass, which on a GPU is short
 # A drafter on another thread is waited for this share of a plain pass. Waiting longer gains little,
 # since the rest of a late draft serves the next pass.
 _PATIENCE = 0.25
@@ -67,24 +68,25 @@ class Planner:
 
     def plan(self, reqs: list[RequestState], prefill_rows: int) -> list[VerifyTree]:
         """Runs the drafters, and returns the tree that the pass should verify for each request."""
-        drafts = {req: self._new_draft(req) for req in reqs}
         chosen: Chosen = {req: [] for req in reqs}
         planned: Drafts = {}
         chained: Drafts = {}
         for req in reqs if self.drafters.all and self._model.verifies_drafts else ():
             if self._chain is not None or req.fixed_chain:
-                chained[req] = drafts[req]
+                chained[req] = self._new_draft(req)
             elif (stats := self._stats_of(req)).resting and reqs[1:]:
                 stats.resting -= 1
             elif self._depth(req) and self._plain_measured:
-                planned[req] = drafts[req]
+                planned[req] = self._new_draft(req)
         chosen |= grow_chains(self.drafters, chained, self._caught_up)
         if planned:
             rows = prefill_rows + sum(1 + len(nodes) for nodes in chosen.values())
             chosen |= self._grow(planned, min(rows, MAX_ROWS - 1), len(reqs), not prefill_rows)
         # The first pass is plain, since every estimate is relative to its cost.
         self._plain_measured |= bool(reqs)
-        return [VerifyTree(drafts[req].tree, chosen[req]) for req in reqs]
+        drafts = chained | planned
+        trees = (drafts[r].tree if r in drafts else Tree(r.context.tokens[-1]) for r in reqs)
+        return list(map(VerifyTree, trees, chosen.values()))
 
     def early_drafts(
         self, reqs: list[RequestState], interrupted: Callable[[], bool]
@@ -161,6 +163,7 @@ class Planner:
 
     def _grow(self, drafts: Drafts, rows: int, sequences: int, may_rest: bool) -> Chosen:
         """Calls the drafters in turn, the cheapest first, until no call pays. `rows` is r."""
+        started = self.clock() - self.catch_up_s
         curve, tokens_per_s = self.costs.curve(), self._tokens_per_s(list(drafts), sequences)
         most = MAX_DRAFT_TOKENS * len(drafts) + self._settings.rows_ahead
         prices = [tokens_per_s * seconds for seconds in curve[rows : rows + most + 1]]
@@ -181,7 +184,8 @@ class Planner:
                 scope.profit[drafter].add(profits[drafter][scope], len(own))
         for scope in {self._stats_of(req).scope for req in drafts}:
             scope.usual_min_path_prob.add(min_path_prob)
-        if may_rest and row_price(prices, 0, self._settings) > _DEAR_ROW:
+        is_dear = self.clock() - self.catch_up_s - started > _DEAR_PLAN * curve[sequences]
+        if may_rest and (is_dear or row_price(prices, 0, self._settings) > _DEAR_ROW):
             self._rest(drafts, chosen, prices)
         return chosen
 

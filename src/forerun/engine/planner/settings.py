@@ -12,8 +12,8 @@ class Settings:
     # Rows. The price of one more row is its least mean over this many, since costs rise in steps.
     rows_ahead: int = 8
 
-    # Passes. If a batch's rows are dear and drafting gains little, these follow with no planning,
-    # whose own time grows with the batch.
+    # Passes. If a batch's rows or its plan are dear and drafting gains little, these follow with no
+    # planning, whose own time grows with the batch.
     rest: int = 15
     # Tokens for each request and pass. Less is little: it mostly just ends one reply early.
     least_batch_gain: float = 0.1

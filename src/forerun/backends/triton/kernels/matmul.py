@@ -29,7 +29,6 @@ def matmul(
     tile_rows: tl.constexpr,
     tile_outputs: tl.constexpr,
     tile_inputs: tl.constexpr,
-    prefetched_lines: tl.constexpr,
     overlap: tl.constexpr,
 ) -> None:
     let_next_start(overlap)
@@ -45,8 +44,6 @@ def matmul(
         own = tl.minimum(tile * (tile_outputs // 2) + turns // 2, width - 1) + turns % 2 * width
     weights = matrix + own.to(tl.int64)[:, None] * inputs
     count = count_rows(table, logit_rows_only)
-    if overlap and prefetched_lines:
-        _prefetch(weights, part * part_inputs, inputs, prefetched_lines)
     wait_for_previous(overlap)
     if count == 0:
         return
@@ -76,20 +73,3 @@ def matmul(
         stored = (index * tile_rows + tl.arange(0, tile_rows))[:, None]
         places = out + (part * MAX_ROWS + stored) * out_layout[0] + columns[None, :]
         tl.store(places, result, (stored < count) & (columns < width)[None, :])
-
-
-@triton.jit
-def _prefetch(
-    weights: tl.tensor, first: tl.tensor, inputs: tl.constexpr, lines: tl.constexpr
-) -> None:
-    """Keeps the memory busy while the small kernels before this one run."""
-    per_line: tl.constexpr = 1024 // weights.dtype.element_ty.primitive_bitwidth
-    at = tl.minimum(first + tl.arange(0, lines) * per_line, inputs - 1)
-    tl.inline_asm_elementwise(
-        "prefetch.global.L2 [$1]; mov.b32 $0, 0;",
-        "=r,l",
-        [weights + at[None, :]],
-        tl.int32,
-        is_pure=False,
-        pack=1,
-    )
