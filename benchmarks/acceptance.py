@@ -58,7 +58,9 @@ class ReplayDrafter(ModelDrafter):
 def _add_recorded(draft, reply, recorded, node, logits):
     position = len(draft.context.tokens) - draft.context.prompt_length + draft.depth(node)
     ids, shares = recorded.guesses(position, reply[position], draft.vocab_size)
-    return type(draft).add_logits(draft, node, Candidates(ids, np.log(shares), draft.vocab_size, None))
+    return type(draft).add_logits(
+        draft, node, Candidates(ids, np.log(shares), draft.vocab_size, None)
+    )
 
 
 def record(settings: Settings) -> None:

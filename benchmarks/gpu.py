@@ -58,6 +58,7 @@ def _race(settings: Settings, *shapes: dict) -> Table:
         "torch": load_target(modules[0]).with_draft("none"),
     }
     seconds, tokens, passes, differing = Counter(), Counter(), 0, 0
+    first_token_s = Counter()
     # The first prompt is a warm-up, and the engines take turns on the others.
     for index, (prompt, options, recorded) in enumerate([cases[0], *cases]):
         prompt = prompt if index else prompt[::-1]
@@ -77,6 +78,8 @@ def _race(settings: Settings, *shapes: dict) -> Table:
             for number, each in enumerate(ASSISTANTS):
                 peers[number] = timed_reply(*script, modules[1], each) - first_s
             times |= peers
+            first = {"own": own["plain"].stats.first_token_s, "generate": first_s}
+            first_token_s.update(first if index else {})
             counts |= dict.fromkeys(peers, len(short) - 1)
         if index:
             seconds.update(times)
@@ -118,6 +121,8 @@ def _race(settings: Settings, *shapes: dict) -> Table:
         "A tree of 32 rows, relative to one row": tree_s / timed.by_rows[1],
         "A chain of 128 rows, relative to one row": timed.by_rows[128] / timed.by_rows[1],
         "Prefill, tokens/s": Figure(1 / timed.prefill_s, ",.0f"),
+        "Time to the first token, relative to `generate`": first_token_s["own"]
+        / first_token_s["generate"],
         "All prompts at once with the draft, tokens/s": Figure(together["drafted"], ",.0f"),
         "The same, relative to no draft": together["drafted"] / together["plain"],
         "The self-check, s": check_s,

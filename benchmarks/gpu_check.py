@@ -43,7 +43,17 @@ def command_for(part: str, has_gpu: bool) -> list[str]:
     if part != "tests":
         return [sys.executable, "-m", "benchmarks", f"gpu-{part}"]
     marks, workers = "gpu" if has_gpu else "gpu and not slow", min(psutil.cpu_count(False) or 1, 12)
-    options = "-q", "--tb=short", "--disable-warnings", "-m", marks, "-n", str(workers)
+    options = (
+        "-q",
+        "--tb=short",
+        "--disable-warnings",
+        "-p",
+        "no:benchmark",
+        "-m",
+        marks,
+        "-n",
+        str(workers),
+    )
     return [sys.executable, "-m", "pytest", *options, *_TESTS]
 
 

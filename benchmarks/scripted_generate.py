@@ -9,11 +9,13 @@ import time
 from contextlib import ExitStack
 
 import torch
-from transformers import GenerationConfig
+from transformers import GenerationConfig, logging
 
 from benchmarks.acceptance import Recorded
 from forerun.backends.torch.device import wait_for
 from forerun.backends.torch.evaluation import without_cudnn_attention
+
+logging.set_verbosity_error()  # of its own call to the assistant
 
 # Its default ends a draft at the first doubtful token. The other is a short chain.
 ASSISTANTS = (

@@ -33,10 +33,10 @@ struct Cpuid {
 constexpr int kTileData = 18;  // among the kinds of state that Linux saves for a thread
 
 bool has_amx() {
-  constexpr unsigned kBf16TilesAndInt8 = 1 << 22 | 1 << 24 | 1 << 25;
+  constexpr unsigned kBf16AndTiles = 1 << 22 | 1 << 24;
   constexpr int kGetSupported = 0x1021;
   uint64_t supported = 0;
-  return (Cpuid(7, 0).edx & kBf16TilesAndInt8) == kBf16TilesAndInt8 &&
+  return (Cpuid(7, 0).edx & kBf16AndTiles) == kBf16AndTiles &&
          syscall(SYS_arch_prctl, kGetSupported, &supported) == 0 && supported >> kTileData & 1;
 }
 #endif

@@ -1,5 +1,8 @@
-// The matmuls that use Intel's AMX. For all else, such a processor runs the kernels for VNNI, whose
+// The bf16 matmul for Intel's AMX. For all else, such a processor runs the kernels for VNNI, whose
 // flags this unit shares. As in kernels.cpp, nothing here may be shared with another unit.
+//
+// The integer formats gain nothing from the tiles. Their sums must be scaled after every 32 inputs,
+// and taking them out of a tile that often costs as much as computing them with VNNI.
 #include <immintrin.h>
 
 #include "api.h"
@@ -16,10 +19,6 @@ namespace {
 // clang-format off
 #include "simd.h"
 #include "formats.h"
-#include "block_layout.h"
-#include "groups.h"
-#include "blocks.h"
-#include "quantized.h"
 #include "matmul.h"
 // clang-format on
 
@@ -37,24 +36,22 @@ static_assert(kGroupPanels == 2 && kRows <= kSpareRows);
 
 // Tiles 0 to 3 hold sums, 4 and 5 inputs, and 6 and 7 the weights of a group's two panels.
 // Another library may use the tiles on this thread, so each matmul sets their shapes anew.
-template <int InputBytes>
-constexpr TileShapes kShapes{
-    .row_bytes = {64, 64, 64, 64, InputBytes, InputBytes, 64, 64},
-    .rows = {kRows, kRows, kRows, kRows, kRows, kRows, InputBytes / 4, InputBytes / 4}};
+constexpr TileShapes kShapes{.row_bytes = {64, 64, 64, 64, 64, 64, 64, 64},
+                             .rows = {kRows, kRows, kRows, kRows, kRows, kRows, kRows, kRows}};
 
 // A block of Bf16Layout is a tile of weights as it is. Even one row goes through the tiles, since
 // they round differently from the vector units.
 struct TiledBf16 : Bf16Layout, Bf16Inputs {
   static int64_t peak() {
     constexpr int kRounds = 1 << 12;
-    configure_tiles(kShapes<64>);
+    configure_tiles(kShapes);
     for (int round = 0; round < kRounds; ++round) add_square<2>();
     release_tiles();
     return int64_t{kRounds} * 2 * kRows * kGroup * kBlock;
   }
 
   static void multiply(const Matmul& task) {
-    configure_tiles(kShapes<64>);
+    configure_tiles(kShapes);
     const int count = (task.rows + 2 * kRows - 1) / (2 * kRows);
     for (int index = 0; index < count; ++index) {
       const RowTile tile{index * 2 * kRows, index, count};
@@ -116,98 +113,12 @@ struct TiledBf16 : Bf16Layout, Bf16Inputs {
   }
 };
 
-// The tiles give each group's exact total, and the vector units scale it as the kernels for VNNI
-// do. So the bits are theirs, and they keep the matmuls with too few rows to fill a tile.
-template <class Format, int Index>
-void multiply_integers(const Matmul& task) {
-  if (task.rows <= kFewRows) return kernels_avx512_vnni.formats[Index].multiply(task);
-  using Arithmetic = typename Format::Arithmetic;
-  using Input = typename Format::Input;
-  constexpr int kLength = Format::kInputLength, kDigits = Arithmetic::kDigits;
-
-  // The vector units work on one step's totals while the tiles compute those of the next.
-  struct Step {
-    Ints totals[kDigits][kRows][kStrip];
-    Floats scales[kStrip], minimums[kStrip];
-    const Input* in;
-    float* out;
-    int rows = 0;
-  } steps[2];
-  const size_t stride = task.out_stride;
-  const auto finish = LAMBDA(const Step& step) {
-    for (int r = 0; r < step.rows; ++r) {
-      UNROLL for (int v = 0; v < kStrip; ++v) {
-        Ints total = step.totals[0][r][v];
-        if constexpr (kDigits == 2) total = total * 256 + step.totals[1][r][v];
-        float* own = step.out + r * stride + v * kLanes;
-        store(own, Arithmetic::add_total(load(own), total, step.scales[v], step.minimums[v],
-                                         step.in[r]));
-      }
-    }
-  };
-
-  start_sums(task);
-  configure_tiles(kShapes<kLength>);
-  int turn = 0;
-  Format::for_each_group(
-      task, LAMBDA(auto group, const Input* in) {
-        Ints levels[kLength / 4][kStrip];
-        UNROLL for (int quad = 0; quad < kLength / 4; ++quad) {
-          UNROLL for (int v = 0; v < kStrip; ++v) {
-            levels[quad][v] = add_bytes(group.levels(v, quad), splat_byte(-Format::kZero));
-          }
-        }
-        load_tile<6>(&levels[0][0], sizeof levels[0]);
-        load_tile<7>(&levels[0][1], sizeof levels[0]);
-        for (int row = 0; row < task.rows; row += kRows, turn ^= 1) {
-          Step& step = steps[turn];
-          const auto multiply_digit = LAMBDA(auto digit) {
-            constexpr int D = decltype(digit)::value;
-            load_tile<4 + D>(in[row].x + D * kLength, sizeof *in);
-            zero_tile<2 * D>();
-            zero_tile<2 * D + 1>();
-            add_byte_tiles<2 * D, 4 + D, 6>();
-            add_byte_tiles<2 * D + 1, 4 + D, 7>();
-          };
-          multiply_digit(Constant<0>{});
-          if constexpr (kDigits == 2) multiply_digit(Constant<1>{});
-          finish(steps[turn ^ 1]);
-          store_tile<0>(&step.totals[0][0][0], sizeof step.totals[0][0]);
-          store_tile<1>(&step.totals[0][0][1], sizeof step.totals[0][0]);
-          if constexpr (kDigits == 2) {
-            store_tile<2>(&step.totals[1][0][0], sizeof step.totals[0][0]);
-            store_tile<3>(&step.totals[1][0][1], sizeof step.totals[0][0]);
-          }
-          UNROLL for (int v = 0; v < kStrip; ++v) {
-            step.scales[v] = group.scales[v];
-            step.minimums[v] = Format::kHasMinimum ? group.minimums[v] : Floats{};
-          }
-          step.in = in + row;
-          step.out = task.out + row * stride;
-          step.rows = min(kRows, task.rows - row);
-        }
-      });
-  finish(steps[turn ^ 1]);
-  release_tiles();
-}
-
-template <int Index = 0>
-void use_tiles_for_blocks(Kernels& kernels) {
-  constexpr int kFormat = int(Format::first_block_type) + Index;
-  kernels.formats[kFormat].multiply = multiply_integers<Quantized<kBlockType<Index>>, kFormat>;
-  if constexpr (Index + 1 < kBlockTypeCount) use_tiles_for_blocks<Index + 1>(kernels);
-}
-
 }  // namespace
 
 Kernels FORERUN_KERNELS() {
   Kernels kernels = kernels_avx512_vnni;
-  constexpr int kInt8At = int(Format::int8), kInt4At = int(Format::int4);
   kernels.formats[int(Format::bf16)] = format_kernels<TiledBf16>();
   kernels.formats[int(Format::compressed_bf16)] = format_kernels<TiledBf16>();
-  kernels.formats[kInt8At].multiply = multiply_integers<Int8, kInt8At>;
-  kernels.formats[kInt4At].multiply = multiply_integers<Int4, kInt4At>;
-  use_tiles_for_blocks(kernels);
   return kernels;
 }
 

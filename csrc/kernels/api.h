@@ -56,7 +56,7 @@ struct FormatKernels {
   void (*prepare)(const float* values, int width, uint8_t* prepared, int row, int rows);
   void (*multiply)(const Matmul&);
   // Runs only the plain instruction that the format multiplies with, and returns its multiply-adds.
-  // For integers that is the vector units', which pairing and AMX can beat.
+  // For integers that is the vector units', which pairing can beat.
   int64_t (*peak)();
 };
 

@@ -31,9 +31,3 @@ template <int Sums, int Inputs, int Weights>
 INLINE void add_bf16_tiles() {
   asm volatile("tdpbf16ps %%tmm%c2, %%tmm%c1, %%tmm%c0" : : "i"(Sums), "i"(Inputs), "i"(Weights));
 }
-
-// The same for quads of signed bytes, to int32.
-template <int Sums, int Inputs, int Weights>
-INLINE void add_byte_tiles() {
-  asm volatile("tdpbssd %%tmm%c2, %%tmm%c1, %%tmm%c0" : : "i"(Sums), "i"(Inputs), "i"(Weights));
-}

@@ -116,6 +116,44 @@ def test_a_full_batch_is_planned_only_now_and_then_unless_that_pays(tiny_folder,
     assert (next(plans) < passes / 4) == rests
 
 
+def test_a_batch_rests_where_rows_are_cheap_but_planning_is_not(tiny_folder):
+    world = World(tiny_folder, free_rows=64, call_cost=0)
+    planner, plans = world.engine.planner, count()
+    ready = planner._ready
+
+    def slow_ready(*arguments):
+        next(plans)
+        world.now += 0.2
+        return ready(*arguments)
+
+    planner._ready = slow_ready
+    assert world.run(right=0, sequences=8)[0] > 0.95
+    assert next(plans) < 300 / 4
+    assert world.run(right=1, sequences=8)[0] > 3
+
+
+def test_the_time_that_drafters_spend_on_each_row_counts_as_its_cost(tiny_folder):
+    world = World(tiny_folder, free_rows=64, call_cost=0)
+
+    def observe(context, outcome):
+        world.now += 0.5 * (len(outcome.tokens) - 1)
+
+    world.engine.drafters.all[0].observe = observe
+    assert world.run(right=0.3)[0] > 0.9
+
+
+def test_short_passes_of_one_size_share_an_update():
+    costs = MeasuredCosts()
+    for rows in (1, 8):
+        costs.record(rows, 0.002, prefill=False)
+    before = costs.expected(8)
+    costs.record(8, 0.003, prefill=False)
+    assert costs.expected(8) == before
+    for _ in range(40):
+        costs.record(8, 0.003, prefill=False)
+    assert costs.expected(8) == pytest.approx(0.003, rel=0.1)
+
+
 def test_only_the_requests_that_gained_little_rest(tiny_folder):
     world = World(tiny_folder, free_rows=4, call_cost=0, intercept=1)
     world.run(1, sequences=8, depth=1)

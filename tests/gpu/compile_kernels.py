@@ -51,7 +51,8 @@ def main(capability, weights, config):
         for name, shape in graph.tensor_shapes().items()
     }
     loaded = Weights(graph.matrices, Tensors("shape", tensors), weights, meta)
-    lowered = Lowering(graph, loaded, torch.zeros(1, dtype=torch.int64, device=meta))
+    table = torch.zeros(1, dtype=torch.int64, device=meta)
+    lowered = Lowering(graph, loaded, table, hopper=capability == "90")
     for index, launch in enumerate(lowered.launches):
         for bucket in BUCKETS:
             kernel = launch.run(bucket, overlap=int(capability) >= 90, compile_only=True)

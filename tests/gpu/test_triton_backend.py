@@ -142,6 +142,14 @@ def test_the_text_is_the_same_with_any_drafter_and_batch(small, options):
     assert not held_pages(draft)
 
 
+@pytest.mark.slow
+def test_a_rule_that_needs_a_drafts_whole_row_gets_it(target):
+    """The draft is the target, so with all of its row no draft token is ever rejected."""
+    llm = eager(target, ModelDrafter(target.model), chain=2)
+    reply = llm.generate([1, 2], accept="rejection", temperature=5, seed=0, top_k=0, max_tokens=10)
+    assert (reply.stats.accepted, reply.stats.rejected) == (6, 0)
+
+
 def test_candidates_hold_the_best_tokens_and_no_row_is_fetched_for_them(target, monkeypatch):
     sequence = target.model.new_sequence()
     (output,) = target.model.forward([ForwardInput.chain(sequence, [1, 2, 3], 2)])

@@ -291,7 +291,7 @@ int main() {
     if (set.name == "avx512_vnni") {
       const Kernels model = kernels_amx_model();
       check(model);
-      expect(check_products(model) == products, "the integer tiles give VNNI's bits");
+      expect(check_products(model) == products, "the integer formats keep VNNI's bits");
       std::printf("amx_model\n");
     }
 #endif

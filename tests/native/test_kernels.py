@@ -2,6 +2,8 @@
 so it also runs under the sanitizers."""
 
 import contextlib
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -243,3 +245,17 @@ def test_intels_processors_do_without_the_bf16_dot_product():
     assert default_kernels(["amx", *sets], intel=True) == "amx"
     if (described := Path("/proc/cpuinfo")).exists():
         assert _native.is_intel() == ("GenuineIntel" in described.read_text())
+
+
+@pytest.mark.skipif("amx" not in _native.instruction_sets(), reason="no AMX")
+@pytest.mark.parametrize(("stack_bytes", "expected"), [(1 << 16, "amx"), (1 << 12, "avx512_vnni")])
+def test_a_process_that_is_refused_amx_does_without(stack_bytes, expected):
+    script = f"""
+import ctypes
+stack = ctypes.create_string_buffer({stack_bytes})
+described = (ctypes.c_size_t * 3)(ctypes.addressof(stack), 0, len(stack))
+assert ctypes.CDLL(None).sigaltstack(described, None) == 0
+from forerun.backends.native.machine import Machine
+print(Machine.detect().kernels)
+"""
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == expected

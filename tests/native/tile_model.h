@@ -73,12 +73,3 @@ void add_bf16_tiles() {
     return widen(a) * widen(b) + widen(a + 2) * widen(b + 2);
   });
 }
-
-template <int Sums, int Inputs, int Weights>
-void add_byte_tiles() {
-  add_tiles<int32_t>(Sums, Inputs, Weights, [](const uint8_t* a, const uint8_t* b) {
-    int32_t sum = 0;
-    for (int i = 0; i < 4; ++i) sum += int8_t(a[i]) * int8_t(b[i]);
-    return sum;
-  });
-}

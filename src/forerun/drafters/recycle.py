@@ -3,6 +3,7 @@ each token, from every row of every pass, and proposes them the next time."""
 
 import math
 from collections import Counter
+from operator import itemgetter
 from weakref import WeakKeyDictionary
 
 from forerun.backends.logits import for_drafting, top_k
@@ -16,6 +17,7 @@ _ALL_SCOPES_ENTRIES = 4 * MAX_ENTRIES
 _KEPT = 8
 _COMMON = 8  # the commonest tokens stand in where nothing better is known
 _MEMORY = 0.6  # how much of a key's older shares survives an update
+_SHARE = itemgetter(1)
 
 Key = tuple[int, ...]
 
@@ -48,7 +50,7 @@ class _Table:
             merged = {token: share * _MEMORY for token, share in older.items()}
             for token, share in top_tokens.items():
                 merged[token] = merged.get(token, 0.0) + share
-            top_tokens = dict(sorted(merged.items(), key=lambda item: -item[1])[: _KEPT + 2])
+            top_tokens = dict(sorted(merged.items(), key=_SHARE, reverse=True)[: _KEPT + 2])
         if len(self._new) >= MAX_ENTRIES:
             self._old, self._new = self._new, {}
         self._new[key] = weight * _MEMORY + 1, top_tokens

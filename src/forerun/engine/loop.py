@@ -49,6 +49,7 @@ class Engine:
         self._preempting = False  # no request starts until one ends, or it would be preempted too
         self._arrivals: list[RequestState] = []
         self._version: Hashable = None
+        self._observing_s = 0.0  # of the drafters, in this pass
 
     def submit(self, req: RequestState) -> None:
         req.submitted_at = self.planner.clock()
@@ -141,8 +142,8 @@ class Engine:
         """Runs the target, and settles each request at once or when its function has returned."""
         layers = self.drafters.reads.union(*(req.request.hidden_state_layers for req in batch))
         outputs = self.target.model.forward(list(batch.values()), tuple(sorted(layers)))
-        is_whole = not any(output.pending for output in outputs)
-        times = self._times(this, self.planner.clock(), learn=is_whole)
+        seconds, self._observing_s = self.planner.clock() - this.started, 0.0
+        times = self._times(this, seconds)
         for (req, entry), output in zip(batch.items(), outputs, strict=True):
             # A prompt's last row is the root of a tree without draft tokens.
             tree = trees.get(req) or VerifyTree(Tree(entry.tokens[-1]))
@@ -151,18 +152,23 @@ class Engine:
                 self.parking.park(req, output.pending, partial(self._resume, req, this, settle))
             else:
                 settle(*times)
+        if not any(output.pending for output in outputs):
+            # Drafters may look at every row, which on a GPU takes longer than computing it.
+            self._learn_cost(this, seconds + self._observing_s)
 
     def _resume(
         self, req: RequestState, this: _Pass, settle: Callable[..., None], ended: float
     ) -> None:
         self.stepping = [req]
-        settle(*self._times(this, ended, learn=True))
+        self._learn_cost(this, seconds := ended - this.started)
+        settle(*self._times(this, seconds))
 
-    def _times(self, this: _Pass, ended: float, learn: bool) -> tuple[float, float]:
+    def _learn_cost(self, this: _Pass, seconds: float) -> None:
+        self.planner.costs.record(this.rows, seconds, prefill=this.prefill_rows > 0)
+
+    def _times(self, this: _Pass, seconds: float) -> tuple[float, float]:
         """Returns the seconds that the pass would have taken without drafts, and those it took."""
-        costs, seconds, plain_rows = self.planner.costs, ended - this.started, this.plain_rows
-        if learn:
-            costs.record(this.rows, seconds, prefill=this.prefill_rows > 0)
+        costs, plain_rows = self.planner.costs, this.plain_rows
         plain_s = seconds if this.rows == plain_rows else costs.expected(plain_rows)
         return plain_s, this.drafting_s + seconds
 
@@ -206,7 +212,9 @@ class Engine:
             self._record(req, tree, path, plain_s)
             self.planner.learn(req, tree, path, spent_s / max(plain_s, 1e-9))
             outcome = Outcome(tree.tokens, tree.parents, output.logits, path)
+            started = self.planner.clock()
             self.drafters.observe(req.context, outcome)
+            self._observing_s += self.planner.clock() - started
         if req.finish_reason:
             self.cancel(req)
             events[-1] = replace(events[-1], reply=req.reply(self.target))

@@ -18,7 +18,9 @@ class Machine:
     @classmethod
     def detect(cls, threads: int | None = None) -> "Machine":
         sets = _native.instruction_sets()
-        kernels = os.environ.get("FORERUN_KERNELS") or default_kernels(sets, _native.is_intel())
+        kernels = os.environ.get("FORERUN_KERNELS") or default_kernels(
+            [name for name in sets if name != "amx" or _may_use_amx()], _native.is_intel()
+        )
         if kernels not in sets:
             raise ForerunError(
                 f"FORERUN_KERNELS is {kernels!r}, but this processor runs {', '.join(sets)}"
@@ -28,6 +30,15 @@ class Machine:
         if type(threads) is not int or not 1 <= threads <= _native.MAX_THREADS:
             raise ForerunError(f"threads must be from 1 to {_native.MAX_THREADS}, not {threads!r}")
         return cls(kernels, _native.ThreadPool(threads))
+
+
+def _may_use_amx() -> bool:
+    """Asks Linux, which refuses a process that has a small stack for signals."""
+    try:
+        _native.Matrix("amx", _native.Format.f32, 1, 1)
+    except ValueError:
+        return False
+    return True
 
 
 def default_kernels(sets: list[str], intel: bool) -> str:

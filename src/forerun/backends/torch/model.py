@@ -128,6 +128,7 @@ class TreeModel(TorchModel):
         """If it `attends`, it does the model's attention for it, a sequence at a time."""
         super().__init__(module)
         self.slots, self.attends = SlotPool(), attends
+        self._is_probed = False  # until then it attends in small passes too
         self._kinds, settings = get_layer_types_and_kwargs(self._config)
         # Older transformers give one dictionary for all layers.
         each = settings if isinstance(settings, list) else [settings] * len(self._kinds)
@@ -146,31 +147,35 @@ class TreeModel(TorchModel):
         try:
             for piece in (tokens[:1], tokens[1:3]):  # transformers treats a lone row differently
                 self.forward([ForwardInput.chain(sequence, piece, 0)])
-            packed = PackedPass(
-                self.slots, [ForwardInput.chain(sequence, tokens[3:], 3)], self.device
-            )
+            rows = ForwardInput.chain(sequence, tokens[3:], 3)
+            packed = PackedPass(self.slots, [rows], self.device)
             whole, gap = packed.whole, [3] * min(self.context_length, 4096)
             whole.runs *= 2  # so that it goes by its columns
             whole.columns = np.insert(whole.columns, gap, 0)
             whole.visible = np.insert(whole.visible, gap, False, axis=1)
-            found = np.asarray(self._run_packed(packed, ())[0])
+            found = np.asarray(self._run_packed(packed, (), self.attends)[0])
         except Exception as error:  # each model has its own way of not taking a mask
             if is_out_of_memory(error):
                 raise
             return False
         finally:
+            self._is_probed = True
             sequence.release()
         return self.is_close(found, expected)
 
     def _forward(self, batch: list[ForwardInput], hidden_state_layers: Layers) -> list[Output]:
         packed = PackedPass(self.slots, batch, self.device)
-        return split_outputs(batch, *self._run_packed(packed, hidden_state_layers))
+        masks = ATTENTION in hidden_state_layers or (self._is_probed and packed.is_small)
+        attends = self.attends and not masks
+        return split_outputs(batch, *self._run_packed(packed, hidden_state_layers, attends))
 
-    def _run_packed(self, packed: PackedPass, layers: Layers) -> tuple[Logits, dict[int, Floats]]:
+    def _run_packed(
+        self, packed: PackedPass, layers: Layers, attends: bool
+    ) -> tuple[Logits, dict[int, Floats]]:
         dtype = self.module.dtype
         cache: DynamicCache
         windows = dict(zip(self._kinds, self._windows, strict=False))
-        if self.attends and ATTENTION not in layers:
+        if attends:
             cache = AttendingCache(packed, self._windows)
             empty = torch.zeros(1, 1, len(packed.tokens), 0, dtype=dtype, device=self.device)
             masks = dict.fromkeys(windows, empty)

@@ -23,12 +23,13 @@ _MOST_RUNS = 12
 class _Limits:
     """In slots. On a GPU a call costs as much as reading thousands, so its limits are higher."""
 
-    group: int  # short sequences share a call, up to this many
+    group: int  # sequences share a call, up to this many of their own
     gap: int  # masked ones, which cost less than a call of their own
     copied: int  # so few are gathered, which costs less than a call for each run
+    small: int = 0  # a pass with so few is left to the model's own attention, for the same reason
 
 
-_CPU, _GPU = _Limits(512, 64, 128), _Limits(4096, 512, 1024)
+_CPU, _GPU = _Limits(512, 64, 128), _Limits(4096, 512, 4096, small=4096)
 
 
 class Group:
@@ -107,6 +108,10 @@ class PackedPass:
         columns = torch.from_numpy(np.stack([tokens, self._positions, new])).to(device)
         self.tokens, self.positions, self._new = columns
 
+    @property
+    def is_small(self) -> bool:
+        return sum(len(slots) for slots, _ in self._placed) <= self._limits.small
+
     @cached_property
     def whole(self) -> Group:
         """All sequences as one group, for a model that must do its own attention."""
@@ -153,13 +158,17 @@ def _place(pool: SlotPool, rows: ForwardInput) -> _Placed:
 
 
 def _in_groups(placed: list[_Placed], most: int) -> Iterator[list[_Placed]]:
-    group, size = list[_Placed](), 0
-    for entry in placed:
-        if group and size + len(entry[0]) > most:
+    """Counts only the slots past a common prefix, since no row is masked from that."""
+    group, size = placed[:1], 0
+    for entry in placed[1:]:
+        first, own = group[0][0], entry[0]
+        shortest = min(len(first), len(own))
+        common = int(np.argmin(first[:shortest] == own[:shortest]))  # their new rows differ
+        size += len(own) - common
+        if size + len(first) - common > most:
             yield group
             group, size = [], 0
         group.append(entry)
-        size += len(entry[0])
     yield group
 
 

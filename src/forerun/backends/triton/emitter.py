@@ -17,10 +17,10 @@ _FAR_PROGRAMS = 256  # more would mostly start only to find no tile
 
 
 class Emitter:
-    def __init__(self, table: torch.Tensor, cache_groups: int) -> None:
+    def __init__(self, table: torch.Tensor, cache_groups: int, hopper: bool) -> None:
         self.launches: list[Launch] = []
         self.rows_per_tile = int(MAX_ROWS)  # the most that every attention layer can take
-        self._table, self._groups = table, cache_groups
+        self._table, self._groups, self._hopper = table, cache_groups, hopper
 
     def embed(self, matrix: torch.Tensor, out: View, by_position: bool) -> None:
         self._over_rows(rowwise.embed, out, matrix=matrix, by_position=by_position)
@@ -83,13 +83,12 @@ class Emitter:
 
         def sizes(rows: int) -> Sizes:
             tile = tiles.matmul_tile(rows, matrix.dtype)
-            return (cdiv(outputs, tile.outputs), out.buffer.parts), {
-                "row_tiles": cdiv(rows, tile.rows),
+            return (cdiv(outputs, tile.outputs), out.buffer.parts, cdiv(rows, tile.most_rows)), {
+                "row_tiles": cdiv(min(rows, tile.most_rows), tile.rows),
                 "tile_rows": tile.rows,
                 "tile_outputs": tile.outputs,
                 "tile_inputs": tile.inputs,
                 "num_stages": tile.stages,
-                "num_warps": tile.warps,
             }
 
         arguments = {"x": x, "matrix": matrix, "bias": bias, "out": out, "activation": activation}
@@ -108,7 +107,7 @@ class Emitter:
     ) -> None:
         spec, dtype = attend.spec, out.buffer.dtype
         heads, kv_heads, dim = entropies.width, spec.kv_heads, spec.head_dim
-        tile = tiles.attention_tile(heads, kv_heads, dim, dtype)
+        tile = tiles.attention_tile(heads, kv_heads, dim, dtype, self._hopper)
         self.rows_per_tile = min(self.rows_per_tile, tile.queries // (heads // kv_heads))
         query = View.new(out.width, dtype)
         layer: dict[str, Any] = {"first_head": attend.layer * 2 * kv_heads, "group": attend.group}
@@ -135,14 +134,14 @@ class Emitter:
             layer | {"tile_queries": tile.queries},
             lambda rows: (
                 (kv_heads, tile.splits, at_once * rows // tiles.BUCKETS[0]),
-                {"num_warps": tile.warps, "num_stages": 1},
+                {"num_warps": tile.far_warps, "num_stages": 1},
             ),
         )
-        merged = tiles.rows_in_tile(tile.dim, tile.near[0])
+        merged = tiles.rows_in_tile(tile.dim, 64)
         self._add(
             attention.attend_near,
             layer | {"out": out, "entropies": entropies, "tile_heads": merged},
-            lambda rows: ((cdiv(rows * heads, merged),), {"num_warps": tile.near[1]}),
+            lambda rows: ((cdiv(rows * heads, merged),), {"num_warps": tile.near_warps}),
         )
 
     def _over_rows(self, kernel: Any, out: View, **arguments: Any) -> None:

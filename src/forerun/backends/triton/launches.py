@@ -62,6 +62,8 @@ class Launch:
                 layout = (argument.buffer.stride, argument.buffer.parts) if is_view else None
                 given[f"{name}_layout"] = layout
         given |= {"overlap": overlap, "launch_pdl": overlap, "enable_fp_fusion": False}
+        # With no stated limit, ptxas may spill a few registers to fit more programs.
+        given["maxnreg"] = min(255, 2048 // given.get("num_warps", 4))
         return self.kernel.run(grid=grid, warmup=compile_only, **given)
 
 

@@ -22,9 +22,9 @@ _F32 = torch.float32
 class Lowering:
     """Holds a graph's launches, and the views of its input and outputs."""
 
-    def __init__(self, graph: Graph, weights: Weights, table: torch.Tensor) -> None:
+    def __init__(self, graph: Graph, weights: Weights, table: torch.Tensor, hopper: bool) -> None:
         self._graph, self._weights = graph, weights
-        self._emit = Emitter(table, len(graph.cache_layers))
+        self._emit = Emitter(table, len(graph.cache_layers), hopper)
         self._views: dict[int, View] = {}  # by step
         self._entropies: dict[int, View] = {}  # an attention step's further columns
         self._ropes: dict[int, op.Rope] = {}  # left for attention's first kernel to apply

@@ -29,6 +29,7 @@ from forerun.models.operations import Embed
 
 # Engines may share a program's buffers, and torch captures one graph at a time.
 _LOCK = threading.Lock()
+_HOPPER = 9  # its compute capability
 
 
 class TritonProgram:
@@ -36,12 +37,16 @@ class TritonProgram:
     def __init__(self, graph: Graph, weights: Weights) -> None:
         self._device = device = weights.device
         self._table = torch.zeros(TABLE_SIZE, dtype=torch.int64, device=device)
-        self._lowered = lowered = Lowering(graph, weights, self._table)
+        on_gpu = device.type == "cuda"
+        generation = torch.cuda.get_device_capability(device)[0] if on_gpu else 0
+        self._lowered = lowered = Lowering(
+            graph, weights, self._table, hopper=generation == _HOPPER
+        )
         tables = (s.operation for s in graph.steps if isinstance(s.operation, Embed))
         self._entries = [(each.by_position, each.matrix.outputs) for each in tables]
 
         # The GPU copies to and from pinned memory by itself.
-        on_gpu, rows = device.type == "cuda", int(MAX_ROWS)
+        rows = int(MAX_ROWS)
         pinned: Any = partial(torch.zeros, pin_memory=on_gpu)
         self._host_table = pinned(TABLE_SIZE, dtype=torch.int64)
         self._host_input = pinned(rows, lowered.input.width if lowered.input else 0)
@@ -50,7 +55,7 @@ class TritonProgram:
         if lowered.logits and lowered.logits.buffer.tensor is not None:
             self._padded_logits = lowered.logits.buffer.tensor[0].fill_(-math.inf)
 
-        self._overlap = on_gpu and torch.cuda.get_device_capability(device) >= (9, 0)
+        self._overlap = generation >= _HOPPER
         self._replays: dict[int, Callable[[], None]] = {
             n: partial(self._launch, n) for n in BUCKETS
         }

@@ -1,6 +1,7 @@
 """The sizes of the kernels' tiles. None is tuned at run time, since that could change a sum.
 
-All fit the 99 KB of shared memory that the smallest supported GPUs give a program.
+They were chosen on an H100. All fit the 99 KB of shared memory that the smallest supported GPUs
+give a program.
 """
 
 from dataclasses import dataclass
@@ -22,8 +23,8 @@ class MatmulTile:
     outputs: int
     inputs: int
     stages: int
-    warps: int = 4
     rows: int = 32
+    most_rows: int = 128  # of a program
 
 
 _MATMUL_TILES = {
@@ -37,8 +38,9 @@ _MATMUL_TILES = {
 def matmul_tile(bucket: int, dtype: torch.dtype) -> MatmulTile:
     if INTERPRETED:  # where a step sums its inputs at once, so their number shapes the sum
         return MatmulTile(128, 128, 1, rows=16)
-    # In f32 too, so every bucket has the same.
-    return MatmulTile(64, 16, 5) if dtype == torch.float32 else _MATMUL_TILES[bucket]
+    if dtype == torch.float32:  # where it does too, so every bucket has the same
+        return MatmulTile(64, 16, 5, most_rows=64)
+    return _MATMUL_TILES[bucket]
 
 
 def part_inputs(outputs: int, inputs: int) -> int:
@@ -63,15 +65,25 @@ class AttentionTile:
     keys: int
     dim: int
     splits: int
-    warps: int
-    near: tuple[int, int] = (128, 4)
+    far_warps: int = 4
+    near_warps: int = 1  # as few as hold the keys, since sums across warps are slow
 
 
-def attention_tile(heads: int, kv_heads: int, dim: int, dtype: torch.dtype) -> AttentionTile:
+def attention_tile(
+    heads: int, kv_heads: int, dim: int, dtype: torch.dtype, hopper: bool
+) -> AttentionTile:
     padded, sharing = max(16, next_power_of_2(dim)), next_power_of_2(heads // kv_heads)
     if INTERPRETED:
-        return AttentionTile(max(64, sharing), 32, padded, splits=2, warps=4)
-    row_bytes = padded * dtype.itemsize
-    queries, keys = 32 if row_bytes <= 256 else 16, max(16, min(64, 16384 // row_bytes))
+        return AttentionTile(max(64, sharing), 32, padded, splits=2)
+    # A program's keys and values pass through its registers, so wider heads get smaller tiles.
+    if dtype == torch.float32:
+        queries, keys, warps = 16, max(16, min(64, 4096 // padded)), 8
+    elif padded <= 64:
+        queries, keys, warps = 32, 128, 4
+    elif padded == 128:  # Hopper's matrix instruction reads keys from shared memory
+        queries, keys, warps = (64, 64, 4) if hopper else (32, 64, 8)
+    else:
+        queries, keys, warps = 16, 32, 8
     splits = max(2, min(16, 256 // next_power_of_2(kv_heads)))
-    return AttentionTile(max(queries, sharing), keys, padded, splits, 8 if row_bytes > 128 else 4)
+    near_warps = max(1, padded * dtype.itemsize // 128)
+    return AttentionTile(max(queries, sharing), keys, padded, splits, warps, near_warps)

@@ -258,7 +258,7 @@ class Planner:
 
         Returns the tokens that the call gained for each scope, less that scope's share of the cost.
         """
-        index = drafter.index
+        index, started = drafter.index, self.clock()
         # Later draft tokens will raise the bar, so allow for that from the start.
         bars = {scope: max(min_path_prob, scope.usual_min_path_prob.value) for scope in ready}
         stakes: dict[ScopeStats, float] = {}
@@ -277,7 +277,6 @@ class Planner:
             return {}
 
         before = {scope: sum(d.surplus(bars[scope]) for d in own) for scope, own in asked.items()}
-        started = self.clock()
         take_turn(self.drafters, index, drafts)
         drafter.call_s.record(self.clock() - started)
         drafter.exploration_budget, gained = 0.0, {}

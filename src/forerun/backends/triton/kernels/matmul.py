@@ -33,6 +33,7 @@ def matmul(
 ) -> None:
     let_next_start(overlap)
     tile, part = tl.program_id(0), tl.program_id(1)
+    first_rows = tl.program_id(2) * row_tiles * tile_rows + tl.arange(0, tile_rows)
     if activation is None:
         width: tl.constexpr = outputs
         columns = tile * tile_outputs + tl.arange(0, tile_outputs)
@@ -57,7 +58,7 @@ def matmul(
         block = tl.load(weights + at[None, :], inside[None, :], other=0.0)
         updated = ()
         for index in tl.static_range(row_tiles):
-            rows = (index * tile_rows + tl.arange(0, tile_rows))[None, :]
+            rows = (first_rows + index * tile_rows)[None, :]
             mask = (rows < count) & inside[:, None]
             values = tl.load(x + rows * x_layout[0] + at[:, None], mask, other=0.0)
             updated += (dot(block, values, sums[index]),)
@@ -70,6 +71,6 @@ def matmul(
         if activation is not None:
             gate, up = tl.split(tl.reshape(result, (tile_rows, tile_outputs // 2, 2)))
             result = activate(gate, activation) * up
-        stored = (index * tile_rows + tl.arange(0, tile_rows))[:, None]
+        stored = (first_rows + index * tile_rows)[:, None]
         places = out + (part * MAX_ROWS + stored) * out_layout[0] + columns[None, :]
         tl.store(places, result, (stored < count) & (columns < width)[None, :])
