@@ -23,6 +23,28 @@ from forerun.bench.passes import time_passes
 _PEER_PROMPTS = 6  # one of each task, since eager passes take most of the time
 
 
+class _Tally:
+    """Sums each engine's work. Decoding is whatever follows a reply's first token."""
+
+    def __init__(self):
+        self.tokens, self.passes, self.first_s, self.decode_s = (Counter() for _ in range(4))
+
+    def run(self, name, llm, prompt, options) -> list[int]:
+        forget_prompts(llm)
+        reply = llm.generate(prompt, **options)
+        self.add(name, reply.stats.tokens, reply.stats.first_token_s, reply.stats.decode_s)
+        self.passes[name] += reply.stats.passes - 1
+        return reply.token_ids
+
+    def add(self, name, tokens: int, first_s: float, decode_s: float) -> None:
+        self.tokens[name] += tokens - 1
+        self.first_s[name] += first_s
+        self.decode_s[name] += decode_s
+
+    def speed(self, name) -> float:
+        return self.tokens[name] / self.decode_s[name]
+
+
 @defaults(max_tokens=128)
 def gpu_small(settings: Settings) -> Table:
     """Races transformers on a GPU, in the shape of SmolLM2-1.7B with a draft of 135M."""
@@ -57,36 +79,25 @@ def _race(settings: Settings, *shapes: dict) -> Table:
         "drafted": target.with_draft(acceptance.ReplayDrafter(draft.model, replies)),
         "torch": load_target(modules[0]).with_draft("none"),
     }
-    seconds, tokens, passes, differing = Counter(), Counter(), 0, 0
-    first_token_s = Counter()
+    whole, short, differing = _Tally(), _Tally(), 0
     # The first prompt is a warm-up, and the engines take turns on the others.
     for index, (prompt, options, recorded) in enumerate([cases[0], *cases]):
-        prompt = prompt if index else prompt[::-1]
-        own = {"plain": engines["plain"].generate(prompt, **options)}
-        reply = own["plain"].token_ids
+        prompt, tallies = (
+            (prompt, (whole, short)) if index else (prompt[::-1], (_Tally(), _Tally()))
+        )
+        reply = tallies[0].run("plain", engines["plain"], prompt, options)
         replies[tuple(prompt)] = reply, recorded
-        own["drafted"] = engines["drafted"].generate(prompt, **options)
-        differing += own["drafted"].token_ids != reply
-        times = {name: each.stats.decode_s for name, each in own.items()}
-        counts = dict.fromkeys(own, len(reply) - 1)
-        if not index or index % max(1, len(cases) // _PEER_PROMPTS) == 0:
-            short = reply[: len(reply) // 2 if index else 8]  # to leave time for the rest
-            eager = engines["torch"].generate(prompt, **options | {"max_tokens": len(short)})
-            script = modules[0], prompt, short, recorded
-            first_s = timed_reply(modules[0], prompt, short[:1], recorded)
-            peers = {"torch": eager.stats.decode_s, "generate": timed_reply(*script) - first_s}
-            for number, each in enumerate(ASSISTANTS):
-                peers[number] = timed_reply(*script, modules[1], each) - first_s
-            times |= peers
-            first = {"own": own["plain"].stats.first_token_s, "generate": first_s}
-            first_token_s.update(first if index else {})
-            counts |= dict.fromkeys(peers, len(short) - 1)
-        if index:
-            seconds.update(times)
-            tokens.update(counts)
-            passes += own["drafted"].stats.passes - 1
-    speed = {name: tokens[name] / seconds[name] for name in seconds}
-    assisted = max(speed[number] for number in range(len(ASSISTANTS)))
+        differing += tallies[0].run("drafted", engines["drafted"], prompt, options) != reply
+        if index % max(1, len(cases) // _PEER_PROMPTS) == 0:
+            reply = reply[: len(reply) // 2 if index else 8]  # to leave time for the rest
+            for name, llm in engines.items():
+                tallies[1].run(name, llm, prompt, options | {"max_tokens": len(reply)})
+            first_s = timed_reply(modules[0], prompt, reply[:1], recorded)
+            ways = {"generate": (), **{n: (modules[1], each) for n, each in enumerate(ASSISTANTS)}}
+            for name, assistant in ways.items():
+                seconds = timed_reply(modules[0], prompt, reply, recorded, *assistant)
+                tallies[1].add(name, len(reply), first_s, seconds - first_s)
+    assisted = max(map(short.speed, range(len(ASSISTANTS))))
 
     context, repeats = (20, 1) if tiny else (1024, 30)
     time_passes(model, (), context)  # the first use of a page allocates it
@@ -97,7 +108,7 @@ def _race(settings: Settings, *shapes: dict) -> Table:
     check_s, bandwidth = time.perf_counter() - started, _bandwidth()
     # The embedding is looked up and not read, unless it is also the output layer.
     unread = 0 if modules[0].config.tie_word_embeddings else modules[0].lm_head.weight.nbytes
-    share = (model.weight_bytes - unread) * speed["plain"] / bandwidth
+    share = (model.weight_bytes - unread) * whole.speed("plain") / bandwidth
     rounds = [
         [_all_at_once(engines[name], cases) for name in ("plain", "drafted")]
         for _ in range(1 if tiny else 5)
@@ -105,24 +116,24 @@ def _race(settings: Settings, *shapes: dict) -> Table:
     together = dict(zip(("plain", "drafted"), np.median(rounds, axis=0), strict=True))
     rows = {
         "Replies that differ from plain decoding's": Figure(differing, ".0f"),
-        "Forerun with the draft, tokens/s": Figure(speed["drafted"], ".0f"),
-        "Forerun with no draft, tokens/s": Figure(speed["plain"], ".0f"),
-        "The torch back end with no draft, tokens/s": Figure(speed["torch"], ".0f"),
-        "`generate`, tokens/s": Figure(speed["generate"], ".0f"),
+        "With the draft, tokens/s": Figure(whole.speed("drafted"), ".0f"),
+        "With no draft, tokens/s": Figure(whole.speed("plain"), ".0f"),
+        "With the draft, relative to no draft": whole.speed("drafted") / whole.speed("plain"),
+        "Tokens per pass": whole.tokens["drafted"] / whole.passes["drafted"],
+        "The torch back end with no draft, tokens/s": Figure(short.speed("torch"), ".0f"),
+        "`generate`, tokens/s": Figure(short.speed("generate"), ".0f"),
         "`generate` with the draft as its assistant, tokens/s": Figure(assisted, ".0f"),
-        "Tokens per pass": tokens["drafted"] / passes,
-        "With the draft, relative to no draft": speed["drafted"] / speed["plain"],
-        "With no draft, relative to `generate`": speed["plain"] / speed["generate"],
-        "With the draft, relative to the faster `generate`": speed["drafted"]
-        / max(assisted, speed["generate"]),
+        "With no draft, relative to `generate`": short.speed("plain") / short.speed("generate"),
+        "With the draft, relative to the faster `generate`": short.speed("drafted")
+        / max(assisted, short.speed("generate")),
         "Memory bandwidth, GB/s": Figure(bandwidth / 1e9, ",.0f"),
         "Share of it that plain decoding uses for weights": Figure(share, ".0%"),
         "A pass of one row, ms": timed.by_rows[1] * 1e3,
         "A tree of 32 rows, relative to one row": tree_s / timed.by_rows[1],
         "A chain of 128 rows, relative to one row": timed.by_rows[128] / timed.by_rows[1],
         "Prefill, tokens/s": Figure(1 / timed.prefill_s, ",.0f"),
-        "Time to the first token, relative to `generate`": first_token_s["own"]
-        / first_token_s["generate"],
+        "Time to the first token, relative to `generate`": short.first_s["plain"]
+        / short.first_s["generate"],
         "All prompts at once with the draft, tokens/s": Figure(together["drafted"], ",.0f"),
         "The same, relative to no draft": together["drafted"] / together["plain"],
         "The self-check, s": check_s,

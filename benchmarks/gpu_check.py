@@ -29,6 +29,7 @@ _TESTS = (
 LIMITS_S = {"tests": 220, "small": 100, "large": 140}
 _LEAST_GB = {"small": 10, "large": 42}  # the race holds Forerun's copy and transformers'
 _PACKAGES = "forerun", "torch", "triton", "transformers", "numpy"
+_DRIVER = Path("/dev/nvidiactl")
 _MOST_LINES = 80  # of a part's output
 _DESCRIBE_GPU = """
 import torch
@@ -36,6 +37,10 @@ if torch.cuda.is_available():
     own = torch.cuda.get_device_properties(0)
     print(f"{torch.cuda.mem_get_info()[0] / 1e9:.0f} GB free on {own.name}, compute capability",
           f"{own.major}.{own.minor}, CUDA {torch.version.cuda}")
+elif torch.version.cuda:
+    torch.cuda.init()  # raises, and says why
+else:
+    raise SystemExit("this torch is not built for CUDA")
 """
 
 
@@ -108,18 +113,18 @@ def main(arguments: list[str]) -> int:
     described = subprocess.run(
         [sys.executable, "-c", _DESCRIBE_GPU], capture_output=True, text=True
     )
-    gpu = described.stdout.strip()
+    gpu, why = described.stdout.strip(), described.stderr.strip().rpartition("\n")[2]
     environment = os.environ | {"HF_HUB_OFFLINE": "1", "PYTHONUNBUFFERED": "1"}
     environment |= {"TRITON_INTERPRET": "0" if gpu else "1", "OMP_NUM_THREADS": "1"}
     report = (
         "# Forerun's GPU check\n\n"
-        f"- {gpu or 'No GPU: the sizes are tiny, and the speeds mean nothing'}\n"
+        f"- {gpu or f'NO GPU, so the sizes are tiny and the speeds mean nothing: {why}'}\n"
         f"- {platform.system()} on {platform.machine()}, {psutil.cpu_count(False)} cores\n"
         f"- Python {platform.python_version()}, {', '.join(map(_version, _PACKAGES))}\n"
     )
     print(report, flush=True)
     given.report.parent.mkdir(parents=True, exist_ok=True)
-    failed = False
+    failed = not gpu and _DRIVER.exists()  # a GPU that torch cannot use
     for part in dict.fromkeys(given.parts or LIMITS_S):
         sound, section = check(part, gpu, environment)
         failed, report = failed or not sound, f"{report}\n{section}"

@@ -40,8 +40,10 @@ def pytest_runtest_setup(item):
         from forerun.backends.triton import model, self_check
 
         interpreter.speed_up()
+        self_check._TOKENS = 70
         wanted = item.get_closest_marker("self_check")
-        model.self_check = self_check.self_check if wanted else lambda *arguments: 0.0
+        for name in ("self_check", "check_hidden_states"):
+            setattr(model, name, getattr(self_check, name) if wanted else lambda *arguments: 0.0)
 
 
 @pytest.fixture(scope="session")

@@ -10,7 +10,6 @@ import forerun
 from forerun.api.loading import load_target
 from forerun.backends import placement
 from forerun.backends.torch import device, loading, slots
-from forerun.backends.triton import support
 from forerun.drafters.function import FunctionDrafter
 
 GREEDY = {"temperature": 0, "max_tokens": 20}
@@ -161,10 +160,24 @@ def test_auto_falls_back_from_a_gpu_that_fails(
 
 @pytest.mark.usefixtures("gpu")
 def test_an_old_transformers_says_why_the_gpu_is_idle(tiny_folder, monkeypatch, caplog):
-    for module in (placement, support):
-        monkeypatch.setattr(module, "version", lambda name: "5.3.0")
+    monkeypatch.setattr(placement, "version", lambda name: "5.3.0")
     assert "native" in forerun.load(tiny_folder).description
     assert "transformers 5.3.0" in caplog.text
+
+
+@pytest.mark.usefixtures("gpu")
+def test_auto_says_in_one_line_what_keeps_a_model_off_the_gpu(tiny_folder, monkeypatch, caplog):
+    monkeypatch.setattr(placement, "obstacle_on", lambda device: None)
+    for options, cause in (
+        ({"weights": "int8"}, "int8 weights"),
+        ({"cache_type": "int8"}, "cache"),
+    ):
+        caplog.clear()
+        assert "native" in forerun.load(tiny_folder, **options).description
+        (notice,) = caplog.messages
+        assert (cause in notice, "failed" in notice) == (True, False)
+        forerun.load(tiny_folder, backend="native", **options)
+        assert len(caplog.messages) == 1
 
 
 def test_a_request_that_runs_torch_out_of_memory_fails_alone(tiny_folder, monkeypatch):

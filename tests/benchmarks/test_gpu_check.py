@@ -12,6 +12,7 @@ from benchmarks import acceptance, gpu_check
 
 
 def scripted(monkeypatch, **scripts):
+    monkeypatch.setattr(gpu_check, "_DRIVER", ROOT / scripts.pop("driver", "absent"))
     monkeypatch.setattr(gpu_check, "_DESCRIBE_GPU", scripts.pop("gpu", ""))
     monkeypatch.setattr(gpu_check, "command_for", lambda p, _: [sys.executable, "-c", scripts[p]])
 
@@ -36,6 +37,13 @@ def test_a_part_that_hangs_is_ended_with_its_children_and_the_rest_goes_on(monke
 def test_only_a_cpu_excuses_a_missed_floor(monkeypatch, tmp_path, gpu, label, status):
     scripted(monkeypatch, gpu=gpu, small=f"raise SystemExit('missed its floor: {label}')")
     assert gpu_check.main(["small", "--report", str(tmp_path / "report.md")]) == status
+
+
+def test_a_gpu_that_torch_cannot_use_fails_it_and_the_report_says_why(monkeypatch, tmp_path):
+    scripted(monkeypatch, gpu="raise RuntimeError('the driver is too old')", driver=".", small="")
+    report = tmp_path / "report.md"
+    assert gpu_check.main(["small", "--report", str(report)]) == 1
+    assert "the driver is too old" in report.read_text()
 
 
 def test_a_small_gpu_skips_the_large_shape(monkeypatch, tmp_path):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 from devices import DEVICES, HAS_GPU, load_on, needs_a_gpu
-from support import eager, engine_of, logits_of, random_ids, save_tiny, tiny_model
+from support import ROOT, eager, logits_of, random_ids, save_tiny, tiny_model
 from torch.nn import functional
 from transformers import AutoModelForCausalLM
 
@@ -67,7 +67,40 @@ def test_a_model_that_does_more_with_its_keys_still_gives_its_logits(family, set
     model.prefill(sequence := model.new_sequence(), ids[:-1])
     found = model.forward([ForwardInput.chain(sequence, ids[-1:], 1)])[0].logits
     np.testing.assert_allclose(found, reference(torch.tensor([ids])).logits[0, -1:], atol=1e-4)
-    assert family != "diffllama" or not model.attends
+    assert model.attends == (family not in ("gemma2", "diffllama"))
+
+
+def test_a_small_idle_sequence_does_not_pin_a_large_pool(folder):
+    model = load_on("cpu", folder).model
+    large = [model.new_sequence() for _ in range(8)]
+    for sequence in large:
+        model.prefill(sequence, random_ids(400))
+    model.prefill(small := model.new_sequence(), [1, 2, 3])
+    pages = small.pages()
+    for sequence in large:
+        sequence.release()
+    logits_of(model, [4])
+    assert (model.slots.layers[0][0].shape[2] < 400, small.pages()) == (True, pages)
+    found = model.forward([ForwardInput.chain(small, [4], 1)])[0].logits
+    np.testing.assert_allclose(found, logits_of(model, [1, 2, 3, 4])[-1:], atol=1e-4)
+
+
+def test_autocast_or_another_attention_may_come_after_the_load():
+    module, ids = tiny_model("qwen2", **WINDOW), random_ids(200)
+    model, expected = load_target(module).model, module(torch.tensor([ids])).logits[0, -1].numpy()
+
+    def error():
+        pair = [model.new_sequence() for _ in range(2)]
+        for piece in (ids[:100], ids[100:-1], ids[-1:]):
+            outputs = model.forward([ForwardInput.chain(own, piece, 1) for own in pair])
+        for sequence in pair:
+            sequence.release()
+        return (outputs[0].logits[0] - expected).std() / expected.std()
+
+    with torch.autocast("cpu", torch.bfloat16):
+        assert error() < 0.1
+    module.set_attn_implementation("eager")
+    assert error() < 1e-4
 
 
 def test_attention_weights_are_freed_layer_by_layer(tiny_folder):
@@ -90,6 +123,17 @@ def test_heads_and_their_training_do_without_cudnns_attention(monkeypatch):
     monkeypatch.setattr(functional, "scaled_dot_product_attention", lambda *a, **k: enabled())
     seen.append(evaluation.masked_attention(None, None, None, None, 1.0))
     assert (seen, enabled()) == ([False], True)
+    monkeypatch.undo()
+    attend, stored = packing.PackedPass.attend, ROOT / "tests/stored/training-1"
+    llm = load_on("cpu", stored / "target").with_draft(stored / "eagle3-finished", "f32", 1)
+
+    def spy(packed, *given):
+        seen.extend([enabled()] * (len(packed._pool.layers) == 1))  # the head has one layer
+        return attend(packed, *given)
+
+    monkeypatch.setattr(packing.PackedPass, "attend", spy)
+    llm.generate([1, 2], **GREEDY)
+    assert (len(seen) > 1, any(seen)) == (True, False)
 
 
 @needs_a_gpu
@@ -129,7 +173,6 @@ def test_a_model_with_offloaded_layers(tiny_folder, tmp_path, offloaded):
         assert (reply := llm.generate(prompt, **GREEDY)).token_ids == expected.token_ids
     assert reply.stats.cached_tokens
     assert np.array_equal(target.model.tables()[1].floats(), tiny_model().lm_head.weight)
-    engine_of(llm).cache.clear()
 
 
 def test_memory_that_torch_keeps_for_reuse_counts_as_free(monkeypatch):

@@ -30,8 +30,9 @@ from forerun.api.loading import load_target
 from forerun.backends import placement
 from forerun.backends.logits import Candidates, top_k
 from forerun.backends.model import ATTENTION, FINAL, ForwardInput
+from forerun.backends.torch import loading
 from forerun.backends.torch.logits import TensorLogits
-from forerun.backends.triton import emitter, layout, program, self_check, support
+from forerun.backends.triton import emitter, layout, program, self_check, weights
 from forerun.drafters.model import ModelDrafter
 from forerun.drafters.recycle import RecycleDrafter
 
@@ -196,7 +197,7 @@ def test_a_token_outside_the_vocabulary_is_refused_before_a_kernel_reads_it(targ
 
 def wrong_logits(monkeypatch):
     reference = self_check._reference
-    monkeypatch.setattr(self_check, "_reference", lambda *given: reference(*given)[::-1])
+    monkeypatch.setattr(self_check, "_reference", lambda *given: reference(*given).flip(0))
 
 
 def bits_that_depend_on_the_pass(monkeypatch):
@@ -228,27 +229,78 @@ def no_compiler(monkeypatch):
 )
 def test_a_failure_at_load_says_so_and_falls_back(small, monkeypatch, caplog, fault, cause):
     fault(monkeypatch)
+    before, left, load = set(weights._LOADED), [], loading.load_module
+
+    def load_in_torch(*given):
+        left.extend(set(weights._LOADED) - before)
+        return load(*given)
+
+    monkeypatch.setattr(loading, "load_module", load_in_torch)
     llm = forerun.load(small, backend="triton", draft="none")
     (notice,) = caplog.messages
     assert ("Triton one failed" in notice, cause in notice) == (True, True)
-    assert "back end: torch" in llm.description
+    assert ("back end: torch" in llm.description, left) == (True, [])
     expected = forerun.load(small, backend="native").generate([1, 2], **GREEDY)
     assert llm.generate([1, 2], **GREEDY).token_ids == expected.token_ids
 
 
 @pytest.mark.self_check
 @pytest.mark.parametrize(
-    ("family", "weights", "settings"),
+    ("family", "kind", "settings"),
     [
         ("gpt2", "f32", {"max_position_embeddings": 20, "num_hidden_layers": 1}),
         slow("mistral", "bf16", {"sliding_window": 20}),
         slow("gemma3_text", "f32", {"head_dim": 16, "sliding_window": 9}),
     ],
 )
-def test_a_sound_model_passes_its_self_check(tmp_path, family, weights, settings):
-    model = load_on("triton", save_tiny(tmp_path, family, **settings), weights).model
+def test_a_sound_model_passes_its_self_check(tmp_path, family, kind, settings):
+    model = load_on("triton", save_tiny(tmp_path, family, **settings), kind).model
     assert not held_pages(model)
-    assert 0 < model.check() < self_check._MOST_ERROR[weights] / 2
+    assert 0 < model.check() < self_check._MOST_ERROR[kind] / 2
+
+
+def test_a_head_that_does_not_compile_runs_in_torch(monkeypatch, caplog):
+    stored = ROOT / "tests/stored/training-1"
+    target = load_on("triton", stored / "target")
+    target.model.prepare((FINAL,))
+    with monkeypatch.context() as patch:
+        patch.setattr(program, "Lowering", None)
+        llm = target.with_draft(stored / "mlp-finished", draft_tokens=2)
+    assert llm.generate([1, 2], **GREEDY).stats.drafted
+    (notice,) = caplog.messages
+    assert "Triton one failed" in notice
+
+
+@pytest.mark.self_check
+def test_hidden_states_that_change_the_logits_are_refused_at_load(target, monkeypatch):
+    run, drafter = program.TritonProgram.run, RecycleDrafter()
+    drafter.reads = (FINAL, 0)
+
+    def nudged(own, batch):
+        outputs = run(own, batch)
+        outputs[0].logits[0][0] += len(outputs[0].states)
+        return outputs
+
+    monkeypatch.setattr(program.TritonProgram, "run", nudged)
+    for _ in range(2):
+        with pytest.raises(forerun.ForerunError, match="--backend torch"):
+            target.with_draft(drafter)
+    monkeypatch.undo()
+    target.with_draft(drafter)
+
+
+@pytest.mark.slow
+@pytest.mark.self_check
+def test_torchs_defaults_change_nothing(small, target):
+    expected = logits_of(target.model, [1, 2])
+    torch.set_default_dtype(torch.bfloat16)
+    try:
+        with torch.device("cuda" if HAS_GPU else "cpu"), torch.inference_mode():
+            model = load_on("triton", small, "bf16").model
+            assert logits_of(model, [1, 2]).tobytes() == expected.tobytes()
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert logits_of(model, [1, 2]).tobytes() == expected.tobytes()
 
 
 def test_what_it_cannot_run_goes_to_the_back_end_that_can(small, tmp_path, caplog):
@@ -257,13 +309,13 @@ def test_what_it_cannot_run_goes_to_the_back_end_that_can(small, tmp_path, caplo
 
     sizes = {"vocab_size": 320, "hidden_size": 256, "intermediate_size": 96}
     sizes |= {"num_hidden_layers": 1, "num_attention_heads": 4, "num_key_value_heads": 2}
-    for folder, weights, expected in (
+    for folder, kind, expected in (
         (small, "int8", "native"),
         (random_gguf.write(tmp_path / "tiny.gguf", sizes), "stored", "native"),
         (save_tiny(tmp_path / "neox", "gpt_neox"), "stored", "torch"),
     ):
         caplog.clear()
-        assert load_target(folder, weights, backend="triton").model.backend.startswith(expected)
+        assert load_target(folder, kind, backend="triton").model.backend.startswith(expected)
         (notice,) = caplog.messages
         assert f"the {expected} back end" in notice
 
@@ -273,7 +325,7 @@ def test_with_no_gpu_or_no_triton_it_says_what_is_missing(small, refused, monkey
     monkeypatch.delenv("TRITON_INTERPRET")
     command = "generate", "--prompt-ids=1", "--backend=triton", "--model", small
     assert "needs an NVIDIA GPU" in refused(*command)
-    monkeypatch.setattr(support, "version", lambda name: "3.5.1")
+    monkeypatch.setattr("triton.__version__", "3.5.1")
     assert "forerun[gpu]" in refused(*command)
 
 

@@ -190,3 +190,18 @@ def test_the_folder_takes_an_assistant_a_streamer_and_stop_strings(gpt2):
     assert "".join(streamer) == tokenizer.decode(expected[0])
     assert tokenizer.decode(expected[0]).endswith("Sunday")
     assert forerun.hf.generation._last_used[model][1].stats[0].accepted
+
+
+def test_the_hidden_states_of_a_model_whose_embedding_is_offloaded(tiny_folder, tmp_path):
+    from transformers import AutoModelForCausalLM
+
+    parts = "model.layers", "model.norm", "model.rotary_emb", "lm_head"
+    places = dict.fromkeys(parts, "cpu") | {"model.embed_tokens": "disk"}
+    model = AutoModelForCausalLM.from_pretrained(
+        tiny_folder, device_map=places, offload_folder=tmp_path
+    )
+    options = {"max_new_tokens": 4, "return_dict_in_generate": True, "output_hidden_states": True}
+    ids, plug_in = torch.tensor([[1, 2, 3]]), forerun.hf.assisted("lookup")
+    found = model.generate(ids, custom_generate=plug_in, **options).hidden_states
+    expected = model.generate(ids, **options).hidden_states
+    torch.testing.assert_close(found[-1][-1], expected[-1][-1], atol=1e-4, rtol=0)

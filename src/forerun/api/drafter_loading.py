@@ -127,9 +127,7 @@ class Drafting:
         placement, weights = self._placed(source)
         ours = self.tokenizer
         theirs = source.tokenizer if ours and not (same_ids or self._same_ids(source)) else None
-        model = placement.attempt(
-            source, weights, lambda p: p.open(source, weights, "--draft-weights")
-        )
+        model = placement.attempt(lambda own: own.open(source, weights, "--draft-weights"))
         name = f"{(source.adapter or source).name} ({model.weights})"
         if ours and theirs and theirs.vocabulary() != ours.vocabulary():
             return {f"{name} through text": RetokenizingDrafter(model, theirs, ours)}

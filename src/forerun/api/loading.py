@@ -155,7 +155,8 @@ def load_target(
             log.warning(f"{name} runs on {opened.backend}")
         return Loaded(opened, name, source, words, generation, placement, cache_mb, caller, jury)
 
-    return _capped(placement.attempt(source, weights, open_on), context_length)
+    on_cpu = partial(Placement.choose, source, backend, "cpu", weights, threads)
+    return _capped(placement.attempt(open_on, on_cpu), context_length)
 
 
 def _with_template(

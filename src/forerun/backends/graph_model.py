@@ -42,6 +42,11 @@ class GraphModel(Model):
     def tables(self) -> tuple[Tensor, Tensor]:
         return self._blueprint.tables()
 
+    def prepare(self, hidden_state_layers: Layers) -> None:
+        if hidden_state_layers not in self._programs:
+            graph = self._blueprint.graph(hidden_state_layers)
+            self._programs[hidden_state_layers] = self._compile(graph)
+
     def _start(self, graph: Graph) -> None:
         groups = graph.cache_layers.items()
         self.pools = [PagePool(self._storage(spec, n), spec.window) for spec, n in groups]
@@ -54,9 +59,7 @@ class GraphModel(Model):
         self.hidden_size, self.layers = config.hidden_size, len(config.layers)
 
     def _forward(self, batch: list[ForwardInput], hidden_state_layers: Layers) -> list[Output]:
-        if hidden_state_layers not in self._programs:
-            graph = self._blueprint.graph(hidden_state_layers)
-            self._programs[hidden_state_layers] = self._compile(graph)
+        self.prepare(hidden_state_layers)
         for rows in batch:
             cast(PagedSequence, rows.sequence).reserve(len(rows.tokens))
         return self._programs[hidden_state_layers].run(batch)

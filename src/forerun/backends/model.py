@@ -181,6 +181,9 @@ class Model(ABC):
                     f"but the target shows {self.layers} layers"
                 )
 
+    def prepare(self, hidden_state_layers: Layers) -> None:  # noqa: B027
+        """Does ahead of time whatever the first pass that shows these states would have to."""
+
     def version(self) -> Hashable:
         """Returns a value that changes when the caller changes a model that it still holds."""
         return None

@@ -16,7 +16,7 @@ from forerun.backends.native.model import NativeModel, native_graphs
 from forerun.backends.native.weights import require_memory, weight_bytes
 from forerun.backends.resources import available_memory
 from forerun.backends.source import Source
-from forerun.backends.triton.support import is_interpreted, obstacle_on, release_of
+from forerun.backends.triton.support import is_interpreted, obstacle_on, release
 from forerun.common.errors import (
     BackendError,
     ForerunError,
@@ -60,6 +60,8 @@ class Placement:
             if device not in (None, "cpu"):
                 what = "a GGUF file" if source.gguf else "the native back end"
                 raise ForerunError(f"{what} runs on the cpu, not on {device!r:.40}")
+            if backend == "auto" and device is None:
+                _notice_idle_gpu("GGUF files")
             return cls(machine, None)
         if source.module is not None:
             if device is not None or weights != "stored":
@@ -71,6 +73,8 @@ class Placement:
             if device is None and weights not in QUANTISED and _sees_a_gpu():
                 return cls(machine, "cuda", optional=True)._at_its_best(source)
             elif (refusal := _graph_refusal(source)) is None:
+                if device is None and weights in QUANTISED:
+                    _notice_idle_gpu(f"{weights} weights")
                 return cls(machine, None)
             elif weights in QUANTISED:
                 raise ForerunError(f"{refusal}, and {weights} needs that back end")
@@ -94,8 +98,7 @@ class Placement:
         cls, machine: Machine, source: Source, device: str | None, weights: str
     ) -> "Placement":
         if source.gguf or weights in QUANTISED:
-            what = "GGUF files" if source.gguf else f"{weights} weights"
-            log.warning(f"running on the CPU, since only the native back end runs {what}")
+            _notice_native("GGUF files" if source.gguf else f"{weights} weights")
             return cls(machine, None)
         if find_spec("torch"):
             from forerun.backends.torch.device import device_of, usable_device
@@ -136,24 +139,32 @@ class Placement:
             return self.native()
         return replace(self, triton=self.triton and not _graph_refusal(source))
 
-    def attempt(self, source: Source, weights: str, load: Callable[["Placement"], T]) -> T:
+    def attempt(
+        self, load: Callable[["Placement"], T], on_cpu: Callable[[], "Placement"] | None = None
+    ) -> T:
         """Loads here, or else says why not and loads on the next back end that may work."""
         try:
             return load(self)
         except ForerunError as error:
             to_torch = self.triton and isinstance(error, BackendError)
-            if not (to_torch or self.optional):
+            if not (to_torch or (self.optional and on_cpu)):
                 raise
             problem = str(error).partition(": choose")[0]
-        # This is outside the handler, whose traceback holds the GPU's memory.
+        from forerun.backends.torch.device import give_back_memory
+
+        give_back_memory()  # outside the handler, whose traceback holds it
         if to_torch:
             log.warning(f"running on the torch back end, since the Triton one failed: {problem}")
-            return replace(self, triton=False).attempt(source, weights, load)
-        loaded = load(Placement.choose(source, "auto", "cpu", weights, self.machine.pool.size))
+            return replace(self, triton=False).attempt(load, on_cpu)
+        assert on_cpu
+        loaded = load(on_cpu())
         log.warning(f"running on the CPU, since the GPU failed: {problem}")
         return loaded
 
     def with_cache(self, cache_type: str) -> "Placement":
+        if cache_type != "auto" and self.optional and self.triton:
+            _notice_native("with another cache_type")
+            return replace(self.native(), optional=False, cache_type=cache_type)
         if cache_type != "auto" and self.device is not None:
             raise ForerunError(
                 f"the {'Triton' if self.triton else 'torch'} back end's KV cache has the weights' "
@@ -280,7 +291,7 @@ def fitting(name: str, device: str) -> Iterator[None]:
 
 
 def has_torch_extra(transformers: tuple[int, int] = (5, 17)) -> bool:
-    return find_spec("torch") is not None and release_of("transformers") >= transformers
+    return find_spec("torch") is not None and release(version("transformers")) >= transformers
 
 
 def _graph_refusal(source: Source) -> str | None:
@@ -289,6 +300,16 @@ def _graph_refusal(source: Source) -> str | None:
     except UnsupportedModelError as error:
         return str(error)
     return None
+
+
+def _notice_native(what: str) -> None:
+    log.warning(f"running on the CPU, since only the native back end runs {what}")
+
+
+def _notice_idle_gpu(what: str) -> None:
+    """Goes by the driver and the extra, since asking torch would add seconds to the start."""
+    if any(Path(driver).exists() for driver in _GPU_DRIVERS[:1]) and find_spec("triton"):
+        _notice_native(what)
 
 
 def _sees_a_gpu() -> bool:

@@ -36,7 +36,8 @@ def head_drafter(
     lent = {f"{name}.weight": t for name, t in zip(borrowed, target.tables(), strict=True)}
     graphs = [*design.stages, *([design.encoder] if design.encoder else [])]
     placement, weights = placement.for_draft(weights)
-    models = placement.open_graphs(graphs, Tensors(head.name, {**stored, **lent}), weights)
+    tensors = Tensors(head.name, {**stored, **lent})
+    models = placement.attempt(lambda own: own.open_graphs(graphs, tensors, weights))
     if graphs[0].cache_layers:
         ids = _target_ids(head, design.logit_count, target.vocab_size)
         encoder = models[-1] if design.encoder else None

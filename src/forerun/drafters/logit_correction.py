@@ -60,12 +60,17 @@ class LogitCorrection:
         if self._error is None:
             return logits
         share = np.float32(_SHARE * _FADING ** draft.depth(node))
-        if isinstance(logits, Candidates):
-            logits = logits.below(len(self._error))
-            return replace(logits, values=self._error[logits.ids] * share + logits.values)
-        corrected = self._error * share
-        corrected += logits[: len(corrected)]
-        return corrected
+        error = self._error
+
+        def whole() -> Floats:
+            corrected = error * share
+            corrected += whole_row(logits)[: len(error)]
+            return corrected
+
+        if not isinstance(logits, Candidates):
+            return whole()
+        own = logits.below(len(error))
+        return replace(own, values=error[own.ids] * share + own.values, whole=whole)
 
 
 def _summed_error(pairs: list[tuple[DraftLogits, DraftLogits]], vocab_size: int) -> Floats | None:

@@ -41,6 +41,7 @@ class Engine:
         self, target: Target, planner: Planner, cache_bytes: float = math.inf, fill: bool = False
     ) -> None:
         self.target, self.planner, self.drafters = target, planner, planner.drafters
+        target.model.prepare(tuple(sorted(self.drafters.reads)))
         self.cache = CacheManager(target.model, self.drafters.all, cache_bytes, fill)
         self.requests: list[RequestState] = []
         self.parking = Parking(planner.clock)

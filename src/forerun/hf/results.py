@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from transformers.generation.utils import GenerateDecoderOnlyOutput
 
+from forerun.backends.torch.device import device_of
 from forerun.hf.caches import extend
 from forerun.hf.run import Run
 
@@ -34,10 +35,11 @@ def _hidden_states(
     model: Any, ids: torch.Tensor, mask: torch.Tensor, prompt_length: int
 ) -> tuple[tuple[torch.Tensor, ...], ...]:
     """Computes the hidden states in one more pass, and splits them by step as `generate` does."""
+    device = device_of(model)
     output = model.base_model(
-        input_ids=ids.to(model.device),
-        attention_mask=mask.long().to(model.device),
-        position_ids=(mask.cumsum(1) - 1).masked_fill(~mask, 0).to(model.device),
+        input_ids=ids.to(device),
+        attention_mask=mask.long().to(device),
+        position_ids=(mask.cumsum(1) - 1).masked_fill(~mask, 0).to(device),
         output_hidden_states=True,
         use_cache=False,
     )

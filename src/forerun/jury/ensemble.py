@@ -93,6 +93,9 @@ class EnsembleModel(Model):
     def cache_bytes(self, tokens: int) -> int:
         return sum(part.cache_bytes(tokens) for part in self.parts)
 
+    def prepare(self, hidden_state_layers: Layers) -> None:
+        self.parts[0].prepare(hidden_state_layers)
+
     def version(self) -> Hashable:
         return tuple(part.version() for part in self.parts)
 

@@ -1,5 +1,6 @@
 """What both GPU back ends ask of torch: a device, its memory, and copies to the host."""
 
+import gc
 from typing import Any
 
 import torch
@@ -66,6 +67,12 @@ def free_memory(device: Device) -> int:
     return torch.cuda.mem_get_info(device)[0] + kept
 
 
+def give_back_memory() -> None:
+    """Frees what a load that failed has left on the GPU."""
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
 def require_memory(name: str, weight_bytes: int, device: Device) -> None:
     needed, available = weight_bytes + _WORKING_BYTES * is_cuda(device), free_memory(device)
     if needed > available:
@@ -86,5 +93,6 @@ def wait_for(device: torch.device) -> None:
 def to_host(tensor: torch.Tensor) -> Floats:
     tensor = tensor.detach().float()
     if tensor.is_cuda:  # a copy to pinned memory is several times faster
-        return torch.empty(tensor.shape, pin_memory=True).copy_(tensor).numpy()
+        host = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True)
+        return host.copy_(tensor).numpy()
     return tensor.contiguous().cpu().numpy()

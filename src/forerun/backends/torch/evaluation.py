@@ -53,13 +53,19 @@ def masked_attention(
 
 def evaluate(graph: Graph, weights: Mapping[str, Tensor], feed: Feed) -> list[Tensor]:
     """Returns the graph's outputs. Each matrix is given as [outputs, inputs]."""
-    results: list[Tensor] = []
+    results: dict[int, Tensor] = {}
+    last_use = {value.step: step for step in graph.steps for value in step.operands}
+    shown = {value.step for value in graph.outputs}
 
     def read(value: Value) -> Tensor:
         return results[value.step][..., value.offset : value.offset + value.width]
 
     for step in graph.steps:
-        results.append(_apply(step.operation, list(map(read, step.operands)), weights, feed))
+        operands = list(map(read, step.operands))
+        results[step.result.step] = _apply(step.operation, operands, weights, feed)
+        for source in {value.step for value in step.operands} - shown:
+            if last_use[source] is step:
+                del results[source]
     return [read(value) for value in graph.outputs]
 
 

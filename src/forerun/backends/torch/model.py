@@ -166,7 +166,7 @@ class TreeModel(TorchModel):
     def _forward(self, batch: list[ForwardInput], hidden_state_layers: Layers) -> list[Output]:
         packed = PackedPass(self.slots, batch, self.device)
         masks = ATTENTION in hidden_state_layers or (self._is_probed and packed.is_small)
-        attends = self.attends and not masks
+        attends = self.attends and not masks and self._config._attn_implementation == "sdpa"
         return split_outputs(batch, *self._run_packed(packed, hidden_state_layers, attends))
 
     def _run_packed(

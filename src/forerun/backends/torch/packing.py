@@ -98,6 +98,7 @@ class PackedPass:
 
     def __init__(self, pool: SlotPool, batch: list[ForwardInput], device: torch.device) -> None:
         self._pool, self._limits = pool, _CPU if device.type == "cpu" else _GPU
+        pool.compact()
         self._placed = [_place(pool, rows) for rows in batch]
         new = np.concatenate([slots[-len(sees) :] for slots, sees in self._placed])
         self._positions = pool.positions[new]
@@ -124,7 +125,7 @@ class PackedPass:
         """Attends to a layer's cache. The queries and the result are [1, head, row, :]."""
         held, row, results = self._pool.layers[layer], 0, []
         query = query[0].unflatten(0, (held[0].shape[1], -1))
-        merges = _can_merge(query, held[1])
+        merges = _can_merge(query, *held)
         for group in self._groups:
             rows, columns = group.visible.shape
             by_runs = merges and 1 < len(group.runs) <= _MOST_RUNS and columns > self._limits.copied
@@ -192,8 +193,9 @@ def _with_blind_rows(
     return _additive(seen | blind[:, None], dtype, device), dropped.to(device)
 
 
-def _can_merge(query: Tensor, values: Tensor) -> bool:
+def _can_merge(query: Tensor, keys: Tensor, values: Tensor) -> bool:
     fits = query.shape[-1] == values.shape[-1] and query.shape[-1] % 8 == 0
+    fits &= query.dtype == keys.dtype == values.dtype  # which under autocast may differ
     return fits and query.device.type in ("cpu", "cuda")
 
 

@@ -7,10 +7,10 @@ import torch
 
 from forerun.backends.blueprint import Blueprint
 from forerun.backends.graph_model import GraphModel
-from forerun.backends.model import Model
+from forerun.backends.model import Layers, Model
 from forerun.backends.triton.cache import DevicePages
 from forerun.backends.triton.program import TritonProgram
-from forerun.backends.triton.self_check import self_check
+from forerun.backends.triton.self_check import check_hidden_states, self_check
 from forerun.backends.triton.weights import Weights
 from forerun.common.errors import BackendError, ForerunError, first_line, is_out_of_memory
 from forerun.formats.tensors import Tensors
@@ -35,7 +35,8 @@ class TritonGraph(GraphModel):
         return DevicePages(spec, layers, self._weights.dtype, self._weights.device)
 
     def _compile(self, graph: Graph) -> TritonProgram:
-        return TritonProgram(graph, self._weights)
+        with _explained():
+            return TritonProgram(graph, self._weights)
 
 
 class TritonModel(TritonGraph):
@@ -49,6 +50,20 @@ class TritonModel(TritonGraph):
             )
             self._follow(blueprint)
             self.check()
+
+    def prepare(self, hidden_state_layers: Layers) -> None:
+        if hidden_state_layers not in self._programs:
+            try:
+                super().prepare(hidden_state_layers)
+                check_hidden_states(self, hidden_state_layers)
+            except BaseException as error:
+                self._programs.pop(hidden_state_layers, None)
+                if not isinstance(error, BackendError):
+                    raise
+                raise BackendError(
+                    f"the Triton back end cannot show hidden states here ({error}): "
+                    "give --backend torch"
+                ) from error
 
     def check(self) -> float:
         return self_check(self, self._blueprint.graph(()), self._weights)

@@ -47,7 +47,7 @@ class TritonProgram:
 
         # The GPU copies to and from pinned memory by itself.
         rows = int(MAX_ROWS)
-        pinned: Any = partial(torch.zeros, pin_memory=on_gpu)
+        pinned: Any = partial(torch.zeros, dtype=torch.float32, device="cpu", pin_memory=on_gpu)
         self._host_table = pinned(TABLE_SIZE, dtype=torch.int64)
         self._host_input = pinned(rows, lowered.input.width if lowered.input else 0)
         self._host_states = {n: pinned(rows, view.width) for n, view in lowered.states.items()}

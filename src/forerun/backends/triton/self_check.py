@@ -5,7 +5,7 @@ from itertools import pairwise
 import numpy as np
 import torch
 
-from forerun.backends.model import Floats, ForwardInput, KVSequence, Model
+from forerun.backends.model import Floats, ForwardInput, KVSequence, Layers, Model, probe_tokens
 from forerun.backends.torch.device import to_host
 from forerun.backends.torch.evaluation import Feed, evaluate, masked_attention
 from forerun.backends.triton.weights import Weights
@@ -13,10 +13,11 @@ from forerun.common.errors import BackendError
 from forerun.models.graph import Graph
 from forerun.models.operations import Attend
 
-_TOKENS = 80  # more than a page, and in the largest bucket of rows
+_TOKENS = 200  # two replays of the largest bucket, and keys in several pages and splits
 _TREES = (24, 48)  # rows, for the other buckets
 # As a share of the logits' spread. Rounding gives a fraction of this, and a wrong kernel about 1.
 _MOST_ERROR = {"f32": 0.01, "f16": 0.05, "bf16": 0.2}
+_COLUMNS = 4096  # of the logits, that are compared with the reference
 _SLICE_OUTPUTS = 8192  # so that no whole matrix is held in f32
 
 
@@ -27,9 +28,12 @@ def self_check(model: Model, graph: Graph, weights: Weights) -> float:
     sequence = model.new_sequence()
     sequence.fork_points = [(0, count)]
     try:
-        logits = np.asarray(model.forward([ForwardInput.chain(sequence, tokens, count)])[0].logits)
+        table = model.forward([ForwardInput.chain(sequence, tokens, count)])[0].logits
+        columns = slice(None, None, -(-graph.outputs[0].width // _COLUMNS))
+        logits, last = np.asarray(table[:, columns]), table[count - 1]
+        del table
         sequence.commit(list(range(count)))
-        expected = _reference(graph, weights, tokens)
+        expected = to_host(_reference(graph, weights, tokens)[:, columns])
         # A damaged checkpoint is no fault of the kernels, and decoding has its own error for it.
         sound = np.isfinite(expected)
         with np.errstate(all="ignore"):
@@ -38,11 +42,24 @@ def self_check(model: Model, graph: Graph, weights: Weights) -> float:
         if not error <= _MOST_ERROR[weights.format]:
             raise BackendError(f"its self-check found logits that are off by {error:.2g}")
         for rows in (1, *_TREES):
-            if _last_in_a_tree(model, sequence, rows).tobytes() != logits[-1].tobytes():
+            if _last_in_a_tree(model, sequence, rows).tobytes() != last.tobytes():
                 raise BackendError(f"its self-check found other logits in a pass of {rows} rows")
     finally:
         sequence.release()
     return error
+
+
+def check_hidden_states(model: Model, layers: Layers) -> None:
+    """Raises if the program that shows these states gives other logits than the one checked."""
+    tokens, found = probe_tokens(model.vocab_size)[: model.context_length], set()
+    for shown in ((), layers):
+        rows = ForwardInput.chain(model.new_sequence(), tokens, 1)
+        try:
+            found.add(model.forward([rows], shown)[0].logits[0].tobytes())
+        finally:
+            rows.sequence.release()
+    if len(found) > 1:
+        raise BackendError("its self-check found other logits beside them")
 
 
 def _last_in_a_tree(model: Model, whole: KVSequence, rows: int) -> Floats:
@@ -59,7 +76,7 @@ def _last_in_a_tree(model: Model, whole: KVSequence, rows: int) -> Floats:
         fork.release()
 
 
-def _reference(graph: Graph, weights: Weights, tokens: list[int]) -> Floats:
+def _reference(graph: Graph, weights: Weights, tokens: list[int]) -> torch.Tensor:
     device, named = weights.device, dict[str, torch.Tensor]()
     for matrix, held in weights.matrices.items():
         parts = zip(matrix.parts, held.split([n for _, n in matrix.parts]), strict=True)
@@ -79,5 +96,7 @@ def _reference(graph: Graph, weights: Weights, tokens: list[int]) -> Floats:
         return y if bias is None else y + bias
 
     ids = torch.tensor([tokens], device=device)
-    feed = Feed(ids, torch.zeros(0), positions[None], slice(None), attend, linear)
-    return to_host(evaluate(graph, named, feed)[0][0])
+    feed = Feed(
+        ids, torch.zeros(0, dtype=torch.float32), positions[None], slice(None), attend, linear
+    )
+    return evaluate(graph, named, feed)[0][0]

@@ -1,7 +1,7 @@
 """Says whether the Triton back end can run on a device, without compiling anything."""
 
 import os
-from importlib.metadata import version
+from importlib import import_module
 from importlib.util import find_spec
 
 from forerun.common.errors import missing_extra
@@ -14,7 +14,7 @@ def is_interpreted() -> bool:
 
 def obstacle_on(device: str | None) -> str | None:
     """Returns why the back end cannot run on this device, or on the default one."""
-    if not (find_spec("torch") and find_spec("triton")) or release_of("triton") < (3, 6):
+    if not (find_spec("torch") and find_spec("triton")) or _triton_release() < (3, 6):
         return str(missing_extra("the Triton back end", "gpu"))
     import torch
 
@@ -29,5 +29,10 @@ def obstacle_on(device: str | None) -> str | None:
     return None
 
 
-def release_of(package: str) -> tuple[int, ...]:
-    return tuple(int(part) for part in version(package).split(".")[:2])
+def _triton_release() -> tuple[int, ...]:
+    """Asks the module, since its distribution has several names."""
+    return release(getattr(import_module("triton"), "__version__", "0.0"))
+
+
+def release(version: str) -> tuple[int, ...]:
+    return tuple(int(part) for part in version.split(".")[:2])
