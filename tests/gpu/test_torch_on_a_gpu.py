@@ -125,10 +125,11 @@ def test_heads_and_their_training_do_without_cudnns_attention(monkeypatch):
     assert (seen, enabled()) == ([False], True)
     monkeypatch.undo()
     attend, stored = packing.PackedPass.attend, ROOT / "tests/stored/training-1"
-    llm = load_on("cpu", stored / "target").with_draft(stored / "eagle3-finished", "f32", 1)
+    target = load_on("cpu", stored / "target")
+    llm = target.with_draft(stored / "eagle3-finished", "f32", 1)
 
     def spy(packed, *given):
-        seen.extend([enabled()] * (len(packed._pool.layers) == 1))  # the head has one layer
+        seen.extend([enabled()] * (packed._pool is not target.model.slots))
         return attend(packed, *given)
 
     monkeypatch.setattr(packing.PackedPass, "attend", spy)
