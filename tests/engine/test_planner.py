@@ -142,6 +142,20 @@ def test_the_time_that_drafters_spend_on_each_row_counts_as_its_cost(tiny_folder
     assert world.run(right=0.3)[0] > 0.9
 
 
+def test_the_estimated_speed_up_allows_for_the_time_of_sampling(tiny_folder):
+    world = World(tiny_folder, free_rows=64, call_cost=0)
+    score = world.engine.target.score
+
+    def slow_score(*arguments):
+        world.now += 1
+        return score(*arguments)
+
+    world.engine.target.score = slow_score
+    for sequences in (1, 4):
+        estimate = world.run(right=0, sequences=sequences)[1][0].stats.estimated_speedup
+        assert estimate == pytest.approx(1, abs=0.05)
+
+
 def test_short_passes_of_one_size_share_an_update():
     costs = MeasuredCosts()
     for rows in (1, 8):

@@ -206,11 +206,14 @@ class Engine:
         self, req: RequestState, tree: VerifyTree, output: Output, plain_s: float, spent_s: float
     ) -> None:
         assert req.sequence
+        started = self.planner.clock()
         path, events = self._verify(req, tree, output)
+        # Plain decoding samples too, for each request of the pass. On a GPU that time shows.
+        sampling_s = (self.planner.clock() - started) * len(self.stepping)
         before_root = len(req.sequence.pending) - len(tree.nodes)  # a prompt's last chunk has some
         self._commit(req, output, [*range(before_root), *(before_root + row for row in path)])
         if path:
-            self._record(req, tree, path, plain_s)
+            self._record(req, tree, path, plain_s * len(path) + sampling_s)
             self.planner.learn(req, tree, path, spent_s / max(plain_s, 1e-9))
             outcome = Outcome(tree.tokens, tree.parents, output.logits, path)
             started = self.planner.clock()
@@ -255,7 +258,7 @@ class Engine:
             stats.first_token_s = elapsed
         else:
             stats.decode_s = elapsed - stats.first_token_s
-            req.plain_s += plain_s * len(path)
+            req.plain_s += plain_s
             if self.target.model.verifies_drafts:
                 stats.estimated_speedup = req.plain_s / max(stats.decode_s, 1e-9)
         # Draft tokens past the end of the reply were never put to the test.
