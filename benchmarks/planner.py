@@ -26,6 +26,8 @@ WITHOUT = {
     "rows_ahead": 1,
     "rest": 0,
     "least_batch_gain": 1e9,
+    "lone_rest": 0,
+    "losing": 1e9,
     "exploration_share": 0,
     "small_backlog": 1,
     "catch_up_tokens": 10**9,

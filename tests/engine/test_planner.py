@@ -132,6 +132,19 @@ def test_a_batch_rests_where_rows_are_cheap_but_planning_is_not(tiny_folder):
     assert world.run(right=1, sequences=8)[0] > 3
 
 
+def test_a_lone_request_rests_only_while_planning_slows_it(tiny_folder):
+    world = World(tiny_folder, free_rows=64, call_cost=0)
+    ready = world.engine.planner._ready
+
+    def slow_ready(*arguments):
+        world.now += 0.25
+        return ready(*arguments)
+
+    world.engine.planner._ready = slow_ready
+    assert world.run(right=0)[0] > 0.92
+    assert world.run(right=0.8)[0] > 2
+
+
 def test_the_time_that_drafters_spend_on_each_row_counts_as_its_cost(tiny_folder):
     world = World(tiny_folder, free_rows=64, call_cost=0)
 

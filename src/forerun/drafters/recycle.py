@@ -16,6 +16,7 @@ MAX_ENTRIES = 30_000  # a table is two generations of at most this many keys
 _ALL_SCOPES_ENTRIES = 4 * MAX_ENTRIES
 _KEPT = 8
 _COMMON = 8  # the commonest tokens stand in where nothing better is known
+_SETTLED = 16  # passes: after this many, those are worked out only once in this many
 _MEMORY = 0.6  # how much of a key's older shares survives an update
 _SHARE = itemgetter(1)
 
@@ -29,6 +30,7 @@ class _Table:
         self._new: dict[Key, tuple[float, dict[int, float]]] = {}
         self._old: dict[Key, tuple[float, dict[int, float]]] = {}
         self._counts: Counter[int] = Counter()
+        self._passes = 0
         self.common: dict[int, float] = {}
 
     def size(self) -> int:
@@ -36,6 +38,9 @@ class _Table:
 
     def count(self, tokens: list[int]) -> None:
         self._counts.update(tokens)
+        self._passes += 1
+        if self._passes > _SETTLED and self._passes % _SETTLED:
+            return
         total = self._counts.total()
         if len(self._counts) > 512:
             self._counts = Counter({t: n // 2 for t, n in self._counts.most_common(256)})

@@ -86,8 +86,8 @@ class Engine:
         planner = self.planner
         self._notice_changes()
         self.parking.resume_finished()
-        began, caught_up_s = planner.clock(), planner.catch_up_s
         decoding, prefilling = self._schedule()
+        began, caught_up_s = planner.clock(), planner.catch_up_s
         self.stepping = [*decoding, *prefilling]
         prefill_rows = sum(prefilling.values())
         trees = dict(zip(decoding, planner.plan(decoding, prefill_rows), strict=True))

@@ -62,4 +62,4 @@ class RequestStats:
     def __init__(self, settings: Settings, scope: ScopeStats) -> None:
         self.scope, self.bias = scope, new_request_bias()
         self.speedup = DecayingRatio(*settings.speedup)
-        self.resting = 0  # passes, for which it gets no draft tokens while it is in a batch
+        self.resting = 0  # passes, for which it gets no draft tokens

@@ -74,7 +74,7 @@ class Planner:
         for req in reqs if self.drafters.all and self._model.verifies_drafts else ():
             if self._chain is not None or req.fixed_chain:
                 chained[req] = self._new_draft(req)
-            elif (stats := self._stats_of(req)).resting and reqs[1:]:
+            elif (stats := self._stats_of(req)).resting and (reqs[1:] or self._loses(stats)):
                 stats.resting -= 1
             elif self._depth(req) and self._plain_measured:
                 planned[req] = self._new_draft(req)
@@ -187,6 +187,8 @@ class Planner:
         is_dear = self.clock() - self.catch_up_s - started > _DEAR_PLAN * curve[sequences]
         if may_rest and (is_dear or row_price(prices, 0, self._settings) > _DEAR_ROW):
             self._rest(drafts, chosen, prices)
+        for stats in map(self._stats_of, drafts if sequences == 1 else ()):
+            stats.resting = self._settings.lone_rest if self._loses(stats) else 0
         return chosen
 
     def _rest(self, drafts: Drafts, chosen: Chosen, prices: list[float]) -> None:
@@ -199,6 +201,9 @@ class Planner:
             margins[self._stats_of(req).scope] += gain - self._settings.least_batch_gain
         for stats in map(self._stats_of, drafts):
             stats.resting = self._settings.rest if margins[stats.scope] < 0 else 0
+
+    def _loses(self, stats: RequestStats) -> bool:
+        return stats.speedup.value < self._settings.losing
 
     def _tokens_per_s(self, reqs: list[RequestState], sequences: int) -> float:
         """Returns R, the price of a second."""

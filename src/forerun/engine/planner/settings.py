@@ -17,6 +17,10 @@ class Settings:
     rest: int = 15
     # Tokens for each request and pass. Less is little: it mostly just ends one reply early.
     least_batch_gain: float = 0.1
+    # Passes, and a speed-up. A lone request rests only briefly, since `lookup` may soon find a
+    # match, and only while planning itself slows it, as it can where a pass takes a millisecond.
+    lone_rest: int = 5
+    losing: float = 0.95
 
     # A share of decoding time. An idle drafter's exploration budget grows at this rate.
     exploration_share: float = 0.012
