@@ -67,7 +67,8 @@ def test_a_model_that_does_more_with_its_keys_still_gives_its_logits(family, set
     model.prefill(sequence := model.new_sequence(), ids[:-1])
     found = model.forward([ForwardInput.chain(sequence, ids[-1:], 1)])[0].logits
     np.testing.assert_allclose(found, reference(torch.tensor([ids])).logits[0, -1:], atol=1e-4)
-    assert model.attends == (family not in ("gemma2", "diffllama"))
+    is_eager = reference.config._attn_implementation == "eager"
+    assert model.attends == (not is_eager and family != "diffllama")
 
 
 def test_a_small_idle_sequence_does_not_pin_a_large_pool(folder):

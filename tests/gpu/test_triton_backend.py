@@ -102,11 +102,12 @@ def test_sums_in_parts_and_long_contexts(tmp_path, dtype):
     reference = tiny_model(num_hidden_layers=1, max_position_embeddings=4096, **sizes)
     for weight in (each for each in reference.parameters() if each.ndim == 2):
         weight *= 0.2
-    reference.to(dtype).save_pretrained(tmp_path)
+    reference.to(dtype).save_pretrained(tmp_path)  # which also rounds its RoPE frequencies
+    reference = type(reference).from_pretrained(tmp_path, dtype=torch.float32).requires_grad_(False)
     model, ids = load_on("triton", tmp_path).model, random_ids(20 if INTERPRETED else 2500)
     found, expected = (
         logits_of(model, ids),
-        reference.float()(torch.tensor([ids])).logits[0].numpy(),
+        reference(torch.tensor([ids])).logits[0].numpy(),
     )
     assert (found - expected).std() < (0.02 if dtype == torch.bfloat16 else 0.003) * expected.std()
     for length in range(len(ids), 0, -97):

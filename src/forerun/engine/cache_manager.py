@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable
+from functools import lru_cache, partial
 
 from forerun.backends.model import Model
 from forerun.backends.prefix_cache import PrefixCache
@@ -23,6 +24,8 @@ class CacheManager:
         self.budget, self._fill = budget, fill
         self.target = PrefixCache(model)
         self._caches = [self.target, *(d.cache for d in drafters if isinstance(d, CachingDrafter))]
+        # Each pass asks this several times for each request.
+        self._bytes = lru_cache(1024)(partial(_cache_bytes, [each.model for each in self._caches]))
 
     def expect_many_conversations(self) -> None:
         """Keeps more of the target's finished sequences, as a server should."""
@@ -72,5 +75,6 @@ class CacheManager:
             total += max(self._bytes(length + _ROOM_FOR_A_PASS) - computed, least)
         return total
 
-    def _bytes(self, tokens: int) -> int:
-        return sum(cache.model.cache_bytes(tokens) for cache in self._caches)
+
+def _cache_bytes(models: list[Model], tokens: int) -> int:
+    return sum(model.cache_bytes(tokens) for model in models)
