@@ -26,7 +26,7 @@ _TESTS = (
     "tests/drafters/test_heads.py",
     "tests/training/test_stored_training.py",
 )
-LIMITS_S = {"tests": 220, "small": 100, "large": 140}
+LIMITS_S = {"tests": 200, "small": 120, "large": 140}
 _LEAST_GB = {"small": 10, "large": 42}  # the race holds Forerun's copy and transformers'
 _PACKAGES = "forerun", "torch", "triton", "transformers", "numpy"
 _DRIVER = Path("/dev/nvidiactl")

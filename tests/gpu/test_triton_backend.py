@@ -1,5 +1,6 @@
 """What is particular to the Triton back end. With no GPU it runs in Triton's interpreter."""
 
+import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -11,6 +12,7 @@ import torch
 from devices import HAS_GPU, INTERPRETED, load_on, needs_a_gpu
 from support import (
     ROOT,
+    SMOL,
     Coverage,
     Oracle,
     eager,
@@ -360,6 +362,15 @@ def test_engines_on_several_threads_share_a_model(target):
         found = threads.map(lambda p: target.with_draft("auto").generate(p, **options), prompts)
         target.model.forward([ForwardInput.chain(target.model.new_sequence(), [1], 1)], (0,))
     assert [reply.token_ids for reply in found] == expected
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(os.environ.get("HF_HUB_OFFLINE") == "1", reason="it downloads a model")
+def test_a_real_model_in_bf16(smol):
+    ids = smol.tokenizer.encode("The capital of France is")
+    found, expected = logits_of(load_on("triton", SMOL).model, ids), logits_of(smol.model, ids)
+    assert (found - expected).std() < 0.05 * expected.std()
+    assert found[-1].argmax() == expected[-1].argmax()
 
 
 @pytest.mark.slow
