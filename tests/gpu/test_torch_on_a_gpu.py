@@ -87,12 +87,12 @@ def test_a_small_idle_sequence_does_not_pin_a_large_pool(folder):
 
 
 def test_autocast_or_another_attention_may_come_after_the_load():
-    module, ids = tiny_model("qwen2", **WINDOW), random_ids(200)
+    module, ids = tiny_model("qwen2", **WINDOW), random_ids(450)
     model, expected = load_target(module).model, module(torch.tensor([ids])).logits[0, -1].numpy()
 
     def error():
         pair = [model.new_sequence() for _ in range(2)]
-        for piece in (ids[:100], ids[100:-1], ids[-1:]):
+        for piece in (ids[:300], ids[300:-1], ids[-1:]):
             outputs = model.forward([ForwardInput.chain(own, piece, 1) for own in pair])
         for sequence in pair:
             sequence.release()
