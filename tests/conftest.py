@@ -11,7 +11,7 @@ from stores import serving_hub
 from support import GPT2, SMOL, FreeRows, save_tiny
 
 from forerun.api.loading import load_target
-from forerun.backends import placement
+from forerun.backends import choice
 from forerun.cli import main
 from forerun.engine.drafter_runner import DrafterRunner
 from forerun.engine.planner.planner import Planner
@@ -30,7 +30,7 @@ settings.load_profile("seeded")
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 interpreter.switch_on_without_a_gpu()
-placement._GPU_DRIVERS = ()  # a test gets a GPU only if it asks for one
+choice._GPU_DRIVERS = ()  # a test gets a GPU only if it asks for one
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -8,7 +8,7 @@ from support import eager, random_ids, save_tiny, tiny_model
 
 import forerun
 from forerun.api.loading import load_target
-from forerun.backends import placement
+from forerun.backends import choice, placement
 from forerun.backends.torch import device, loading, slots
 from forerun.drafters.function import FunctionDrafter
 
@@ -113,7 +113,7 @@ def test_yarn_stretches_the_context(tmp_path, backend, stated, original):
 @pytest.fixture
 def gpu(monkeypatch):
     """torch's answers on a machine with a GPU, as far as a CPU build can give them."""
-    monkeypatch.setattr(placement, "_GPU_DRIVERS", ["/"])
+    monkeypatch.setattr(choice, "_GPU_DRIVERS", ["/"])
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
 
 
@@ -160,14 +160,15 @@ def test_auto_falls_back_from_a_gpu_that_fails(
 
 @pytest.mark.usefixtures("gpu")
 def test_an_old_transformers_says_why_the_gpu_is_idle(tiny_folder, monkeypatch, caplog):
-    monkeypatch.setattr(placement, "version", lambda name: "5.3.0")
+    for module in (choice, placement):
+        monkeypatch.setattr(module, "version", lambda name: "5.3.0")
     assert "native" in forerun.load(tiny_folder).description
     assert "transformers 5.3.0" in caplog.text
 
 
 @pytest.mark.usefixtures("gpu")
 def test_auto_says_in_one_line_what_keeps_a_model_off_the_gpu(tiny_folder, monkeypatch, caplog):
-    monkeypatch.setattr(placement, "obstacle_on", lambda device: None)
+    monkeypatch.setattr(choice, "obstacle_on", lambda device: None)
     for options, cause in (
         ({"weights": "int8"}, "int8 weights"),
         ({"cache_type": "int8"}, "cache"),

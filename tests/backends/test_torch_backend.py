@@ -3,7 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from support import SMOL, random_ids, save_tiny, tiny_model
+from support import SMOL, logits_of, random_ids, save_tiny, tiny_model
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import forerun
@@ -71,3 +71,11 @@ def test_refusals_name_their_cause(refused, tiny_folder, tmp_path, changes, opti
     (tmp_path / "model.safetensors").symlink_to(tiny_folder / "model.safetensors")
     (tmp_path / "theirs.py").write_text("raise SystemExit('a checkpoint ran its code')")
     assert cause in refused("generate", "--prompt-ids=1", "--model", tmp_path, *options)
+
+
+@pytest.mark.parametrize("family", ["llama", "mistral", "starcoder2", "phi3"])
+def test_a_window_applies_only_if_the_models_own_code_has_one(family):
+    reference, ids = tiny_model(family, sliding_window=16), random_ids(40)
+    found = logits_of(forerun.api.loading.load_target(reference).model, ids)
+    expected = reference(torch.tensor([ids]), use_cache=False).logits[0]
+    torch.testing.assert_close(torch.from_numpy(found), expected, atol=1e-4, rtol=0)

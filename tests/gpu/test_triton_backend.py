@@ -29,7 +29,7 @@ from support import (
 
 import forerun
 from forerun.api.loading import load_target
-from forerun.backends import placement
+from forerun.backends import choice
 from forerun.backends.logits import Candidates, top_k
 from forerun.backends.model import ATTENTION, FINAL, ForwardInput
 from forerun.backends.torch import loading
@@ -343,7 +343,7 @@ def test_a_loaded_model_is_copied_and_a_head_shares_the_targets_tables(small):
 
 @needs_a_gpu
 def test_auto_takes_it_and_runs_a_pass_as_one_replay(small, monkeypatch):
-    monkeypatch.setattr(placement, "_GPU_DRIVERS", ["/"])
+    monkeypatch.setattr(choice, "_GPU_DRIVERS", ["/"])
     assert "triton on" in forerun.load(small, device="cuda").description
     model = load_target(small).model
     monkeypatch.setattr(emitter.Launch, "run", None)

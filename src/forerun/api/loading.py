@@ -11,6 +11,7 @@ from forerun.api.drafter_loading import Drafting
 from forerun.api.llm import LLM
 from forerun.api.service import Service
 from forerun.backends.callables import Caller, name_of
+from forerun.backends.choice import choose_placement
 from forerun.backends.function import FunctionModel
 from forerun.backends.model import Model
 from forerun.backends.native.machine import Machine
@@ -134,7 +135,7 @@ def load_target(
         return _capped(loaded, context_length)
 
     source = Source.of(model, "model", tokenizer, revision)
-    placement = Placement.choose(source, backend, device, weights, threads)
+    placement = choose_placement(source, backend, device, weights, threads)
     if context_length and placement.runs_graphs:  # before the weights are fetched or packed
         _require_context(source.name, describe(source.config).context_length, context_length)
     words, generation = source.tokenizer, GenerationConfig.read(source.generation_config())
@@ -155,7 +156,7 @@ def load_target(
             log.warning(f"{name} runs on {opened.backend}")
         return Loaded(opened, name, source, words, generation, placement, cache_mb, caller, jury)
 
-    on_cpu = partial(Placement.choose, source, backend, "cpu", weights, threads)
+    on_cpu = partial(choose_placement, source, backend, "cpu", weights, threads)
     return _capped(placement.attempt(open_on, on_cpu), context_length)
 
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from forerun.api.drafter_loading import DRAFT_WORDS
 from forerun.api.loading import WEIGHTS
 from forerun.api.siblings import Siblings, is_sibling, place_draft
+from forerun.backends.choice import choose_placement
 from forerun.backends.placement import Placement
 from forerun.backends.source import Source, download_limits
 from forerun.common.errors import ForerunError
@@ -24,7 +25,7 @@ def pull(
     """Returns the names of the draft models and heads that the model has got."""
     check_choice("weights", weights, WEIGHTS)
     with _newest(model, "model", revision) as target:
-        placement = Placement.choose(target, "auto", None, weights, None)
+        placement = choose_placement(target, "auto", None, weights, None)
         placement.check(target, weights, "--weights")
         _fetch_rest(target)
     try:

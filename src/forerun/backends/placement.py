@@ -1,11 +1,10 @@
-"""Chooses a model's back end and device. torch is imported only if it is going to be used."""
+"""Loads models on one back end and device. torch is imported only if it is going to be used."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from importlib.metadata import version
 from importlib.util import find_spec
-from pathlib import Path
 from typing import TypeVar
 
 from forerun.backends.blueprint import Blueprint
@@ -16,14 +15,13 @@ from forerun.backends.native.model import NativeModel, native_graphs
 from forerun.backends.native.weights import require_memory, weight_bytes
 from forerun.backends.resources import available_memory
 from forerun.backends.source import Source
-from forerun.backends.triton.support import is_interpreted, obstacle_on, release
+from forerun.backends.triton.support import release
 from forerun.common.errors import (
     BackendError,
     ForerunError,
     MachineError,
     is_out_of_memory,
     log,
-    missing_extra,
 )
 from forerun.formats.config import UnsupportedModelError
 from forerun.formats.tensors import Tensors
@@ -35,7 +33,6 @@ BACKENDS = ("auto", "native", "torch", "triton")
 CACHE_TYPES = ("auto", "f16", "f32", "int8")
 QUANTISED = ("int8", "int4")
 
-_GPU_DRIVERS = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")
 T = TypeVar("T")
 
 
@@ -46,79 +43,6 @@ class Placement:
     optional: bool = False  # `auto` chose this GPU, so the CPU will do if it fails
     cache_type: str = "auto"
     triton: bool = False  # on that device, in place of the torch back end
-
-    @classmethod
-    def choose(
-        cls, source: Source, backend: str, device: str | None, weights: str, threads: int | None
-    ) -> "Placement":
-        machine = Machine.detect(threads)
-        if backend == "triton":
-            return cls._for_triton(machine, source, device, weights)
-        if source.gguf and backend == "torch":
-            raise ForerunError(f"{source.name} is a GGUF file, which only the native back end runs")
-        if backend == "native" or source.gguf:
-            if device not in (None, "cpu"):
-                what = "a GGUF file" if source.gguf else "the native back end"
-                raise ForerunError(f"{what} runs on the cpu, not on {device!r:.40}")
-            if backend == "auto" and device is None:
-                _notice_idle_gpu("GGUF files")
-            return cls(machine, None)
-        if source.module is not None:
-            if device is not None or weights != "stored":
-                raise ForerunError("a loaded model runs as it is: give no device and no weights")
-            from forerun.backends.torch.device import device_of
-
-            device = str(device_of(source.module))
-        elif backend == "auto" and device in (None, "cpu"):
-            if device is None and weights not in QUANTISED and _sees_a_gpu():
-                return cls(machine, "cuda", optional=True)._at_its_best(source)
-            elif (refusal := _graph_refusal(source)) is None:
-                if device is None and weights in QUANTISED:
-                    _notice_idle_gpu(f"{weights} weights")
-                return cls(machine, None)
-            elif weights in QUANTISED:
-                raise ForerunError(f"{refusal}, and {weights} needs that back end")
-            elif not has_torch_extra():
-                raise ForerunError(f"{refusal}; {missing_extra('the torch back end', 'torch')}")
-            device = "cpu"
-        if not has_torch_extra():
-            raise missing_extra("the torch back end", "torch")
-        import torch
-
-        from forerun.backends.torch.device import usable_device
-
-        if threads is not None:
-            torch.set_num_threads(threads)
-        chosen = cls(machine, usable_device(device))
-        is_free = backend == "auto" and source.module is None and weights not in QUANTISED
-        return chosen._at_its_best(source) if is_free else chosen
-
-    @classmethod
-    def _for_triton(
-        cls, machine: Machine, source: Source, device: str | None, weights: str
-    ) -> "Placement":
-        if source.gguf or weights in QUANTISED:
-            _notice_native("GGUF files" if source.gguf else f"{weights} weights")
-            return cls(machine, None)
-        if find_spec("torch"):
-            from forerun.backends.torch.device import device_of, usable_device
-
-            if device is None and source.module is not None:
-                device = str(own) if (own := device_of(source.module)).type == "cuda" else None
-            device = device and usable_device(device)
-        if obstacle := obstacle_on(device):
-            raise MachineError(obstacle)
-        chosen = cls(machine, device or ("cpu" if is_interpreted() else "cuda"), triton=True)
-        if _graph_refusal(source):
-            log.warning(
-                f"running on the torch back end, since the Triton one lacks the architecture of "
-                f"{source.name}"
-            )
-        return chosen.for_source(source)
-
-    def _at_its_best(self, source: Source) -> "Placement":
-        fits = self.device != "cpu" and not (_graph_refusal(source) or obstacle_on(self.device))
-        return replace(self, triton=fits)
 
     @property
     def runs_graphs(self) -> bool:
@@ -137,7 +61,7 @@ class Placement:
         """Returns where another model runs beside this one."""
         if source.gguf:
             return self.native()
-        return replace(self, triton=self.triton and not _graph_refusal(source))
+        return replace(self, triton=self.triton and not graph_refusal(source))
 
     def attempt(
         self, load: Callable[["Placement"], T], on_cpu: Callable[[], "Placement"] | None = None
@@ -163,7 +87,7 @@ class Placement:
 
     def with_cache(self, cache_type: str) -> "Placement":
         if cache_type != "auto" and self.optional and self.triton:
-            _notice_native("with another cache_type")
+            notice_native("with another cache_type")
             return replace(self.native(), optional=False, cache_type=cache_type)
         if cache_type != "auto" and self.device is not None:
             raise ForerunError(
@@ -179,7 +103,7 @@ class Placement:
         own = replace(self, cache_type="auto", optional=False)
         if source and source.gguf:
             return own.native(), weights or ("stored" if source.is_quantised else "int8")
-        native = source is None or _graph_refusal(source) is None
+        native = source is None or graph_refusal(source) is None
         on_cpu = self.device in (None, "cpu") and not self.triton
         weights = weights or ("int8" if on_cpu and native else "stored")
         if weights in QUANTISED:
@@ -294,7 +218,7 @@ def has_torch_extra(transformers: tuple[int, int] = (5, 17)) -> bool:
     return find_spec("torch") is not None and release(version("transformers")) >= transformers
 
 
-def _graph_refusal(source: Source) -> str | None:
+def graph_refusal(source: Source) -> str | None:
     try:
         describe(source.config)
     except UnsupportedModelError as error:
@@ -302,26 +226,5 @@ def _graph_refusal(source: Source) -> str | None:
     return None
 
 
-def _notice_native(what: str) -> None:
+def notice_native(what: str) -> None:
     log.warning(f"running on the CPU, since only the native back end runs {what}")
-
-
-def _notice_idle_gpu(what: str) -> None:
-    """Goes by the driver and the extra, since asking torch would add seconds to the start."""
-    if any(Path(driver).exists() for driver in _GPU_DRIVERS[:1]) and find_spec("triton"):
-        _notice_native(what)
-
-
-def _sees_a_gpu() -> bool:
-    if not (any(Path(driver).exists() for driver in _GPU_DRIVERS) and find_spec("torch")):
-        return False
-    import torch
-
-    if not torch.cuda.is_available():
-        if torch.version.cuda and Path(_GPU_DRIVERS[0]).exists():
-            log.warning("running on the CPU, since torch cannot use the GPU: check its driver")
-        return False
-    if not has_torch_extra():
-        old = f"the GPU, with transformers {version('transformers')} where 5.17 is the least,"
-        log.warning(f"running on the CPU, since {missing_extra(old, 'torch')}")
-    return has_torch_extra()

@@ -14,7 +14,7 @@ from transformers import GenerationMixin
 
 from forerun.api.llm import service_of
 from forerun.api.loading import Loaded, check_draft_options
-from forerun.backends.placement import Placement
+from forerun.backends.choice import choose_placement
 from forerun.backends.source import Source
 from forerun.backends.torch.model import TorchModel
 from forerun.common.errors import log
@@ -122,7 +122,7 @@ class Assisted:
     def _new_engine(self, model: Any) -> Engine | str:
         # Through a proxy, so that the user can free the model.
         source = Source.of(weakref.proxy(model), "model", self._tokenizer)
-        placement = Placement.choose(source, "auto", None, "stored", self._threads)
+        placement = choose_placement(source, "auto", None, "stored", self._threads)
         try:
             opened = placement.open(source, "stored", "--weights")
         except UnsupportedModelError as error:

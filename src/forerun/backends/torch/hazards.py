@@ -88,6 +88,13 @@ def fixed_rope_length(config: Any) -> int | None:
     return min(lengths, default=None)
 
 
+def ignores_window(model: Any) -> bool:
+    """Returns whether a model's code makes only full masks, whatever window its config states."""
+    homes = {sys.modules.get(type(module).__module__) for module in model.modules()}
+    full, sliding = "create_causal_mask", "create_sliding_window_causal_mask"
+    return any(hasattr(h, full) for h in homes) and not any(hasattr(h, sliding) for h in homes)
+
+
 def homes_of(function: Any) -> Iterator[str]:
     """Yields the modules that hold a function's code and what it wraps. Unlike `__module__`, these
     are not disguised by `functools.wraps`."""

@@ -25,7 +25,7 @@ from forerun.backends.model import (
 )
 from forerun.backends.torch.device import DTYPE_NAMES, device_of, to_host, wait_for, weight_of
 from forerun.backends.torch.evaluation import without_cudnn_attention
-from forerun.backends.torch.hazards import fixed_rope_length, hazard_in
+from forerun.backends.torch.hazards import fixed_rope_length, hazard_in, ignores_window
 from forerun.backends.torch.logits import logits_of
 from forerun.backends.torch.packing import PackedPass
 from forerun.backends.torch.pass_caches import AttendingCache, MaskedCache
@@ -132,8 +132,9 @@ class TreeModel(TorchModel):
         self._kinds, settings = get_layer_types_and_kwargs(self._config)
         # Older transformers give one dictionary for all layers.
         each = settings if isinstance(settings, list) else [settings] * len(self._kinds)
+        slides = not ignores_window(module)
         self._windows = [
-            layer["sliding_window"] if kind == "sliding_attention" else 0
+            layer["sliding_window"] if kind == "sliding_attention" and slides else 0
             for kind, layer in zip(self._kinds, each, strict=False)
         ]
 

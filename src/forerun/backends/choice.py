@@ -1,0 +1,113 @@
+"""Chooses a model's back end and device, from the options and from what the machine has."""
+
+from dataclasses import replace
+from importlib.metadata import version
+from importlib.util import find_spec
+from pathlib import Path
+
+from forerun.backends.native.machine import Machine
+from forerun.backends.placement import (
+    QUANTISED,
+    Placement,
+    graph_refusal,
+    has_torch_extra,
+    notice_native,
+)
+from forerun.backends.source import Source
+from forerun.backends.triton.support import is_interpreted, obstacle_on
+from forerun.common.errors import ForerunError, MachineError, log, missing_extra
+
+_GPU_DRIVERS = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")
+
+
+def choose_placement(
+    source: Source, backend: str, device: str | None, weights: str, threads: int | None
+) -> Placement:
+    machine = Machine.detect(threads)
+    if backend == "triton":
+        return _for_triton(machine, source, device, weights)
+    if source.gguf and backend == "torch":
+        raise ForerunError(f"{source.name} is a GGUF file, which only the native back end runs")
+    if backend == "native" or source.gguf:
+        if device not in (None, "cpu"):
+            what = "a GGUF file" if source.gguf else "the native back end"
+            raise ForerunError(f"{what} runs on the cpu, not on {device!r:.40}")
+        if backend == "auto" and device is None:
+            _notice_idle_gpu("GGUF files")
+        return Placement(machine, None)
+    if source.module is not None:
+        if device is not None or weights != "stored":
+            raise ForerunError("a loaded model runs as it is: give no device and no weights")
+        from forerun.backends.torch.device import device_of
+
+        device = str(device_of(source.module))
+    elif backend == "auto" and device in (None, "cpu"):
+        if device is None and weights not in QUANTISED and _sees_a_gpu():
+            return _at_its_best(Placement(machine, "cuda", optional=True), source)
+        elif (refusal := graph_refusal(source)) is None:
+            if device is None and weights in QUANTISED:
+                _notice_idle_gpu(f"{weights} weights")
+            return Placement(machine, None)
+        elif weights in QUANTISED:
+            raise ForerunError(f"{refusal}, and {weights} needs that back end")
+        elif not has_torch_extra():
+            raise ForerunError(f"{refusal}; {missing_extra('the torch back end', 'torch')}")
+        device = "cpu"
+    if not has_torch_extra():
+        raise missing_extra("the torch back end", "torch")
+    import torch
+
+    from forerun.backends.torch.device import usable_device
+
+    if threads is not None:
+        torch.set_num_threads(threads)
+    chosen = Placement(machine, usable_device(device))
+    is_free = backend == "auto" and source.module is None and weights not in QUANTISED
+    return _at_its_best(chosen, source) if is_free else chosen
+
+
+def _for_triton(machine: Machine, source: Source, device: str | None, weights: str) -> Placement:
+    if source.gguf or weights in QUANTISED:
+        notice_native("GGUF files" if source.gguf else f"{weights} weights")
+        return Placement(machine, None)
+    if find_spec("torch"):
+        from forerun.backends.torch.device import device_of, usable_device
+
+        if device is None and source.module is not None:
+            device = str(own) if (own := device_of(source.module)).type == "cuda" else None
+        device = device and usable_device(device)
+    if obstacle := obstacle_on(device):
+        raise MachineError(obstacle)
+    chosen = Placement(machine, device or ("cpu" if is_interpreted() else "cuda"), triton=True)
+    if graph_refusal(source):
+        log.warning(
+            f"running on the torch back end, since the Triton one lacks the architecture of "
+            f"{source.name}"
+        )
+    return chosen.for_source(source)
+
+
+def _at_its_best(chosen: Placement, source: Source) -> Placement:
+    fits = chosen.device != "cpu" and not (graph_refusal(source) or obstacle_on(chosen.device))
+    return replace(chosen, triton=fits)
+
+
+def _notice_idle_gpu(what: str) -> None:
+    """Goes by the driver and the extra, since asking torch would add seconds to the start."""
+    if any(Path(driver).exists() for driver in _GPU_DRIVERS[:1]) and find_spec("triton"):
+        notice_native(what)
+
+
+def _sees_a_gpu() -> bool:
+    if not (any(Path(driver).exists() for driver in _GPU_DRIVERS) and find_spec("torch")):
+        return False
+    import torch
+
+    if not torch.cuda.is_available():
+        if torch.version.cuda and Path(_GPU_DRIVERS[0]).exists():
+            log.warning("running on the CPU, since torch cannot use the GPU: check its driver")
+        return False
+    if not has_torch_extra():
+        old = f"the GPU, with transformers {version('transformers')} where 5.17 is the least,"
+        log.warning(f"running on the CPU, since {missing_extra(old, 'torch')}")
+    return has_torch_extra()
