@@ -82,13 +82,14 @@ class Emitter:
         outputs, inputs = matrix.shape
 
         def sizes(rows: int) -> Sizes:
-            tile = tiles.matmul_tile(rows, matrix.dtype)
+            tile = tiles.matmul_tile(rows, matrix.dtype, self._hopper)
             return (cdiv(outputs, tile.outputs), out.buffer.parts, cdiv(rows, tile.most_rows)), {
                 "row_tiles": cdiv(min(rows, tile.most_rows), tile.rows),
                 "tile_rows": tile.rows,
                 "tile_outputs": tile.outputs,
                 "tile_inputs": tile.inputs,
                 "num_stages": tile.stages,
+                "num_warps": tile.warps,
             }
 
         arguments = {"x": x, "matrix": matrix, "bias": bias, "out": out, "activation": activation}

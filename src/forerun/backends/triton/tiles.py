@@ -25,6 +25,7 @@ class MatmulTile:
     stages: int
     rows: int = 32
     most_rows: int = 128  # of a program
+    warps: int = 4
 
 
 _MATMUL_TILES = {
@@ -35,11 +36,13 @@ _MATMUL_TILES = {
 }
 
 
-def matmul_tile(bucket: int, dtype: torch.dtype) -> MatmulTile:
+def matmul_tile(bucket: int, dtype: torch.dtype, hopper: bool) -> MatmulTile:
     if INTERPRETED:  # where a step sums its inputs at once, so their number shapes the sum
         return MatmulTile(128, 128, 1, rows=16)
     if dtype == torch.float32:  # where it does too, so every bucket has the same
         return MatmulTile(64, 16, 5, most_rows=64)
+    if bucket > 64 and not hopper:  # where the operands pass through registers
+        return MatmulTile(64, 32, 6, warps=8)
     return _MATMUL_TILES[bucket]
 
 
