@@ -15,7 +15,7 @@ test: lint
 
 test-full: test
 	$(BIN)/pip install --quiet 'ray[data]>=2.50'
-	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist loadfile -m slow
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist loadfile --timeout 1800 -m slow
 
 # It installs nothing, so that it runs with no network and with the machine's own torch.
 gpu-check:

@@ -2,12 +2,15 @@
 
 import os
 from functools import cache
-
-import torch
+from importlib.util import find_spec
 
 
 def switch_on_without_a_gpu():
     """This must come before Triton is imported."""
+    if not find_spec("torch"):  # as under the sanitizers
+        return
+    import torch
+
     if not torch.cuda.is_available():
         os.environ["TRITON_INTERPRET"] = "1"
 
