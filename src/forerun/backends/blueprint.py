@@ -14,7 +14,7 @@ from forerun.models.config import ModelConfig
 from forerun.models.decoder import decoder_graph, update_tensors
 from forerun.models.describe import describe
 from forerun.models.graph import Graph
-from forerun.models.operations import Matrix
+from forerun.models.operations import Matrix, Operation, Vectors
 
 
 @dataclass(frozen=True)
@@ -75,6 +75,10 @@ class Blueprint:
 def matrix_parts(matrix: Matrix, tensors: Tensors) -> list[Tensor]:
     shapes = matrix.stored_shapes()  # a hydra may name one tensor twice
     return [tensors.get(f"{name}.weight", *shapes[f"{name}.weight"]) for name, _ in matrix.parts]
+
+
+def stored_vectors(operation: Operation, tensors: Tensors) -> Vectors:
+    return [tensors.get(*each).floats() for each in operation.stored_vectors().items()]
 
 
 def _with_real_tie(config: ModelConfig, tensors: Tensors) -> ModelConfig:

@@ -67,3 +67,8 @@ class Graph:
         for matrix in self.matrices:
             shapes |= matrix.stored_shapes()
         return shapes
+
+
+def matrices_of(graphs: list[Graph]) -> list[Matrix]:
+    """Lists once each matrix that any of these graphs reads."""
+    return list(dict.fromkeys(matrix for graph in graphs for matrix in graph.matrices))

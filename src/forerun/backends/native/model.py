@@ -16,7 +16,7 @@ from forerun.backends.native.weights import Weights, pack
 from forerun.common.errors import ForerunError, log
 from forerun.formats.tensors import QUANTISED_TYPES, Tensors
 from forerun.models.config import ModelConfig
-from forerun.models.graph import Graph
+from forerun.models.graph import Graph, matrices_of
 from forerun.models.operations import CacheSpec
 
 _PROBE_TOKENS = 3
@@ -80,9 +80,8 @@ def native_graphs(
     graphs: list[Graph], tensors: Tensors, weights: str, machine: Machine
 ) -> list[Model]:
     """Loads a head's graphs, which share their matrices."""
-    matrices = list(dict.fromkeys(matrix for graph in graphs for matrix in graph.matrices))
     with _explained(tensors.owner, "--draft-weights"):
-        packed = pack(matrices, tensors, weights, machine)
+        packed = pack(matrices_of(graphs), tensors, weights, machine)
         cache_type = "f32" if packed.format == "f32" else "f16"
         return [NativeGraph(graph, packed, cache_type) for graph in graphs]
 

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from forerun import _native
+from forerun.backends.blueprint import stored_vectors
 from forerun.backends.model import NO_LOGITS, ForwardInput, Output, split_outputs
 from forerun.backends.native.weights import Weights
 from forerun.backends.pages import PagedSequence
@@ -49,7 +50,7 @@ def _compile(graph: Graph, weights: Weights, caches: list[_native.Cache]) -> _na
     for step in graph.steps:
         op, operands = step.operation, [view(operand) for operand in step.operands]
         name, numbers = op.kernel()
-        stored = [weights.tensors.get(*each).floats() for each in op.stored_vectors().items()]
+        stored = stored_vectors(op, weights.tensors)
         matrices = weights.matrices[op.matrix] if isinstance(op, MatrixOperation) else []
         program.add(name, view(step.result), operands, numbers, op.vectors(stored), matrices)
     for value in graph.outputs:

@@ -14,7 +14,7 @@ from forerun.backends.triton.self_check import check_hidden_states, self_check
 from forerun.backends.triton.weights import Weights
 from forerun.common.errors import BackendError, ForerunError, first_line, is_out_of_memory
 from forerun.formats.tensors import Tensors
-from forerun.models.graph import Graph
+from forerun.models.graph import Graph, matrices_of
 from forerun.models.operations import CacheSpec
 
 
@@ -71,9 +71,8 @@ class TritonModel(TritonGraph):
 
 def triton_graphs(graphs: list[Graph], tensors: Tensors, weights: str, device: str) -> list[Model]:
     """Loads a head's graphs, which share their matrices."""
-    matrices = list(dict.fromkeys(matrix for graph in graphs for matrix in graph.matrices))
     with _explained():
-        loaded = Weights(matrices, tensors, weights, _indexed(device))
+        loaded = Weights(matrices_of(graphs), tensors, weights, _indexed(device))
         return [TritonGraph(graph, loaded) for graph in graphs]
 
 

@@ -5,6 +5,7 @@ from itertools import pairwise
 import numpy as np
 import torch
 
+from forerun.backends.blueprint import stored_vectors
 from forerun.backends.model import Floats, ForwardInput, KVSequence, Layers, Model, probe_tokens
 from forerun.backends.torch.device import to_host
 from forerun.backends.torch.evaluation import Feed, evaluate, masked_attention
@@ -82,7 +83,8 @@ def _reference(graph: Graph, weights: Weights, tokens: list[int]) -> torch.Tenso
         parts = zip(matrix.parts, held.split([n for _, n in matrix.parts]), strict=True)
         named |= {f"{name}.weight": part for (name, _), part in parts}
     for operation in (step.operation for step in graph.steps):
-        stored = zip(operation.stored_vectors(), weights.stored_vectors(operation), strict=True)
+        vectors = stored_vectors(operation, weights.tensors)
+        stored = zip(operation.stored_vectors(), vectors, strict=True)
         named |= {name: torch.tensor(values, device=device) for name, values in stored}
     positions = torch.arange(len(tokens), device=device)
     distance = positions[:, None] - positions

@@ -8,7 +8,7 @@ from weakref import WeakValueDictionary
 import numpy as np
 import torch
 
-from forerun.backends.blueprint import matrix_parts
+from forerun.backends.blueprint import matrix_parts, stored_vectors
 from forerun.backends.resources import usable_cores
 from forerun.backends.torch.device import DTYPE_NAMES, DTYPES
 from forerun.formats.tensors import Tensor, Tensors
@@ -50,13 +50,10 @@ class Weights:
             list(threads.map(_copy, slices))
         _LOADED.update(new)
 
-    def stored_vectors(self, operation: Operation) -> list[np.ndarray]:
-        return [self.tensors.get(*each).floats() for each in operation.stored_vectors().items()]
-
     def vectors(self, operation: Operation) -> list[torch.Tensor]:
         """Returns the vectors that an operation's kernel takes, in f32."""
         if operation not in self._vectors:
-            own = operation.vectors(self.stored_vectors(operation))
+            own = operation.vectors(stored_vectors(operation, self.tensors))
             self._vectors[operation] = [torch.tensor(each, device=self.device) for each in own]
         return self._vectors[operation]
 
