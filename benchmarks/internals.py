@@ -84,7 +84,7 @@ def models_of(llm: LLM) -> list[Model]:
 
 def products_per_row(model: NativeGraph) -> tuple[int, Format]:
     """Returns the multiply-adds of a row's matmuls, and the format that most weights have."""
-    operations = (step.operation for step in model._programs[()]._graph.steps)
+    operations = (step.operation for step in model._programs[()].graph.steps)
     products = sum(op.matrix.outputs * op.matrix.inputs for op in operations if type(op) is Linear)
     return products, Format[model._weights.format]
 

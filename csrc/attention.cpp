@@ -7,11 +7,6 @@
 namespace forerun {
 namespace {
 
-int index_below(float number, size_t limit) {
-  require(number >= 0 && number < float(limit), "an index is out of range");
-  return int(number);
-}
-
 // Some of a sequence's queries, over some spans. With a KV head, that is one item of work.
 struct Share {
   const Pass::Sequence* sequence;
@@ -35,6 +30,7 @@ struct Program::Attention {
   View out, query, key, value;
   int group, layer;
   float scale;
+  std::vector<float> sinks;  // by query head, or none
 
   const Cache& cache() const { return *program.caches_[group]; }
   int fan_out() const { return query.width / key.width; }  // query heads per KV head
@@ -127,7 +123,8 @@ struct Program::Attention {
             row.prefix_len,
             pass.branches.data() + row.branch_start,
             row.position + 1 - row.prefix_len,
-            out.width > query.width ? result + query.width + query_head : nullptr};
+            out.width > query.width ? result + query.width + query_head : nullptr,
+            sinks.empty() ? nullptr : &sinks[query_head]};
   }
 
   void operator()(Run& run) const {
@@ -190,7 +187,8 @@ struct Program::Attention {
 
 // Stores every row's key and value, and attends. The operands are the query, key and value, and
 // the numbers are the cache, the layer within it, and the scale of the scores. If `out` has a
-// further column per head, that gets the entropy of the head's attention.
+// further column per head, that gets the entropy of the head's attention. A vector has each head's
+// sink.
 void Program::attend(const Arguments& a) {
   require_counts(a, 3, 3);
   const View out = a.out, query = a.operands[0], key = a.operands[1], value = a.operands[2];
@@ -204,7 +202,10 @@ void Program::attend(const Arguments& a) {
   require(alike(key, value) && !logit_rows_only(key) && key.width == cache.heads() * dim &&
               query.width % key.width == 0,
           "attention's operands do not fit the cache");
-  open_stage().for_all_rows = Attention{*this, out, query, key, value, group, layer, a.numbers[2]};
+  const std::vector<float> sinks = a.vectors.empty() ? std::vector<float>() : a.vectors[0];
+  require(sinks.empty() || sinks.size() == size_t(query.width / dim), "each head needs one sink");
+  open_stage().for_all_rows =
+      Attention{*this, out, query, key, value, group, layer, a.numbers[2], sinks};
 }
 
 }  // namespace forerun

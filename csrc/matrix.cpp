@@ -11,9 +11,6 @@
 namespace forerun {
 namespace {
 
-// Threads share a narrow matrix's rows in multiples of this. Each part reads the weights again.
-constexpr int kLeastRows = 16;
-
 // A matmul runs in slabs of inputs, so that a slab's prepared rows, the group in use and the group
 // being prefetched fit a second-level cache together. Sums resume exactly from slab to slab.
 size_t slab_bytes([[maybe_unused]] int rows) {
@@ -145,22 +142,27 @@ size_t Matrix::prepared_bytes(int rows) const {
   return (size_t(blocks_) * rows + kSpareRows) * kernels_.input_bytes;
 }
 
-void Matrix::prepare(const float* values, int row, int rows, uint8_t* prepared) const {
-  kernels_.prepare(values, inputs_, prepared, row, rows);
+void Matrix::prepare(const float* values, int first, int end, int row, int rows,
+                     uint8_t* prepared) const {
+  const size_t before = first * kernels_.input_bytes / kernels_.block_length * rows;
+  kernels_.prepare(values, end - first, prepared + before, row, rows);
+}
+
+int Matrix::slabs(int rows) const {
+  const size_t block_bytes =
+      std::max(rows * kernels_.input_bytes, kGroupPanels * kernels_.block_bytes);
+  const int fitting = int(slab_bytes(rows) / block_bytes);
+  return divide_up(blocks_, std::max(fitting, kLongestBlock / kernels_.block_length));
 }
 
 Partition Matrix::partition(int rows, int threads) const {
   const int groups = divide_up(outputs_, kGroup);
   const int row_parts = threads > 1 ? divide_up(2 * threads, groups) : 1;
-  const int own_rows = std::min(rows, round_up(divide_up(rows, row_parts), kLeastRows));
-  const size_t block_bytes =
-      std::max(own_rows * kernels_.input_bytes, kGroupPanels * kernels_.block_bytes);
-  const int fitting = int(slab_bytes(own_rows) / block_bytes);
-  const int slabs = divide_up(blocks_, std::max(fitting, kLongestBlock / kernels_.block_length));
+  const int own_rows = std::min(rows, round_up(divide_up(rows, row_parts), kManyRows));
   // A slab of many rows comes from far away, so several groups should use it.
-  const bool shares = slabs > 1 && own_rows >= kLeastRows;
-  const int own_groups = shares ? std::clamp(groups / (8 * threads), 1, 8) : 1;
-  return {rows, own_rows, own_groups, slabs,
+  const bool shares = own_rows >= kManyRows && slabs(own_rows) > 1;
+  const int own_groups = shares ? std::clamp(groups / (8 * threads), 1, kMostItemGroups) : 1;
+  return {rows, own_rows, own_groups, slabs(own_rows),
           divide_up(groups, own_groups) * divide_up(rows, own_rows)};
 }
 
@@ -168,16 +170,23 @@ void Matrix::multiply(const Partition& cut, int item, const uint8_t* prepared, R
   const int groups = divide_up(outputs_, kGroup), across = divide_up(groups, cut.groups_per_item);
   const int first = item % across * cut.groups_per_item, row = item / across * cut.rows_per_item;
   const int end = std::min(first + cut.groups_per_item, groups);
-  const size_t stride = cut.rows * kernels_.input_bytes;
-  const auto start_of = [&](int slab) { return int(int64_t{blocks_} * slab / cut.slabs); };
+  multiply({row, std::min(cut.rows_per_item, cut.rows - row), first, end, cut.slabs,
+            group(end % groups)},
+           prepared, cut.rows, {out[row] + first * kGroup, out.stride});
+}
+
+void Matrix::multiply(const Piece& piece, const uint8_t* prepared, int rows, Rows out) const {
+  const int first = piece.first_group, end = piece.end_group, count = piece.slabs;
+  const size_t stride = rows * kernels_.input_bytes;
+  const auto start_of = [&](int slab) { return int(int64_t{blocks_} * slab / count); };
   const auto weights = [&](int group, int at) { return block(group * kGroupPanels, at); };
-  for (int slab = 0; slab < cut.slabs; ++slab) {
+  for (int slab = 0; slab < count; ++slab) {
     const int begin = start_of(slab), stop = start_of(slab + 1);
-    const uint8_t* after = stop < blocks_ ? weights(first, stop) : weights(end % groups, 0);
+    const uint8_t* after = stop < blocks_ ? weights(first, stop) : piece.next;
     for (int group = first; group < end; ++group) {
       kernels_.multiply({weights(group, begin), group + 1 < end ? weights(group + 1, begin) : after,
-                         panel_bytes_, prepared + begin * stride, cut.rows, stop - begin, row,
-                         std::min(cut.rows_per_item, cut.rows - row), out[row] + group * kGroup,
+                         panel_bytes_, prepared + begin * stride, rows, stop - begin,
+                         piece.first_row, piece.rows, out.data + (group - first) * kGroup,
                          out.stride, slab > 0});
     }
   }

@@ -26,11 +26,24 @@ struct Source {
   ptrdiff_t input_stride;
 };
 
-// How a product is cut into items, each some rows of some groups of outputs.
+// Threads share a narrow matrix's rows in multiples of this, since each part reads the weights
+// again. From this many on, an item has several groups, which find its rows in the cache.
+constexpr int kManyRows = 16;
+constexpr int kMostItemGroups = 8;
+
+// Some rows of a product, for some groups of outputs.
+struct Piece {
+  int first_row, rows;
+  int first_group, end_group;
+  int slabs;            // runs of inputs, which it goes through in turn
+  const uint8_t* next;  // the weights that the thread will probably read afterwards
+};
+
+// How a product is cut into pieces, one for each item.
 struct Partition {
   int rows;
   int rows_per_item, groups_per_item;
-  int slabs;  // runs of inputs, which an item goes through in turn
+  int slabs;
   int items;
 };
 
@@ -41,6 +54,8 @@ class Matrix {
   int outputs() const { return outputs_; }
   int inputs() const { return inputs_; }
   size_t bytes() const { return data_.size(); }
+  Format format() const { return format_; }
+  const uint8_t* group(int index) const { return block(index * kGroupPanels, 0); }
 
   // Packs the outputs from `first`, a multiple of kPanel, on. Threads may fill separate panels.
   // False if the format cannot hold the values, which only happens to compressed_bf16.
@@ -55,10 +70,14 @@ class Matrix {
   // A product takes two steps. Each row of inputs is prepared in the form that the format
   // multiplies, and then each item is computed. Within a step, any thread may take any part.
   size_t prepared_bytes(int rows) const;
-  void prepare(const float* values, int row, int rows, uint8_t* prepared) const;
+  // `values` holds the inputs from `first` up to `end`, which are at the edges of blocks of 32.
+  void prepare(const float* values, int first, int end, int row, int rows, uint8_t* prepared) const;
+  int slabs(int rows) const;
   Partition partition(int rows, int threads) const;
   // `out` needs room for the outputs rounded up to kGroup.
   void multiply(const Partition&, int item, const uint8_t* prepared, Rows out) const;
+  // `rows` were prepared, and `out` starts at the piece's first row and group.
+  void multiply(const Piece&, const uint8_t* prepared, int rows, Rows out) const;
 
  private:
   uint8_t* block(int panel, int index) const {

@@ -163,6 +163,7 @@ void bind_program(nb::module_& m) {
           }))
       .def("seconds", &Program::seconds, Unlocked())
       .def("regions", &Program::regions, Unlocked())
+      .def("experts_read", &Program::experts_read, Unlocked())
       .def("add_register", &Program::add_register)
       .def("add", add, nb::arg(), nb::arg(), nb::arg("operands") = nb::tuple(),
            nb::arg("numbers") = nb::tuple(), nb::arg("vectors") = nb::tuple(),
@@ -212,6 +213,8 @@ void bind_sampling(nb::module_& m) {
 NB_MODULE(_native, m) {
   nb::set_leak_warnings(false);  // a model that is still loaded at exit is no leak
   m.attr("PANEL") = kPanel;
+  m.attr("GROUP") = kGroup;
+  m.attr("MAX_CHOSEN") = kMaxChosen;
   m.attr("PAGE_SLOTS") = kPageSlots;
   m.attr("MAX_TOP_K") = kMaxTopK;
   m.attr("MAX_THREADS") = ThreadPool::kMaxThreads;

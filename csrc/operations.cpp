@@ -1,5 +1,5 @@
-// The operations of a program, but for attention. Each checks its arguments, and adds what a pass
-// runs.
+// The operations of a program, but for attention and experts. Each checks its arguments, and adds
+// what a pass runs.
 #include <algorithm>
 #include <cstring>
 #include <utility>
@@ -32,6 +32,9 @@ void Program::add(std::string_view name, const Arguments& arguments) {
   for (const auto& [own, make] : kNamed) {
     if (own == name) return (this->*make)(arguments);
   }
+  constexpr std::string_view kExperts = "experts_";
+  if (name.starts_with(kExperts))
+    return experts(row_kernel(name.substr(kExperts.size())), arguments);
   row_wise(row_kernel(name), arguments);
 }
 
@@ -136,7 +139,7 @@ void Program::linear(const Arguments& a) {
     for_each_row(
         x,
         [=, this](Run& run, int row) {
-          matrix->prepare(rows(x)[row], row, count(x, run.pass), prepared_[i].data());
+          matrix->prepare(rows(x)[row], 0, x.width, row, count(x, run.pass), prepared_[i].data());
         },
         [=, this](Run& run) { prepared_[i].reserve(matrix->prepared_bytes(count(x, run.pass))); });
   }
@@ -175,24 +178,24 @@ void Program::multiply(const std::vector<std::shared_ptr<Matrix>>& matrices, Row
   }
 }
 
-// Rotates pair i of each head by position * vector[i]. The number scales the sines and cosines.
+// Rotates pair i of each head by position * vector[i]. The numbers are the scale of the sines and
+// cosines, the columns at the end of a head that stay as they are, and Rope's growth and period.
 void Program::rope(const Arguments& a) {
-  require_counts(a, 1, 1, 1);
+  require_counts(a, 1, 4, 1);
   const View out = a.out, x = a.operands[0];
-  const size_t half = a.vectors[0].size();
-  require(alike(out, x) && half > 0 && x.width % (2 * half) == 0, "RoPE does not fit its operand");
+  const int half = int(std::min<size_t>(a.vectors[0].size(), kMaxDimension));
+  const int unturned = index_below(a.numbers[1], x.width), head = 2 * half + unturned;
+  require(alike(out, x) && half > 0 && x.width % head == 0, "RoPE does not fit its operand");
   // Layers with the same settings share one table of angles.
-  const size_t index = std::ranges::find_if(ropes_,
-                                            [&](const Rope& other) {
-                                              return other.frequencies == a.vectors[0] &&
-                                                     other.scale == a.numbers[0];
-                                            }) -
-                       ropes_.begin();
-  if (index == ropes_.size()) ropes_.push_back({a.vectors[0], a.numbers[0], {}});
+  const Rope own{a.vectors[0], a.numbers[0], a.numbers[2], a.numbers[3], {}};
+  const size_t index = std::ranges::find(ropes_, own) - ropes_.begin();
+  if (index == ropes_.size()) ropes_.push_back(own);
   for_each_row(out, [=, this](Run& run, int row) {
-    const float* cos = ropes_[index].table.data() + pass_row(x, run.pass, row) * 2 * half;
-    for (int at = 0; at < x.width; at += int(2 * half)) {
-      kernels_.rotate(rows(x)[row] + at, cos, cos + half, rows(out)[row] + at, int(half));
+    const float* cos = ropes_[index].table.data() + size_t(pass_row(x, run.pass, row)) * 2 * half;
+    for (int at = 0; at < x.width; at += head) {
+      float *from = rows(x)[row] + at, *to = rows(out)[row] + at;
+      kernels_.rotate(from, cos, cos + half, to, half);
+      if (unturned) std::memmove(to + 2 * half, from + 2 * half, unturned * sizeof(float));
     }
   });
 }

@@ -53,6 +53,25 @@ std::vector<Region> Program::regions() {
   return regions_;
 }
 
+int Program::experts_read() {
+  const std::lock_guard guard(mutex_);
+  return experts_read_;
+}
+
+void Program::Rope::fill(const Pass& pass) {
+  const size_t half = frequencies.size();
+  table.resize(pass.rows.size() * 2 * half);
+  for (size_t row = 0; row < pass.rows.size(); ++row) {
+    const float position = float(pass.rows[row].position);
+    const float grown = growth ? growth * std::log1p(std::floor(position / period)) : 0;
+    for (size_t i = 0; i < half; ++i) {
+      const float angle = position * frequencies[i];
+      table[row * 2 * half + i] = std::cos(angle) * (scale * (1 + grown));
+      table[row * 2 * half + half + i] = std::sin(angle) * (scale * (1 + grown));
+    }
+  }
+}
+
 Program::Stage& Program::open_stage() {
   if (stages_.empty() || stages_.back().for_all_rows) stages_.emplace_back();
   return stages_.back();
@@ -100,19 +119,10 @@ std::vector<Table> Program::run(const std::vector<Segment>& segments,
     const size_t n = reg.logit_rows_only ? pass.logit_rows.size() : pass.rows.size();
     reg.memory.reserve(std::max<size_t>(n, 1) * reg.stride * sizeof(float));
   }
-  for (Rope& rope : ropes_) {
-    const size_t half = rope.frequencies.size();
-    rope.table.resize(pass.rows.size() * 2 * half);
-    for (size_t row = 0; row < pass.rows.size(); ++row) {
-      for (size_t i = 0; i < half; ++i) {
-        const float angle = float(pass.rows[row].position) * rope.frequencies[i];
-        rope.table[row * 2 * half + i] = std::cos(angle) * rope.scale;
-        rope.table[row * 2 * half + half + i] = std::sin(angle) * rope.scale;
-      }
-    }
-  }
+  for (Rope& rope : ropes_) rope.fill(pass);
   Run run{pass, inputs, {}, clamped, {}};
   regions_.clear();
+  experts_read_ = 0;
   for (const Stage& stage : stages_) {
     run_rows(stage.for_each_row, run);
     if (stage.for_all_rows) stage.for_all_rows(run);

@@ -17,6 +17,7 @@
 #include "cache.h"
 #include "matrix.h"
 #include "pass.h"
+#include "routing.h"
 #include "support.h"
 #include "thread_pool.h"
 
@@ -65,7 +66,8 @@ class Program {
 
   // A register has a row for every row of the pass, or only for those that need logits.
   int add_register(int width, bool logit_rows_only);
-  // Appends the operation of this name: one of those below, or a row kernel.
+  // Appends the operation of this name: one of those below, or a row kernel. That of experts is
+  // "experts_" and the name of their activation.
   void add(std::string_view name, const Arguments& arguments);
 
   // `clamped` gets the rows whose keys or values were too large for the cache.
@@ -74,6 +76,7 @@ class Program {
 
   double seconds(Work work);      // over all runs
   std::vector<Region> regions();  // of the last run
+  int experts_read();             // in the last run, by all layers
 
  private:
   struct Register {
@@ -86,7 +89,11 @@ class Program {
   struct Rope {
     std::vector<float> frequencies;
     float scale;
+    float growth, period;  // the scale grows by the share growth * ln(1 + floor(position / period))
     std::vector<float> table;  // for the current pass: [row][cosines, sines]
+
+    bool operator==(const Rope&) const = default;
+    void fill(const Pass&);
   };
 
   struct Run {
@@ -111,6 +118,7 @@ class Program {
   };
 
   struct Attention;
+  struct Experts;
 
   void input(const Arguments&);
   void output(const Arguments&);
@@ -118,6 +126,7 @@ class Program {
   void linear(const Arguments&);
   void rope(const Arguments&);
   void attend(const Arguments&);
+  void experts(const RowKernel& activation, const Arguments&);
   void copy(const Arguments&);
   void row_wise(const RowKernel&, const Arguments&);
 
@@ -155,6 +164,9 @@ class Program {
   size_t input_count_ = 0, output_count_ = 0;
   std::vector<Buffer> prepared_;  // a matmul's inputs, for each of its matrices
   Buffer attention_scratch_, attention_parts_;
+  Routing routing_;  // of the last layer that ran
+  Buffer expert_scratch_, expert_results_;
+  int experts_read_ = 0;
   std::chrono::duration<double> time_[3] = {};
   std::vector<Region> regions_;
 };

@@ -23,6 +23,11 @@ inline int checked_dimension(int n) {
   return n;
 }
 
+inline int index_below(float number, size_t limit) {
+  require(number >= 0 && number < float(limit), "an index is out of range");
+  return int(number);
+}
+
 template <class T>
 constexpr T divide_up(T n, T unit) {
   return (n + unit - 1) / unit;

@@ -1,5 +1,8 @@
 """Writes tiny GGUF files as llama.cpp's converter lays them out. Importing this needs no torch."""
 
+import math
+import re
+
 import gguf
 import numpy as np
 from gguf import GGMLQuantizationType, GGUFValueType
@@ -7,7 +10,11 @@ from gguf import GGMLQuantizationType, GGUFValueType
 # Where each block keeps its f16 scales.
 _SCALES = {"Q4_1": (0, 2), "Q5_1": (0, 2), "Q4_K": (0, 2), "Q5_K": (0, 2), "Q2_K": (80, 82)}
 _SCALES |= {"Q3_K": (108,), "Q6_K": (208,), "MXFP4": ()}
-_ARCHITECTURES = {"mistral": "llama", "gemma3_text": "gemma3"}
+_ARCHITECTURES = {"mistral": "llama", "gemma3_text": "gemma3", "ministral3": "mistral3"}
+_ARCHITECTURES |= {"qwen3_moe": "qwen3moe", "gpt_oss": "gpt-oss", "granitemoehybrid": "granite"}
+_PERMUTED = ("llama", "smollm3", "granite", "granitemoe", "mistral3")
+_GRANITES = {"attention.scale": "attention_multiplier", "embedding_scale": "embedding_multiplier"}
+_GRANITES |= {"residual_scale": "residual_multiplier", "logit_scale": "logits_scaling"}
 
 
 def dequantised(stored, dtype):
@@ -52,6 +59,12 @@ def write_gguf(path, keys, tensors=None, **writing):
     return path
 
 
+def _architecture(config):
+    if config.model_type == "granitemoehybrid" and config.num_local_experts:
+        return "granitemoe"
+    return _ARCHITECTURES.get(config.model_type, config.model_type)
+
+
 def _keys(config, architecture):
     head_dim = getattr(config, "head_dim", None)
     rope = getattr(config, "rope_parameters", None) or {}
@@ -76,8 +89,25 @@ def _keys(config, architecture):
     }
     if full.get("rope_type") == "yarn":
         keys["rope.scaling.original_context_length"] = full["original_max_position_embeddings"]
-    if architecture == "gemma3":
-        keys["attention.sliding_window"] = config.sliding_window
+    if architecture in ("gemma3", "gpt-oss", "phi3"):
+        keys["attention.sliding_window"] = config.sliding_window or 0
+    keys |= {key: getattr(config, option, None) for key, option in _GRANITES.items()}
+    keys |= {
+        "expert_count": getattr(config, "num_local_experts", None),
+        "expert_used_count": getattr(config, "num_experts_per_tok", None),
+        "expert_shared_feed_forward_length": getattr(config, "shared_intermediate_size", None),
+        "rope.scaling.yarn_log_multiplier": full.get("mscale_all_dim"),
+        "attention.temperature_scale": full.get("llama_4_scaling_beta"),
+    }
+    if architecture == "phi3":
+        original = keys["rope.scaling.original_context_length"] = (
+            config.original_max_position_embeddings
+        )
+        width = config.hidden_size // config.num_attention_heads
+        keys["rope.dimension_count"] = int(full["partial_rotary_factor"] * width)
+        if "long_factor" in full:
+            stretch = math.log(config.max_position_embeddings / original, original)
+            keys["rope.scaling.attn_factor"] = math.sqrt(1 + stretch)
     return {f"{architecture}.{key}": value for key, value in keys.items()}
 
 
@@ -85,17 +115,47 @@ def original_tensors(model):
     """Yields each tensor's name in a file, a view of the model's weight in the file's shape, and
     the rows of that view in the file's order."""
     config = model.config
-    architecture = _ARCHITECTURES.get(config.model_type, config.model_type)
+    architecture = _architecture(config)
     (number,) = (key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
     names = gguf.get_tensor_name_map(number, config.num_hidden_layers)
     for original, weight in model.named_parameters():
+        if parts := _parts_of_experts(config, original, weight):
+            yield from ((name, part, np.arange(len(part))) for name, part in parts.items())
+            continue
+        original += ".weight" * original.endswith("sinks")
         name = names.get_name(original, try_suffixes=(".weight", ".bias"))
+        if architecture == "gpt-oss":
+            name = name.replace("ffn_norm", "post_attention_norm")
         if architecture == "gpt2" and name.startswith("blk.") and weight.ndim == 2:
             weight = weight.T
         order = np.arange(len(weight))
-        if architecture == "llama" and name.split(".")[-2] in ("attn_q", "attn_k"):
-            order = order.reshape(-1, 2, config.head_dim // 2).swapaxes(1, 2).ravel()
+        if architecture in _PERMUTED and name.split(".")[-2] in ("attn_q", "attn_k"):
+            order = (
+                order.reshape(-1, 2, model.model.layers[0].self_attn.head_dim // 2)
+                .swapaxes(1, 2)
+                .ravel()
+            )
         yield name, weight, order
+
+
+def _parts_of_experts(config, original, weight):
+    """Names a router, or the parts of experts or of Granite's MLP, whose gate and up are fused."""
+    if found := re.search(r"(\d+)\.\w+\.(router|gate)\.(\w+)", original):
+        return {f"blk.{found[1]}.ffn_gate_inp.{found[3]}": weight}
+    if not (found := re.search(r"(\d+)\.(shared_mlp|\w+\.experts)\.", original)):
+        return {}
+    kind, shared = "bias" if original.endswith("bias") else "weight", "shared" in original
+    name = f"blk.{found[1]}.ffn_{{}}{'_shexp' * bool(config.num_local_experts) if shared else '_exps'}.{kind}"
+    alternates = config.model_type == "gpt_oss"
+    weight = weight.mT if alternates and kind == "weight" else weight
+    if re.search("down|output", original):
+        return {name.format("down"): weight}
+    gate, up = (weight[:, ::2], weight[:, 1::2]) if alternates else weight.chunk(2, int(not shared))
+    return {name.format("gate"): gate, name.format("up"): up}
+
+
+def is_quantisable(name, weight):
+    return weight.ndim > 1 and name.endswith("weight") and "ffn_gate_inp" not in name
 
 
 def gguf_contents(model, type_of=lambda name, inputs: "F32", seed=0):
@@ -104,14 +164,14 @@ def gguf_contents(model, type_of=lambda name, inputs: "F32", seed=0):
     import torch
 
     config, random = model.config, np.random.default_rng(seed)
-    architecture = _ARCHITECTURES.get(config.model_type, config.model_type)
-    tensors = {}
+    architecture, tensors = _architecture(config), {}
     for name, weight, order in original_tensors(model):
-        dtype = type_of(name, weight.shape[1]) if weight.ndim == 2 else "F32"
+        dtype = type_of(name, weight.shape[-1]) if is_quantisable(name, weight) else "F32"
         if dtype in ("F32", "F16", "BF16"):
             stored = gguf.quantize(weight.numpy().copy(), GGMLQuantizationType[dtype])
         else:
-            stored = random_blocks(dtype, *weight.shape, random)
+            *outer, inputs = weight.shape
+            stored = random_blocks(dtype, math.prod(outer), inputs, random).reshape(*outer, -1)
         weight.copy_(torch.from_numpy(dequantised(stored, dtype)))
         if architecture == "gemma3" and name.endswith("norm.weight"):
             stored = stored + 1
@@ -119,6 +179,8 @@ def gguf_contents(model, type_of=lambda name, inputs: "F32", seed=0):
     if (rope := getattr(config, "rope_parameters", None) or {}).get("rope_type") == "llama3":
         plain = rope["rope_theta"] ** -(np.arange(0, config.head_dim, 2) / config.head_dim)
         tensors["rope_freqs.weight"] = np.float32(plain / model.model.rotary_emb.inv_freq.numpy())
+    for length in ("short", "long") if "long_factor" in rope else ():
+        tensors[f"rope_factors_{length}.weight"] = np.float32(rope[f"{length}_factor"])
     return {"general.architecture": architecture, **_keys(config, architecture)}, tensors
 
 

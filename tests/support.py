@@ -155,6 +155,11 @@ def logits_of(model, tokens):
     return np.asarray(logits)
 
 
+def typical_error(found, expected):
+    """The median row's, relative to the logits' spread. Rounding sends a few to other experts."""
+    return np.median((found - expected).std(axis=1)) / expected.std()
+
+
 def random_ids(count, seed=0, below=VOCABULARY):
     return np.random.default_rng(seed).integers(0, below, count).tolist()
 

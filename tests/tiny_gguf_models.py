@@ -1,6 +1,7 @@
 """Tiny models of each family that a GGUF file can describe, and the types that their tensors
 get."""
 
+import tiny_families
 from support import GEMMA, tiny_model
 
 SCALED = {"rope_theta": 5000.0, "factor": 8.0, "original_max_position_embeddings": 64}
@@ -15,6 +16,15 @@ FAMILIES = {
     "olmo2": {},
     "gemma3_text": GEMMA_3,
     "gpt2": {},
+}
+# The settings of tiny_families.py, with sizes that blocks of 256 fit.
+WIDER = {
+    "granite 4": {"shared_intermediate_size": 512},
+    "granite 4 experts": {"shared_intermediate_size": 256},
+    "qwen3 moe": {"moe_intermediate_size": 256, "head_dim": 64},
+    "gpt-oss": {"head_dim": 64},
+    "phi 4 mini": tiny_families.long_rope(24, 0.75),
+    "ministral 3": {"head_dim": 64},
 }
 # What llama-quantize gives most matrices, the values and some down projections, and the head.
 MIXES = {
@@ -37,7 +47,12 @@ def mix(name):
 
 def wide_model(family, width=256, **settings):
     inner = {} if family == "gpt2" else {"intermediate_size": 512, "num_key_value_heads": 2}
-    sizes = {"hidden_size": width, "num_attention_heads": 4, **FAMILIES[family], **inner}
+    if family in FAMILIES:
+        own = FAMILIES[family]
+    else:
+        wider, (family, own) = WIDER.get(family, {}), tiny_families.FAMILIES[family]
+        own = own | wider
+    sizes = {"hidden_size": width, "num_attention_heads": 4, **own, **inner}
     return calmed(tiny_model(family, **sizes | settings))
 
 

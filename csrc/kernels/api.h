@@ -83,7 +83,8 @@ struct Query {
   int prefix_len;
   const int* branch;
   int branch_length;
-  float* entropy;  // of its attention, in bits; usually null
+  float* entropy;     // of its attention, in bits; usually null
+  const float* sink;  // one more score, unscaled and with no value; usually null
 };
 
 // The part of one query's attention that lies in one span: padded_dim floats, and these beyond.
@@ -101,6 +102,7 @@ struct AttentionTask {
 };
 
 constexpr int kMaxRowArguments = 3;
+constexpr int kMaxChosen = 64;  // experts, for one row
 
 // One row of a row-wise operation. Operands and vectors that were not given are null.
 struct Row {

@@ -267,7 +267,8 @@ void write_results(const AttentionTask& task, float* merged) {
   for (int q = 0; q < task.count; ++q, merged += dim + kPartExtra) {
     const Query& query = task.queries[q];
     const PartSums& sums = sums_of(merged, dim);
-    const float inverse = 1 / sums.total;
+    const float sunk = query.sink ? __builtin_exp2f(*query.sink * kLog2E - sums.peak) : 0;
+    const float inverse = 1 / (sums.total + sunk);
     for (int d = 0; d < task.cache.head_dim; d += kLanes) {
       store_up_to(query.out + d, task.cache.head_dim - d, load(merged + d) * inverse);
     }

@@ -89,7 +89,7 @@ template <class Format>
 void prepare(const float* values, int width, uint8_t* prepared, int row, int rows) {
   constexpr int kLength = Format::kInputLength;
   auto* input = reinterpret_cast<typename Format::Input*>(prepared) + row;
-  const int end = (width + Format::kLength - 1) / Format::kLength * Format::kLength;
+  const int end = (width + kBlock - 1) / kBlock * kBlock;  // longer blocks are always whole
   for (int k = 0; k < end; k += kLength, input += rows) {
     float padded[kLength];
     const bool whole = width - k >= kLength;

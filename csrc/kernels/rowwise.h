@@ -59,6 +59,16 @@ void activate(const Row& row) {
   }
 }
 
+// gpt-oss's gate. The numbers are the slope of its sigmoid, and the limit. A NaN stays one.
+void clamped_swiglu(const Row& row) {
+  const Floats slope = splat(row.numbers[0]), limit = splat(row.numbers[1]);
+  for (int i = 0, width = row.width; i < width; i += kLanes) {
+    const Floats gate = min(load_up_to(row.operands[0] + i, width - i), limit);
+    const Floats up = max(min(load_up_to(row.operands[1] + i, width - i), limit), -limit);
+    store_up_to(row.out + i, width - i, (up + 1.0f) * times_sigmoid(gate, slope * gate));
+  }
+}
+
 // out = x + factor * y
 void add(const Row& row) {
   const float *x = row.operands[0], *y = row.operands[1];
@@ -86,20 +96,6 @@ void affine(const Row& row) {
     store_up_to(row.out + i, left, fma(load_up_to(x + i, left), gain, load_up_to(bias + i, left)));
   }
 }
-
-// Each has a class in models/operations.py.
-constexpr RowKernel kRowKernels[] = {
-    {"rms_norm", norm<false>, 1, 1, 1},
-    {"layer_norm", norm<true>, 1, 1, 1},
-    {"silu", activate<silu>, 1, 0, 0},
-    {"gelu", activate<gelu>, 1, 0, 0},
-    {"gelu_tanh", activate<gelu_tanh>, 1, 0, 0},
-    {"relu", activate<relu>, 1, 0, 0},
-    {"add", add, 2, 0, 1},
-    {"scale", scale, 1, 0, 1},
-    {"affine", affine, 1, 2, 0},
-    {},
-};
 
 void rotate(const float* x, const float* cos, const float* sin, float* out, int half) {
   for (int i = 0; i < half; i += kLanes) {
@@ -148,3 +144,32 @@ double log_sum_exp(const float* x, int width) {
   }
   return peak + __builtin_log(total);
 }
+
+// Gives the k experts with the largest logits their weights, and the others -1. The numbers are k,
+// and whether the softmax is over those k alone.
+void route(const Row& row) {
+  const float *logits = row.operands[0], wanted = row.numbers[0];
+  const int k = int(min(max(1.0f, wanted), float(min(row.width, kMaxChosen))));
+  int32_t chosen[kMaxChosen];
+  float values[kMaxChosen];
+  top_k(logits, row.width, k, chosen, values);
+  const double total = row.numbers[1] ? log_sum_exp(values, k) : log_sum_exp(logits, row.width);
+  for (int i = 0; i < row.width; ++i) row.out[i] = -1;
+  for (int i = 0; i < k; ++i) row.out[chosen[i]] = __builtin_expf(float(values[i] - total));
+}
+
+// Each has a class in models/operations.py.
+constexpr RowKernel kRowKernels[] = {
+    {"rms_norm", norm<false>, 1, 1, 1},
+    {"layer_norm", norm<true>, 1, 1, 1},
+    {"silu", activate<silu>, 1, 0, 0},
+    {"gelu", activate<gelu>, 1, 0, 0},
+    {"gelu_tanh", activate<gelu_tanh>, 1, 0, 0},
+    {"relu", activate<relu>, 1, 0, 0},
+    {"clamped_swiglu", clamped_swiglu, 2, 0, 2},
+    {"route", route, 1, 0, 2},
+    {"add", add, 2, 0, 1},
+    {"scale", scale, 1, 0, 1},
+    {"affine", affine, 1, 2, 0},
+    {},
+};

@@ -10,6 +10,8 @@ _Floats = NDArray[np.float32]
 _Segment = tuple[list[list[int]], int, list[int], list[int], int]
 
 PANEL: int
+GROUP: int
+MAX_CHOSEN: int
 PAGE_SLOTS: int
 MAX_TOP_K: int
 MAX_THREADS: int
@@ -69,6 +71,7 @@ class Program:
     def __init__(self, kernels: str, pool: ThreadPool, caches: list[Cache], /) -> None: ...
     def seconds(self, work: Work, /) -> float: ...
     def regions(self) -> list[Region]: ...
+    def experts_read(self) -> int: ...
     def add_register(self, width: int, logit_rows_only: bool, /) -> int: ...
     def add(
         self,

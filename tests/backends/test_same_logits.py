@@ -4,6 +4,7 @@ from collections import Counter
 
 import numpy as np
 import pytest
+import tiny_families
 from devices import INTERPRETED, load_on, on_triton
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
@@ -80,6 +81,23 @@ def test_any_pass_equals_plain_decoding(folders, kernels, weights, monkeypatch):
         for family, folder in folders.items()
     }
     assert_any_pass_equals_plain_decoding(models, examples=16)
+
+
+@pytest.mark.parametrize("kernels", _native.instruction_sets())
+@pytest.mark.parametrize("weights", ["f32", slow("bf16"), "int4"])
+def test_any_pass_of_the_families_with_further_parts_equals_plain_decoding(
+    tmp_path, kernels, weights, monkeypatch
+):
+    monkeypatch.setenv("FORERUN_KERNELS", kernels)
+    models = {}
+    for name in ("gpt-oss", "qwen3 moe", "phi 4 mini", "ministral 3"):
+        family, sizes = tiny_families.FAMILIES[name]
+        sizes = sizes | {"intermediate_size": 300}  # an item of many rows has several groups
+        folder = save_tiny(tmp_path / name, family, **sizes)
+        models[name] = [
+            load_target(folder, weights, n, context_length=512).model for n in (1, 2, 5)
+        ]
+    assert_any_pass_equals_plain_decoding(models, examples=8, decoded_rows=30)
 
 
 @pytest.mark.parametrize(

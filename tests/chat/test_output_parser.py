@@ -82,7 +82,7 @@ def parsed(llm, tools=(), **options):
     service = service_of(llm)
     toolbox = Toolbox(form_for(service.tokenizer), tools, [t.name for t in tools])
     request = service.request(HI, options, toolbox=toolbox)
-    request, make_parser = with_parser(service.encoder, request, toolbox)
+    request, make_parser = with_parser(request, toolbox)
     parser, events = make_parser(), [event for _, event in service.submit([request])]
     pieces = [p for e in events for p in parser.push(e.token_ids, e.text, e.reply is not None)]
     return joined(pieces), events[-1].reply

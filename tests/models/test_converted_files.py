@@ -1,16 +1,20 @@
-"""Files made by llama.cpp's own converter and quantiser match transformers, for every family."""
+"""Files made by llama.cpp's own converter and quantiser match transformers and llama.cpp itself."""
 
+import copy
+import json
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import gguf
 import numpy as np
 import pytest
+import tiny_families
 import torch
-from gguf_files import dequantised, original_tensors
+from gguf_files import dequantised, gguf_contents, is_quantisable, original_tensors
 from llama_cpp_source import llama_cpp_source
-from support import logits_of, random_ids
+from support import ROOT, logits_of, random_ids, typical_error
 from tiny_gguf_models import FAMILIES, LLAMA_3, wide_model
 from tokenizers import ByteLevelBPETokenizer, Tokenizer
 from transformers import TokenizersBackend
@@ -21,6 +25,11 @@ pytestmark = pytest.mark.slow
 IDS = random_ids(40)
 CASES = {family: (family, 256, {}) for family in FAMILIES}
 CASES["narrow llama 3"] = "llama", 192, {"rope_parameters": LLAMA_3, "tie_word_embeddings": True}
+CASES |= {family: (family, 256, {}) for family in tiny_families.FAMILIES}
+# llama.cpp has no dense layers in this family, ignores Phi's window, and has a context of 512.
+CASES["qwen3 moe"] = "qwen3 moe", 256, {"mlp_only_layers": []}
+CASES["phi 3"] = "phi 3", 256, {"sliding_window": None}
+CASES["phi 4 mini"] = "phi 4 mini", 256, tiny_families.long_rope(24, 0.75, original=32)
 # The converter knows only published tokenizers, whose large vocabularies would take minutes.
 CONVERT = """
 import os, runpy, sys
@@ -28,6 +37,8 @@ source, *files = sys.argv[1:]
 sys.path[:0] = source, f"{source}/gguf-py"
 import conversion.base
 conversion.base.TextModel.get_vocab_base_pre = lambda *_: "gpt-2"
+from conversion.phi import Phi3MiniModel
+Phi3MiniModel.set_vocab = Phi3MiniModel._set_vocab_gpt2
 for file in files:
     sys.argv[1:] = os.path.dirname(file), "--outtype=f32", "--outfile", file
     runpy.run_path(f"{source}/convert_hf_to_gguf.py", run_name="__main__")
@@ -43,7 +54,7 @@ def with_weights_of(model, path):
     """Gives a model the file's dequantised matrices, and returns the types that the file has."""
     stored = {tensor.name: tensor for tensor in gguf.GGUFReader(path).tensors}
     for name, weight, order in original_tensors(model):
-        if weight.ndim == 2:
+        if is_quantisable(name, weight):
             weight[order] = torch.from_numpy(
                 dequantised(stored[name].data, stored[name].tensor_type.name)
             )
@@ -62,20 +73,59 @@ def converted(tmp_path_factory):
         model = wide_model(family, width, vocab_size=len(tokenizer), n_ctx=512, **settings)
         for part in (model, tokenizer):
             part.save_pretrained(folder := tmp_path_factory.getbasetemp() / f"converted {name}")
+        if model.config.model_type == "granitemoehybrid":  # as the published configs spell it
+            config = json.loads((folder / "config.json").read_text())
+            (folder / "config.json").write_text(
+                json.dumps(config | {"layer_types": ["attention"] * 2})
+            )
         models[name] = model, folder / "F32.gguf"
     run(sys.executable, "-c", CONVERT, llama_cpp_source(), *(path for _, path in models.values()))
     return models
 
 
+@pytest.mark.parametrize("case", tiny_families.FAMILIES)
+def test_the_other_tests_files_are_laid_out_as_the_converters(converted, case):
+    reference, path = converted[case]
+    (keys, tensors), theirs = gguf_contents(reference), gguf.GGUFReader(path)
+    assert {tensor.name for tensor in theirs.tensors} == tensors.keys()
+    for tensor in theirs.tensors:
+        ours = tensors[tensor.name]
+        assert np.array_equal(tensor.data, ours[0] if isinstance(ours, tuple) else ours), (
+            tensor.name
+        )
+    for key, value in keys.items():
+        if value is not None and not key.endswith(("key_length", "value_length")):
+            assert theirs.fields[key].contents() == pytest.approx(value), key
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_logits_match_llama_cpps(converted, case, monkeypatch):
+    monkeypatch.syspath_prepend(ROOT)
+    from benchmarks import libllama
+
+    library, path = libllama.library_of(Path(shutil.which("llama-quantize"))), converted[case][1]
+    (expected,) = libllama.logits(library, path, [IDS], threads=1)
+    found = logits_of(load_target(path, context_length=512).model, IDS)
+    assert typical_error(found, expected) < 0.01  # its KV cache is f16
+
+
 @pytest.mark.parametrize("case", CASES)
 def test_real_mixes_match_transformers(converted, case, tmp_path):
-    (reference, plain), width = converted[case], CASES[case][1]
+    (reference, plain), width = copy.deepcopy(converted[case]), CASES[case][1]
 
     def check(path):
         expected = reference(torch.tensor([IDS])).logits[0].numpy()
-        widened, kept = (load_target(path, weights).model for weights in ("f32", "stored"))
+        widened, kept = (
+            load_target(path, weights, context_length=512).model for weights in ("f32", "stored")
+        )
         np.testing.assert_allclose(logits_of(widened, IDS), expected, atol=2e-3, rtol=0)
-        assert (logits_of(kept, IDS) - expected).std() < 0.15 * expected.std()
+        found = logits_of(kept, IDS)
+        error = (
+            typical_error(found, expected)
+            if kept.sparsity
+            else (found - expected).std() / expected.std()
+        )
+        assert error < 0.15
 
     check(plain)
     types = set()

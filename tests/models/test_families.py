@@ -22,7 +22,13 @@ from support import (
     save_tiny,
     tiny_model,
 )
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from tiny_families import FAMILIES, GPT_OSS, GRANITE, GRANITE_4, MINISTRAL, QWEN3_MOE, long_rope
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoTokenizer,
+)
 
 import forerun
 from forerun import _native
@@ -65,7 +71,23 @@ VARIANTS = {
     "gpt2": ("gpt2", {}),
     "gpt2 relu": ("gpt2", {"activation_function": "relu", "n_inner": 90}),
     "gpt2 fading": ("gpt2", {"scale_attn_by_inverse_layer_idx": True}),
+    **FAMILIES,
+    "smollm3 window": (
+        "smollm3",
+        {"no_rope_layers": [0, 1], "use_sliding_window": True, "sliding_window": 9},
+    ),
+    "granite biases": ("granite", GRANITE | {"attention_bias": True, "mlp_bias": True}),
+    "granite 4 unturned": ("granitemoehybrid", GRANITE_4 | {"position_embedding_type": None}),
+    "qwen3 moe unnormalised": ("qwen3_moe", QWEN3_MOE | {"norm_topk_prob": False}),
+    "qwen3 moe every other": (
+        "qwen3_moe",
+        QWEN3_MOE | {"decoder_sparse_step": 2, "use_sliding_window": True, "sliding_window": 9},
+    ),
+    "qwen3 moe all chosen": ("qwen3_moe", QWEN3_MOE | {"num_experts_per_tok": 7}),
+    "gpt-oss clamped": ("gpt_oss", GPT_OSS | {"swiglu_limit": 0.8, "swiglu_alpha": 1.1}),
+    "phi 3.5": ("phi3", long_rope(6)),
 }
+NOT_ON_TRITON = ("granite 4 experts", "granite moe", "qwen3 moe", "gpt-oss", "phi 4", "ministral")
 IDS = random_ids(150)
 
 
@@ -94,13 +116,93 @@ def test_logits_match_transformers(variant, tmp_path, monkeypatch):
         np.testing.assert_allclose(logits_of(model, IDS), expected, atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize("variant", [on_triton(name, slow=name != "gemma3") for name in VARIANTS])
+@pytest.mark.parametrize(
+    "variant",
+    [
+        on_triton(name, slow=name != "gemma3")
+        for name in VARIANTS
+        if not name.startswith(NOT_ON_TRITON)
+    ],
+)
 def test_logits_on_triton_match_transformers(variant, tmp_path):
     family, settings = VARIANTS[variant]
     reference = tiny_model(family, **settings)
     reference.save_pretrained(tmp_path)
     found = logits_of(load_on("triton", tmp_path, "f32").model, IDS)
     np.testing.assert_allclose(found, expected_logits(reference), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("variant", [on_triton(n) for n in FAMILIES if n.startswith(NOT_ON_TRITON)])
+def test_torch_runs_what_triton_has_no_kernels_for(variant, tmp_path, caplog):
+    reference = tiny_model(FAMILIES[variant][0], **FAMILIES[variant][1])
+    reference.save_pretrained(tmp_path)
+    model = load_target(tmp_path, backend="triton").model
+    assert model.backend.startswith("torch")
+    assert "the Triton one lacks" in caplog.text
+    np.testing.assert_allclose(logits_of(model, IDS), expected_logits(reference), atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("variant", ["granite moe", "granite 4 experts", "qwen3 moe", "gpt-oss"])
+def test_experts_are_read_in_each_form_that_transformers_has(variant, tmp_path, caplog):
+    reference = tiny_model(FAMILIES[variant][0], **FAMILIES[variant][1])
+    reference.save_pretrained(tmp_path / "published")
+    reference.save_pretrained(tmp_path / "module's", save_original_format=False)
+    sources = tmp_path / "published", tmp_path / "module's", reference
+    found = {logits_of(load_target(at, backend="native").model, IDS).tobytes() for at in sources}
+    assert len(found) == 1
+    assert "does not use" not in caplog.text
+
+
+@pytest.mark.parametrize("spelling", [None, "su", "yarn"])
+def test_phis_rope_follows_the_context_length(tmp_path, spelling):
+    reference = tiny_model("phi3", **long_rope(6, original=64))
+    reference.save_pretrained(folder := tmp_path / "saved")
+    if spelling:  # as the first checkpoints have it
+        factors = {
+            k: v for k, v in long_rope(6)["rope_parameters"].items() if "t_f" in k or "g_f" in k
+        }
+        old = {"rope_parameters": None, "rope_theta": 5000, "rope_scaling": {"type": spelling}}
+        old["rope_scaling"] |= factors
+        folder = edited(folder, tmp_path, **old)
+    short, long = expected_logits(reference, IDS[:60]), expected_logits(reference)
+    assert np.abs(short - long[:60]).max() > 0.1
+    for given, length, expected in ((None, 64, short), (62, 62, short), (200, 200, long)):
+        model = load_target(folder, context_length=given).model
+        assert model.context_length == length
+        np.testing.assert_allclose(logits_of(model, IDS[: len(expected)]), expected, atol=1e-4)
+    with pytest.raises(forerun.ForerunError, match="context_length of up to 512"):
+        forerun.load(folder).generate(IDS)
+    with pytest.raises(forerun.ForerunError, match="made for 512"):
+        load_target(folder, context_length=513)
+
+
+def test_a_jury_of_phis_has_one_context_length(tmp_path):
+    first, second = (save_tiny(tmp_path / f"{n}", "phi3", n, **long_rope(6)) for n in (0, 1))
+    assert forerun.load(first, jurors=[second], context_length=300).context_length == 300
+
+
+@pytest.mark.parametrize("text_type", ["ministral3", "mistral"])
+def test_mistrals_text_model_comes_out_of_a_multimodal_checkpoint(tmp_path, caplog, text_type):
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "head_dim": 8}
+    text = SIZES | {"model_type": text_type} | (MINISTRAL if text_type == "ministral3" else {})
+    config = AutoConfig.for_model(
+        "mistral3", text_config=text, vision_config=vision | {"num_attention_heads": 2}
+    )
+    torch.manual_seed(0)
+    reference = randomised(AutoModelForImageTextToText.from_config(config))
+    reference.save_pretrained(tmp_path)
+    model = load_target(tmp_path).model
+    assert model.backend.startswith("native")
+    np.testing.assert_allclose(logits_of(model, IDS), expected_logits(reference), atol=1e-4, rtol=0)
+    assert "does not use" not in caplog.text
+
+
+@pytest.mark.parametrize("family", ["gpt_oss", "ministral3", "smollm3"])
+def test_a_config_without_rope_settings_gets_its_familys(tmp_path, family):
+    source = save_tiny(tmp_path / "saved", family, head_dim=16, num_local_experts=5)
+    folder = edited(source, tmp_path, rope_parameters=None, layer_types=None, no_rope_layers=None)
+    expected = expected_logits(AutoModelForCausalLM.from_pretrained(folder))
+    np.testing.assert_allclose(logits_of(load_target(folder).model, IDS), expected, atol=1e-4)
 
 
 @pytest.mark.parametrize(("weights", "error"), [("bf16", 0.03), ("int8", 0.04), ("int4", 0.5)])
@@ -231,6 +333,17 @@ def test_greedy_text_matches_transformers(name):
         ({"model_type": "gemma3", "quantization_config": {"quant_method": "awq"}}, "awq"),
         ({"model_type": "gemma3_text", "use_bidirectional_attention": True}, "bidirectional"),
         ({"model_type": "gemma3_text", "rope_scaling": 8}, "rope_scaling"),
+        ({"model_type": "granitemoehybrid"}, "mamba"),
+        ({"model_type": "granitemoehybrid", "layer_types": ["attention", "mamba"]}, "mamba"),
+        ({"model_type": "granitemoe", "num_experts_per_tok": 9}, "num_experts_per_tok"),
+        ({"model_type": "granitemoe", "num_local_experts": 10**6}, "num_local_experts"),
+        ({"model_type": "granitemoe"}, "lacks the tensor.*block_sparse_moe"),
+        ({"model_type": "granite", "logits_scaling": 0}, "logits_scaling"),
+        ({"model_type": "qwen3_moe", "mlp_only_layers": 1}, "mlp_only_layers"),
+        ({"model_type": "smollm3", "no_rope_layers": [1]}, "no_rope_layers"),
+        ({"model_type": "phi3", **rope("longrope", short_factor=[1])}, "factor"),
+        ({"model_type": "phi3", **rope("default", partial_rotary_factor=0.25)}, "partial_rotary"),
+        ({"quantization_config": {"quant_method": "mxfp4"}}, "mxfp4"),
         ({"hidden_act": "xielu"}, "xielu"),
         ({"quantization_config": {"quant_method": "gptq"}}, "gptq"),
         ({"auto_map": {"AutoModel": "theirs.Model"}}, "auto_map"),

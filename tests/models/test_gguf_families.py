@@ -1,10 +1,13 @@
 """A GGUF file gives the logits that transformers gives with the same weights, or is refused."""
 
+import re
+
 import numpy as np
 import pytest
+import tiny_families
 import torch
 from gguf_files import gguf_contents, save_gguf, write_gguf
-from support import logits_of, random_ids, tiny_model
+from support import logits_of, random_ids, slow, tiny_model, typical_error
 from tiny_gguf_models import FAMILIES, GEMMA_3, LLAMA_3, MIXES, SCALED, calmed, mix, wide_model
 
 import forerun
@@ -19,6 +22,7 @@ VARIANTS = {
     "llama 3": ("llama", {"rope_parameters": LLAMA_3}),
     "linear": ("llama", {"rope_parameters": {"rope_type": "linear", "factor": 4.0}}),
     "yarn": ("qwen2", {"rope_parameters": SCALED | {"rope_type": "yarn"}}),
+    **tiny_families.FAMILIES,
 }
 
 
@@ -46,6 +50,77 @@ def test_mixes_match_transformers(family, name, width, tmp_path):
     np.testing.assert_allclose(logits_of(widened, IDS), expected, atol=2e-4, rtol=0)
     assert (logits_of(kept, IDS) - expected).std() < 0.05 * expected.std()
     assert kept.weight_bytes < 1.05 * path.stat().st_size
+
+
+@pytest.mark.parametrize("family", tiny_families.FAMILIES)
+@pytest.mark.parametrize("name", ["Q4_K_M", slow("Q3_K_M"), slow("IQ4_XS")])
+def test_mixes_of_the_families_with_further_parts_match_transformers(family, name, tmp_path):
+    reference = wide_model(family)
+    path = save_gguf(tmp_path / "m.gguf", reference, mix(name))
+    expected = expected_logits(reference)
+    widened, kept = (load_target(path, weights).model for weights in ("f32", "stored"))
+    np.testing.assert_allclose(logits_of(widened, IDS), expected, atol=2e-4, rtol=0)
+    assert typical_error(logits_of(kept, IDS), expected) < 0.05
+    assert kept.weight_bytes < 1.05 * path.stat().st_size
+
+
+def test_an_experts_parts_may_differ_in_type_and_end_within_a_panel(tmp_path, monkeypatch):
+    sizes = tiny_families.GPT_OSS | {"hidden_size": 96, "intermediate_size": 40}
+    reference = tiny_model("gpt_oss", **sizes)
+    types = {"ffn_gate_exps": "MXFP4", "ffn_up_exps": "Q5_1", "ffn_down_exps": "BF16"}
+    path = save_gguf(
+        tmp_path / "m.gguf", reference, lambda n, _: types.get(n.split(".")[-2], "F32")
+    )
+    for kernels in _native.instruction_sets():
+        monkeypatch.setenv("FORERUN_KERNELS", kernels)
+        assert (
+            typical_error(logits_of(load_target(path).model, IDS), expected_logits(reference))
+            < 0.01
+        )
+
+
+def test_merged_gates_and_ups_of_experts_give_the_same_bits(tmp_path):
+    keys, tensors = gguf_contents(wide_model("granite moe"), lambda name, inputs: "Q4_K")
+    apart = load_target(write_gguf(tmp_path / "apart.gguf", keys, tensors)).model
+    for layer in range(2):
+        parts = [tensors.pop(f"blk.{layer}.ffn_{part}_exps.weight")[0] for part in ("gate", "up")]
+        tensors[f"blk.{layer}.ffn_gate_up_exps.weight"] = np.concatenate(parts, axis=1), "Q4_K"
+    merged = load_target(write_gguf(tmp_path / "merged.gguf", keys, tensors)).model
+    assert logits_of(merged, IDS).tobytes() == logits_of(apart, IDS).tobytes()
+
+
+@pytest.mark.parametrize(
+    ("family", "spellings"),
+    [
+        (
+            "gpt-oss",
+            {"gpt-oss": "gptoss", "attn_output": "attn_out", "post_attention_norm": "ffn_norm"}
+            | {"sinks.weight": "sinks", "scaling.type": "unstated"},
+        ),
+        (
+            "ministral 3",
+            {"yarn_log_multiplier": "mscale_all_dim"}
+            | {"attention.temperature_scale": "rope.scaling_beta"},
+        ),
+    ],
+)
+def test_ollamas_own_spellings_read_the_same(tmp_path, family, spellings):
+    def respelt(name):
+        return re.sub("|".join(spellings), lambda found: spellings[found[0]], name)
+
+    reference = tiny_model(VARIANTS[family][0], **VARIANTS[family][1])
+    keys, tensors = ({respelt(k): v for k, v in own.items()} for own in gguf_contents(reference))
+    keys["general.architecture"] = respelt(keys["general.architecture"])
+    model = load_target(write_gguf(tmp_path / "m.gguf", keys, tensors)).model
+    np.testing.assert_allclose(logits_of(model, IDS), expected_logits(reference), atol=1e-4, rtol=0)
+
+
+def test_phis_long_factors_come_with_a_long_context(tmp_path):
+    reference = tiny_model("phi3", **tiny_families.long_rope(6, original=40))
+    path = save_gguf(tmp_path / "m.gguf", reference)
+    assert load_target(path).model.context_length == 40
+    found = logits_of(load_target(path, context_length=100).model, IDS)
+    np.testing.assert_allclose(found, expected_logits(reference), atol=1e-4, rtol=0)
 
 
 def test_parts_of_different_types_keep_their_columns_and_biases(tmp_path, monkeypatch):
@@ -113,6 +188,11 @@ def test_the_largest_gemma_3_scales_its_scores_by_its_width(tmp_path):
         ({"general.architecture": "mamba"}, {}, "architecture 'mamba'"),
         ({"llama.final_logit_softcapping": 30.0}, {}, "softcapping"),
         ({"llama.expert_count": 8}, {}, "expert_count"),
+        ({"llama.logit_scale": 2.0}, {}, "logit_scale"),
+        ({"llama.attention.temperature_scale": 0.1}, {}, "temperature_scale"),
+        ({"llama.expert_gating_func": 2}, {}, "expert_gating_func"),
+        ({}, {"blk.0.attn_sinks.weight": np.ones(6, "f")}, "attn_sinks"),
+        ({}, {"rope_factors_long.weight": np.ones(6, "f")}, "longrope"),
         ({"llama.rope.dimension_count": 4}, {}, "rope.dimension_count"),
         ({"llama.rope.scaling.type": "longrope"}, {}, "longrope"),
         ({"llama.attention.sliding_window": 16}, {}, "sliding_window"),

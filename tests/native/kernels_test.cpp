@@ -23,6 +23,7 @@ Kernels kernels_amx_model();
 namespace {
 
 constexpr int kVocabulary = 75, kWidth = 72, kHeadDim = 12, kKeys = 24, kTree = 14;
+constexpr int kExperts = 5, kInner = 40;
 
 void expect(bool condition, const char* what) {
   if (condition) return;
@@ -47,11 +48,11 @@ class Network {
         program_(kernels, std::make_shared<ThreadPool>(threads), {cache_}),
         pages_(divide_up(setting.prompt + kTree, kPageSlots)) {
     std::mt19937 random(1);
-    const auto matrix = [&](int outputs) {
-      std::vector<float> values(outputs * kWidth);
+    const auto matrix = [&](int outputs, int inputs = kWidth) {
+      std::vector<float> values(outputs * inputs);
       for (float& value : values) value = (float(random() % 2001) - 1000) / 4000;
-      auto packed = std::make_shared<Matrix>(kernels, setting.format, outputs, kWidth);
-      expect(packed->fill(0, {values.data(), Format::f32, outputs, kWidth, kWidth, 1}), "fill");
+      auto packed = std::make_shared<Matrix>(kernels, setting.format, outputs, inputs);
+      expect(packed->fill(0, {values.data(), Format::f32, outputs, inputs, inputs, 1}), "fill");
       return packed;
     };
     const auto fresh = [&](int width) {
@@ -62,17 +63,29 @@ class Network {
     const auto table = matrix(kVocabulary);
     const View query{qkv.reg, 0, kWidth}, key{qkv.reg, kWidth, kKeys};
     const View value{qkv.reg, kWidth + kKeys, kKeys};
+    const View routes = fresh(kExperts);
     program_.add("embed", {x, {}, {0}, {}, {table}});
+    program_.add("embed", {routes, {}, {0}, {}, {routers(kernels)}});
+    program_.add("route", {routes, {routes}, {2, 1}});
     program_.add("layer_norm", {y, {x}, {1e-5f}, {std::vector<float>(kWidth, 1)}});
     program_.add("linear",
                  {qkv, {y}, {}, {std::vector<float>(qkv.width, 0.1f)}, {matrix(qkv.width)}});
-    program_.add("rope", {rotated, {rotated}, {1}, {{1, .5f, .2f, .1f, .05f, .01f}}});
-    program_.add("attend", {y, {query, key, value}, {0, 0, 0.3f}});
+    program_.add("rope", {rotated, {rotated}, {1, 2, 0.1f, 20}, {{1, .5f, .2f, .1f, .05f}}});
+    program_.add("attend", {y, {query, key, value}, {0, 0, 0.3f}, {{1, -1, 0, 2, 3, -2}}});
     program_.add("add", {x, {x, y}, {1}});
     for (const char* activation : {"silu", "gelu", "gelu_tanh"}) {
       program_.add(activation, {y, {x, y}});
       program_.add("add", {x, {x, y}, {1}});
     }
+    const int inner = kExperts * round_up(kInner, kGroup),
+              outer = kExperts * round_up(kWidth, kGroup);
+    const std::vector<float> bias(kExperts * kInner, 0.2f), last_bias(kExperts * kWidth, 0.1f);
+    program_.add("experts_clamped_swiglu", {y,
+                                            {x, routes},
+                                            {1.7f, 1},
+                                            {bias, bias, last_bias},
+                                            {matrix(inner), matrix(inner), matrix(outer, kInner)}});
+    program_.add("add", {x, {x, y}, {0.3f}});
     program_.add("scale", {x, {x}, {0.7f}});
     program_.add("linear", {logits, {x}, {}, {}, {table}});
     program_.add("output", {logits});
@@ -86,6 +99,16 @@ class Network {
   }
 
  private:
+  // Each token's logits for the experts, in f32 so that all formats choose the same ones.
+  static std::shared_ptr<Matrix> routers(const Kernels& kernels) {
+    std::vector<float> logits(kVocabulary * kExperts);
+    for (size_t i = 0; i < logits.size(); ++i) logits[i] = float(i * i % 11) / 5;
+    auto table = std::make_shared<Matrix>(kernels, Format::f32, kVocabulary, kExperts);
+    expect(table->fill(0, {logits.data(), Format::f32, kVocabulary, kExperts, kExperts, 1}),
+           "fill");
+    return table;
+  }
+
   std::shared_ptr<Cache> cache_;
   Program program_;
   std::vector<int> pages_;
@@ -131,13 +154,13 @@ double relative_error(const std::vector<float>& found, const std::vector<float>&
 constexpr int kOutputs = 70, kRows = 40, kStride = 3 * kGroup;
 
 void multiply(const Matrix& matrix, const std::vector<float>& in, int rows, std::vector<float>& out,
-              int slabs = 1) {
+              int threads = 1) {
   const Buffer prepared(matrix.prepared_bytes(rows));
   for (int row = 0; row < rows; ++row) {
-    matrix.prepare(&in[row * matrix.inputs()], row, rows, prepared.data());
+    matrix.prepare(&in[row * matrix.inputs()], 0, matrix.inputs(), row, rows, prepared.data());
   }
-  Partition partition = matrix.partition(rows, slabs == 1 ? 1 : 3);
-  partition.slabs = slabs;
+  Partition partition = matrix.partition(rows, threads);
+  partition.slabs = threads == 1 ? 1 : 2;
   for (int item = 0; item < partition.items; ++item) {
     matrix.multiply(partition, item, prepared.data(), {out.data(), kStride});
   }
@@ -160,7 +183,7 @@ std::vector<float> check_product(const Matrix& matrix) {
   expect(relative_error(all, exact) < 0.01, "accuracy of a product");
   for (int rows = 1; rows <= kRows; rows += rows < 18 ? 1 : 7) {
     for (int row = 0; row < rows; ++row) std::fill_n(&some[row * kStride], kOutputs, NAN);
-    multiply(matrix, in, rows, some, 1 + (rows % 3 != 0));
+    multiply(matrix, in, rows, some, rows % 3 ? 3 : 1);
     expect(std::memcmp(some.data(), all.data(), rows * kStride * sizeof(float)) == 0, "few rows");
   }
   return all;

@@ -124,7 +124,7 @@ segments = st.tuples(st.lists(numbers, max_size=2), small, numbers, numbers, sma
 
 
 OPERATIONS = ["embed", "linear", "rope", "attend", "copy", "output", "layer_norm", "rms_norm"]
-OPERATIONS += ["gelu", "add", "scale", "other", ""]
+OPERATIONS += ["gelu", "add", "scale", "route", "clamped_swiglu", "experts_silu", "other", ""]
 
 
 def test_no_program_can_crash():
@@ -149,7 +149,7 @@ def test_no_program_can_crash():
 
         def any_operation():
             operands = [view() for _ in range(data.draw(st.integers(0, 4)))]
-            reals = st.lists(small.map(float) | st.sampled_from([np.nan, 0.5]), max_size=3)
+            reals = st.lists(small.map(float) | st.sampled_from([np.nan, 0.5]), max_size=4)
             sizes = data.draw(st.lists(st.sampled_from([0, 4, 16, 32]), max_size=4))
             vectors = [np.resize(np.float32([1, 1e30, np.nan]), size) for size in sizes]
             name, own = (
@@ -169,7 +169,14 @@ def test_no_program_can_crash():
             out = View(1, 0, data.draw(st.sampled_from([16, 16, 15, 17, 18, 19])))
             program.add("attend", out, [View(0, 0, 16)] * 3, [0, number(), 1])
 
+        def experts():
+            x, count = View(0, 0, 32), data.draw(st.sampled_from([1, 2, 2, 3]))
+            stacks = [Matrix(kernels, kind, 64, 32)] * data.draw(st.sampled_from([3, 3, 2]))
+            biases = [np.ones(data.draw(st.sampled_from([64, 64, 32])), "f")] * number()
+            program.add("experts_silu", View(2, 0, 32), [x, View(1, 0, count)], [], biases, stacks)
+
         calls = [
+            experts,
             any_operation,
             fitting_operation,
             attend,

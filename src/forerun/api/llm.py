@@ -143,11 +143,13 @@ class LLM:
         raw: bool = False,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         response_format: Mapping[str, Any] | None = None,
+        think: bool | None = None,
     ) -> list[int]:
         """Returns the token ids of the prompt, as the model would get them."""
         answer = format_of(checked("response_format", response_format or {"type": "text"}, 0))
         encoder, variables = self._service.encoder, chat_template_kwargs or {}
-        return inputs.encode(encoder, prompt, raw, variables, answer).ids
+        think = think if think is None else checked("think", think, 0)
+        return inputs.encode(encoder, prompt, raw, variables, answer, think=think).ids
 
     def decode(self, token_ids: Sequence[int]) -> str:
         """Returns the tokens' text, special tokens included."""

@@ -134,10 +134,10 @@ def load_target(
         loaded = Loaded(own.model, name, None, words, generation, placement, cache_mb, caller, own)
         return _capped(loaded, context_length)
 
-    source = Source.of(model, "model", tokenizer, revision)
+    source = Source.of(model, "model", tokenizer, revision).for_context(context_length)
     placement = choose_placement(source, backend, device, weights, threads)
     if context_length and placement.runs_graphs:  # before the weights are fetched or packed
-        _require_context(source.name, describe(source.config).context_length, context_length)
+        _require_context(source.name, describe(source.config).longest_context, context_length)
     words, generation = source.tokenizer, GenerationConfig.read(source.generation_config())
     words, generation = _with_template(template, source.name, words, generation)
 

@@ -29,11 +29,14 @@ PROMPT_KEYS = ("prompt", "messages", "turns", "input")
 SYSTEM_KEYS = ("system", "system_prompt", "system_message", "instructions")
 MAX_TOKENS_KEYS = ("max_tokens", "max_new_tokens", "max_completion_tokens", "max_output_tokens")
 OPTIONS = {option.name: option.default for option in fields(Options)}
-# `reason`, `pool` and `answer` are options too, but data sets also have columns of those names.
+# These are options only if they are true or false, since data sets have columns of their names.
+# So it is with `answer`, if it names a kind.
+_SWITCHES = ("reason", "pool", "think")
 BRANCHING_KEYS = ("select", "branches", "answer_pattern", "entropy_weight", "varentropy_weight")
 KEYS = {"id", "raw", *OPTIONS, *PROMPT_KEYS, *SYSTEM_KEYS, *MAX_TOKENS_KEYS, *BRANCHING_KEYS}
+KEYS -= {*_SWITCHES}
 # Any other key, such as `choices`, may be a part of the question.
-_BESIDE_A_QUESTION = {*KEYS, *EXPECTED_KEYS, "question", "reason", "pool", "task", "category"}
+_BESIDE_A_QUESTION = {*KEYS, *EXPECTED_KEYS, *_SWITCHES, "question", "task", "category"}
 _BESIDE_A_QUESTION |= {"idx", "index", "question_id", "label", "solution", "source", "split"}
 
 _LINES = (".jsonl", ".ndjson")
@@ -52,7 +55,7 @@ _UNREAD = {".yaml": "YAML", ".yml": "YAML", ".toml": "TOML", ".xml": "XML", ".ht
 _TEXT_COLUMNS = {"id", "prompt", "input", "task", "category", "stop", *SYSTEM_KEYS}
 _TEXT_COLUMNS |= {"select", "answer_pattern"}
 _TEXT_COLUMNS |= {name for name, default in OPTIONS.items() if isinstance(default, str)}
-_JSON_COLUMNS = {"raw", *MAX_TOKENS_KEYS, *OPTIONS, *BRANCHING_KEYS} - _TEXT_COLUMNS
+_JSON_COLUMNS = {"raw", *MAX_TOKENS_KEYS, *OPTIONS, *BRANCHING_KEYS} - {*_TEXT_COLUMNS, *_SWITCHES}
 
 Lines = Iterator[tuple[int, str]]
 Records = Iterator[tuple[int, Record | ForerunError]]
@@ -129,6 +132,8 @@ def conversation_of(record: Record, raw: bool = False) -> Prompt:
 
 def options_of(record: Record) -> dict[str, Any]:
     options = {key: record[key] for key in OPTIONS if record.get(key) is not None}
+    if not isinstance(options.get("think"), bool):
+        options.pop("think", None)
     limits = [record[key] for key in MAX_TOKENS_KEYS if record.get(key) is not None]
     if any(limit != limits[0] for limit in limits):
         raise ForerunError("max_tokens is given twice, under two names: give one")
@@ -167,7 +172,7 @@ def _row(cells: dict[str, str] | ForerunError, prompt_key: str) -> Record | Fore
     record: dict[str, Any] = {prompt_key: ""}
     for column, cell in cells.items():
         key = plain_key(column)
-        if key in ("reason", "pool") and cell.lower() in ("true", "false"):
+        if key in _SWITCHES and cell.lower() in ("true", "false"):
             record[key] = cell.lower() == "true"
         elif key not in {*_TEXT_COLUMNS, *_JSON_COLUMNS, prompt_key}:
             record[column] = cell

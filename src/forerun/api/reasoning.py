@@ -19,7 +19,7 @@ METHOD = [option.name for option in fields(Method)]
 OWN_OPTIONS = {"reason", *METHOD} - {"top_p"}  # giving any of these asks for reasoning
 
 _LIMITS = {"max_tokens", "stop", "stop_token_ids", "max_draft_tokens"}
-_LIMITS |= {"chat_template_kwargs", "cache_salt"}
+_LIMITS |= {"chat_template_kwargs", "think", "cache_salt"}
 _GREEDY = {"temperature": 0, "repetition_penalty": 1, "seed": 0}
 
 

@@ -38,7 +38,9 @@ class Service:
     ) -> None:
         model = engine.target.model
         self.engine, self.worker, self.tokenizer = engine, Worker(engine), tokenizer
-        self.encoder = PromptEncoder(tokenizer, model.vocab_size, model.context_length)
+        self.encoder = PromptEncoder(
+            tokenizer, model.vocab_size, model.context_length, longest_context=model.longest_context
+        )
         self.generation_config = generation_config
         self._caller = caller or Caller()
         own = [] if tokenizer is None or tokenizer.eos_id is None else [tokenizer.eos_id]
@@ -58,7 +60,8 @@ class Service:
         options = resolve(given, config.defaults, encoder.vocab_size)
         self.engine.target.check(options)
         answer = format_of(options.response_format)
-        encoded = inputs.encode(encoder, prompt, raw, options.chat_template_kwargs, answer, toolbox)
+        variables = options.chat_template_kwargs
+        encoded = inputs.encode(encoder, prompt, raw, variables, answer, toolbox, options.think)
         if options.stop and self.tokenizer is None:
             raise ForerunError("this model has no tokenizer, so use stop_token_ids for stop")
         syntax = inputs.syntax_for(self.tokenizer, answer, toolbox)
@@ -68,7 +71,7 @@ class Service:
         if syntax:
             if not self._grammars:
                 raise ForerunError(f"this model has no tokenizer to follow {syntax.option} with")
-            thoughts = inputs.thoughts_after(encoder, encoded.ids, syntax.option != "tools")
+            thoughts = inputs.thoughts_after(self.tokenizer, encoded.ids, has_grammar=True)
             grammar = self._grammars.compile(syntax, thoughts)
         length = len(encoded.ids)
         limit = options.max_tokens if given.get("max_tokens") else config.limit_after(length)

@@ -21,7 +21,8 @@ from forerun.formats.gguf import peek_architecture
 from forerun.formats.stores import StoredModel, models_in, stored_models
 from forerun.models.decoder import decoder_graph
 from forerun.models.describe import describe
-from forerun.models.families import FAMILIES, MULTIMODAL
+from forerun.models.families import FAMILIES
+from forerun.models.options import text_config
 from forerun.models.pairs import pair_for
 from forerun.tokenizer import tokenizer_files
 from forerun.tokenizer.ollama_template import has_turns
@@ -48,14 +49,13 @@ class Profile:
     @cached_property
     def architecture(self) -> str | None:
         """Its name in a GGUF file."""
-        kind = str(self.source.config.get("model_type"))
-        family = FAMILIES.get("llama" if kind == "mistral" else MULTIMODAL.get(kind, kind))
+        family = FAMILIES.get(str(text_config(self.source.config).get("model_type")))
         return family.gguf if family else None
 
     @cached_property
     def parameters(self) -> int:
-        graph = decoder_graph(describe(self.source.config))
-        return sum(matrix.outputs * matrix.inputs for matrix in graph.matrices)
+        """Those that a token needs, which in a mixture of experts are few of all."""
+        return decoder_graph(describe(self.source.config)).active_parameters
 
     @cached_property
     def bits(self) -> float:

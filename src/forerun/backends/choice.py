@@ -12,6 +12,7 @@ from forerun.backends.placement import (
     graph_refusal,
     has_torch_extra,
     notice_native,
+    suits_triton,
 )
 from forerun.backends.source import Source
 from forerun.backends.triton.support import is_interpreted, obstacle_on
@@ -79,7 +80,7 @@ def _for_triton(machine: Machine, source: Source, device: str | None, weights: s
     if obstacle := obstacle_on(device):
         raise MachineError(obstacle)
     chosen = Placement(machine, device or ("cpu" if is_interpreted() else "cuda"), triton=True)
-    if graph_refusal(source):
+    if not suits_triton(source):
         log.warning(
             f"running on the torch back end, since the Triton one lacks the architecture of "
             f"{source.name}"
@@ -88,7 +89,7 @@ def _for_triton(machine: Machine, source: Source, device: str | None, weights: s
 
 
 def _at_its_best(chosen: Placement, source: Source) -> Placement:
-    fits = chosen.device != "cpu" and not (graph_refusal(source) or obstacle_on(chosen.device))
+    fits = chosen.device != "cpu" and suits_triton(source) and not obstacle_on(chosen.device)
     return replace(chosen, triton=fits)
 
 

@@ -104,6 +104,14 @@ class Pending:
     output: Callable[[], Output]  # once they are done
 
 
+@dataclass(frozen=True)
+class Sparsity:
+    """How the weights that a pass reads depend on its rows, in a mixture of experts."""
+
+    chosen: float  # the share of all experts that one row reads
+    weight: float  # the share of one row's bytes that those are
+
+
 NO_LOGITS = np.zeros((0, 0), np.float32)
 
 
@@ -137,6 +145,9 @@ class Model(ABC):
     backend: str  # for people: what runs the model
     weights: str
     hidden_size = layers = 0  # of the hidden states, if it shows them
+    longest_context = 0  # that it could be loaded with, if the back end knows
+    sparsity: Sparsity | None = None
+    experts_read = 0.0  # by the last pass, as a share of all
     verifies_drafts = True
     takes_trees = True  # or only chains
     shares_prefixes = True

@@ -15,7 +15,7 @@ from forerun.backends.native.model import NativeModel, native_graphs
 from forerun.backends.native.weights import require_memory, weight_bytes
 from forerun.backends.resources import available_memory
 from forerun.backends.source import Source
-from forerun.backends.triton.support import release
+from forerun.backends.triton.support import has_kernels_for, release
 from forerun.common.errors import (
     BackendError,
     ForerunError,
@@ -61,7 +61,7 @@ class Placement:
         """Returns where another model runs beside this one."""
         if source.gguf:
             return self.native()
-        return replace(self, triton=self.triton and not graph_refusal(source))
+        return replace(self, triton=self.triton and suits_triton(source))
 
     def attempt(
         self, load: Callable[["Placement"], T], on_cpu: Callable[[], "Placement"] | None = None
@@ -224,6 +224,10 @@ def graph_refusal(source: Source) -> str | None:
     except UnsupportedModelError as error:
         return str(error)
     return None
+
+
+def suits_triton(source: Source) -> bool:
+    return graph_refusal(source) is None and has_kernels_for(describe(source.config))
 
 
 def notice_native(what: str) -> None:

@@ -16,9 +16,10 @@ from forerun.formats.gguf_names import locate_gguf
 from forerun.formats.hub import Checkpoint, locate
 from forerun.formats.lora import Adapter, without_adapters
 from forerun.formats.ollama_layers import OllamaLayers
+from forerun.formats.quantisation import method_of
 from forerun.formats.stores import StoredModel
 from forerun.formats.tensors import Tensors, tensor_from_torch
-from forerun.models import gguf_layout
+from forerun.models import gguf_config, gguf_tensors
 from forerun.tokenizer.gguf_vocabulary import GgufVocabulary
 from forerun.tokenizer.tokenizer import Tokenizer
 
@@ -55,6 +56,11 @@ class Source:
             source = cls(checkpoint.name, Config.read(checkpoint), checkpoint)
         return replace(source, given_tokenizer=tokenizer, adapter=adapter)
 
+    def for_context(self, length: int | None) -> "Source":
+        """Returns it as it runs with this `context_length`, which Phi's RoPE depends on."""
+        implied = {**self.config.implied, "context_length": length}
+        return replace(self, config=Config(self.config.owner, self.config.values, implied))
+
     @property
     def checkpoints(self) -> list[Checkpoint]:
         """The base model's checkpoint, followed by the adapter's."""
@@ -68,7 +74,9 @@ class Source:
 
     @property
     def stored_format(self) -> str:
-        """The type that the config states for the weights."""
+        """The type that the config states for the weights, or that FP8 is read as."""
+        if method_of(self.config):
+            return "bf16"
         stated = self.config.get("dtype", self.config.get("torch_dtype"))
         return {"float16": "f16", "bfloat16": "bf16"}.get(str(stated), "f32")
 
@@ -108,7 +116,7 @@ class Source:
 
     def tensors(self) -> Tensors:
         if self.gguf:
-            return Tensors(self.name, gguf_layout.read_tensors(self.gguf, self.config))
+            return Tensors(self.name, gguf_tensors.read_tensors(self.gguf, self.config))
         if self.checkpoint:
             return Tensors.read(self.name, self.checkpoint.weight_files())
         state = without_adapters(self.module.state_dict())
@@ -150,7 +158,7 @@ def read_member(model: Any, option: str, revision: str | None = None) -> Source 
     name = str(os.fspath(model))
     if found := locate_gguf(name, revision, download_limits()):
         gguf = Gguf.read(name, found[0])
-        return Source(name, gguf_layout.read_config(gguf), gguf=gguf, ollama=found[1])
+        return Source(name, gguf_config.read_config(gguf), gguf=gguf, ollama=found[1])
     checkpoint = locate(name, revision)
     return Adapter.read(checkpoint) or Source(checkpoint.name, Config.read(checkpoint), checkpoint)
 
@@ -163,8 +171,8 @@ def read_stored(model: StoredModel, gguf: Gguf | None = None) -> Source:
         checkpoint = Checkpoint(model.name, model.path, on_hub=False)
         return Source(model.name, Config.read(checkpoint), checkpoint)
     gguf = gguf or Gguf.read(model.name, model.path, skim=True)
-    return Source(model.name, gguf_layout.read_config(gguf), gguf=gguf, ollama=model.ollama)
+    return Source(model.name, gguf_config.read_config(gguf), gguf=gguf, ollama=model.ollama)
 
 
 def download_limits() -> Limits:
-    return Limits(available_memory(), WORKING_BYTES, gguf_layout.ARCHITECTURES)
+    return Limits(available_memory(), WORKING_BYTES, gguf_config.ARCHITECTURES)

@@ -41,7 +41,8 @@ class Line:
     @property
     def has_new_keys(self) -> bool:
         """Returns whether the line has keys that were skipped when format 1 was written."""
-        return bool(self.record.keys() & KEYS - _FORMAT_1_KEYS)
+        thinks = isinstance(self.record.get("think"), bool)
+        return thinks or bool(self.record.keys() & KEYS - _FORMAT_1_KEYS)
 
     def result(self, outcome: dict[str, Any], reasons: bool) -> dict[str, Any]:
         taken = _RESULT_KEYS | _REASONING_KEYS if reasons else _RESULT_KEYS

@@ -14,7 +14,7 @@ from forerun.sampling.json_rules import answer_rules
 from forerun.sampling.response_format import Format
 from forerun.tokenizer.messages import checked_messages, tools_in_words
 from forerun.tokenizer.prompts import Encoded, Prompt, PromptEncoder
-from forerun.tokenizer.thoughts import CLOSING, Thoughts
+from forerun.tokenizer.thoughts import Thoughts
 from forerun.tokenizer.tokenizer import Tokenizer
 
 
@@ -25,6 +25,7 @@ def encode(
     variables: Mapping[str, Any],
     answer: Format | None,
     toolbox: Toolbox | None = None,
+    think: bool | None = None,
 ) -> Encoded:
     """Encodes a prompt. A chat is told of its tools, and of the schema that `answer` has."""
     instructions = answer.instructions if answer else []
@@ -34,7 +35,7 @@ def encode(
         instructions = [*toolbox.instructions(), *instructions]
     elif toolbox and toolbox.names:
         variables = {**variables, "tools": toolbox.described()}
-    return encoder.encode(prompt, raw, variables, instructions)
+    return encoder.encode(prompt, raw, variables, instructions, think)
 
 
 def syntax_for(
@@ -49,19 +50,17 @@ def syntax_for(
     return Syntax(answer_rules("answer", answer), "response_format")
 
 
-def thoughts_after(encoder: PromptEncoder, prompt: list[int], json_only: bool) -> Thoughts:
-    """Returns whether the reply may start with thoughts. One that must be JSON may not if their
-    markers are special tokens, since its text would not show where the JSON starts."""
-    hidden = encoder.tokenizer and CLOSING in encoder.tokenizer.hidden.values()
-    return Thoughts.NONE if json_only and hidden else encoder.thoughts_after(prompt)
+def thoughts_after(tokenizer: Tokenizer | None, prompt: list[int], has_grammar: bool) -> Thoughts:
+    """Returns whether the reply may start with thoughts. Some models spell theirs in ordinary
+    tokens, unasked, but a grammar must not lead a model into thoughts that it knows nothing of."""
+    if tokenizer is None or (has_grammar and not tokenizer.may_think(prompt)):
+        return Thoughts.NONE
+    return tokenizer.thoughts_after(prompt)
 
 
-def with_parser(
-    encoder: PromptEncoder, request: Request, toolbox: Toolbox
-) -> tuple[Request, Callable[[], OutputParser]]:
+def with_parser(request: Request, toolbox: Toolbox) -> tuple[Request, Callable[[], OutputParser]]:
     """Returns the request with its stop strings limited to content, and its parsers' factory."""
-    json_only = bool(request.grammar and not toolbox.names)
-    thoughts = thoughts_after(encoder, request.prompt, json_only)
+    thoughts = thoughts_after(request.tokenizer, request.prompt, bool(request.grammar))
     stops, make = request.options.stop, partial(OutputParser, thoughts, request.tokenizer, toolbox)
     if request.tokenizer and (toolbox.names or thoughts is not Thoughts.NONE):
         special = request.tokenizer.hidden.values()  # content never has these: they stop anywhere

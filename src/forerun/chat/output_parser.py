@@ -7,12 +7,12 @@ from typing import Literal
 
 from forerun.chat.tools import PROMPTED, Toolbox
 from forerun.engine.detokenizer import StopStrings, overlap_start
-from forerun.tokenizer.thoughts import CLOSING, OPENING, Thoughts
+from forerun.tokenizer.thoughts import CLOSING, OPENING, THINK, Thoughts
 from forerun.tokenizer.tokenizer import Tokenizer
 
 # In the unread text these stand for markers that are special tokens. No decoded text holds them.
-_PLACEHOLDERS = "\ud800\ud801\ud802"
-_WITHOUT_PLACEHOLDERS = str.maketrans("", "", _PLACEHOLDERS)
+_OPEN, _CLOSE, _CALL = "\ud800", "\ud801", "\ud802"
+_WITHOUT_PLACEHOLDERS = str.maketrans("", "", _OPEN + _CLOSE + _CALL)
 
 
 @dataclass(frozen=True)
@@ -35,12 +35,16 @@ class OutputParser:
         self.thought_tokens = 0
         self._content_stops = StopStrings(stops)
         toolbox = toolbox or Toolbox(PROMPTED)
-        form, markers = toolbox.form, [OPENING, CLOSING, toolbox.form.opening]
-        self._special: dict[int, str] = {}  # each special marker's placeholder, by its token id
-        for index, marker in enumerate(markers if form.in_template else markers[:2]):
-            if tokenizer and (token := tokenizer.token_id(marker)) in tokenizer.hidden:
-                self._special[token] = markers[index] = _PLACEHOLDERS[index]
-        self._opening, self._closing, self._call_opening = markers
+        form, own = toolbox.form, tokenizer.thought_format if tokenizer else THINK
+        # Where markers are tokens, the same letters from other tokens are only text.
+        self._thought_tokens = tokenizer.thought_tokens if tokenizer else {}
+        self._opening, self._closing = (
+            (_OPEN, _CLOSE) if self._thought_tokens else (own.opening, own.closing)
+        )
+        self._around_answer, self._ending = own.around_answer, ""
+        token = tokenizer.token_id(form.opening) if tokenizer and form.in_template else None
+        self._call_token = token if tokenizer and token in tokenizer.hidden else None
+        self._call_opening = form.opening if self._call_token is None else _CALL
         self._heads = {head: name for name in toolbox.names for head in form.heads(name)}
         self._required = toolbox.required
         self._state: Callable[[], bool] = {
@@ -58,7 +62,9 @@ class OutputParser:
 
     def push(self, token_ids: Sequence[int], text: str, last: bool = False) -> list[Piece]:
         """Takes an event's tokens and text, and returns the pieces that are now certain."""
-        self._unread += text + "".join(self._special.get(token, "") for token in token_ids)
+        if self._thought_tokens.keys() & token_ids or (self._thought_tokens and CLOSING in text):
+            text = text.replace(OPENING, _OPEN).replace(CLOSING, _CLOSE)
+        self._unread += text + _CALL * (self._call_token in token_ids)
         self._last, self._pieces, was_thinking = last, [], self._state == self._thoughts
         while self._state():
             pass
@@ -86,7 +92,14 @@ class OutputParser:
 
     def _thoughts(self) -> bool:
         closed = self._until(self._closing, "thought")
-        return closed and self._go(self._space_before(self._answer))
+        return closed and self._go(self._space_before(self._unwrap))
+
+    def _unwrap(self) -> bool:
+        opening, closing = self._around_answer or ("", "")
+        if self._unread.startswith(opening):
+            self._ending = closing
+            return self._go(self._space_before(self._answer), self._unread.removeprefix(opening))
+        return (self._last or not opening.startswith(self._unread)) and self._go(self._answer)
 
     def _answer(self) -> bool:
         if self._call_opening or not self._heads:
@@ -99,6 +112,8 @@ class OutputParser:
     def _content(self) -> bool:
         if self._heads and self._call_opening:
             return self._until(self._call_opening, "content") and self._go(self._head)
+        if self._ending:
+            return self._until(self._ending, "content")
         self._pieces.append(Piece("content", self._take(len(self._unread))))
         return False
 

@@ -11,13 +11,14 @@ from forerun.common.errors import log
 from forerun.tokenizer.messages import Messages
 from forerun.tokenizer.prompts import PromptTooLongError
 
+_SHAPING = ("chat_template_kwargs", "response_format", "think")  # options that change a prompt
 _REPLY_ROOM = 1024  # tokens, or a quarter of a short context
 
 
 class Conversation:
     def __init__(self, llm: LLM, system: str | None, request: Mapping[str, Any]) -> None:
         self._system = [] if system is None else [{"role": "system", "content": system}]
-        shaping: Any = {k: request.get(k) for k in ("chat_template_kwargs", "response_format")}
+        shaping: Any = {k: request.get(k) for k in _SHAPING}
         self._encode: Callable[..., list[int]] = partial(llm.encode, **shaping)
         self._seed = request.get("seed")
         self._asked = 0

@@ -111,6 +111,7 @@ REQUEST = {
     "response_format": Option(
         str, "Reply in JSON: json_object, or a JSON schema or its file.", "FORMAT", _response_format
     ),
+    "think": Option(bool, "Let a thinking model think before it answers. Default: the model's."),
     "chat_template_kwargs": Option(str, "Variables for the chat template.", "JSON"),
 }
 

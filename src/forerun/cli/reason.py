@@ -22,6 +22,7 @@ from forerun.reasoning.scoring import Reasoning
 _LIMITS = {
     "max_tokens": Option(int, f"The most tokens in a branch. Default: {DEFAULT_TOKENS}."),
     "stop": options.REQUEST["stop"],
+    "think": options.REQUEST["think"],
 }
 
 

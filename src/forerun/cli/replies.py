@@ -7,6 +7,7 @@ from contextlib import closing
 from rich.style import Style
 
 from forerun.api.llm import LLM, service_of
+from forerun.chat.inputs import thoughts_after
 from forerun.chat.output_parser import OutputParser
 from forerun.cli.options import Given
 from forerun.cli.terminal import console, note, note_statistics, printable
@@ -30,9 +31,10 @@ class ReplyPrinter:
 
     def generate(self, llm: LLM, prompt: Prompt, raw: bool, request: Given) -> Reply | None:
         """Runs a request, and prints its reply."""
-        ids = llm.encode(prompt, raw=raw, chat_template_kwargs=request.get("chat_template_kwargs"))
-        thoughts = Thoughts.after(llm.decode(ids[-8:]), has_markers=True)  # in any spelling
-        self._parser = OutputParser(thoughts, service_of(llm).tokenizer)
+        variables, think = request.get("chat_template_kwargs"), request.get("think")
+        ids = llm.encode(prompt, raw=raw, chat_template_kwargs=variables, think=think)
+        tokenizer = service_of(llm).tokenizer
+        self._parser = OutputParser(thoughts_after(tokenizer, ids, has_grammar=False), tokenizer)
         with closing(llm.stream(prompt, raw=raw, drafts=self._show_drafts, **request)) as events:
             return self.print(events)
 

@@ -4,6 +4,7 @@ import codecs
 from collections.abc import Sequence
 from itertools import compress
 
+from forerun.tokenizer.thoughts import Place, Thoughts
 from forerun.tokenizer.tokenizer import Tokenizer
 
 _Utf8 = codecs.getincrementaldecoder("utf-8")
@@ -54,8 +55,10 @@ class Detokenizer:
         self._stops, self._cutter = stops, StopStrings(stops)
         self._utf8 = _Utf8("replace")
         self._previous: list[int] = []  # the last token that has text, if any
+        self._place = Place()
         if tokenizer:
             self._decode(tokenizer.tail(before))
+            self._place = Place(tokenizer.thoughts_after(before) is Thoughts.OPEN)
 
     @property
     def stopped(self) -> bool:
@@ -63,28 +66,34 @@ class Detokenizer:
 
     def push(self, token: int) -> str:
         special = self._tokenizer.hidden.get(token) if self._tokenizer else None
-        if special and any(special in stop for stop in self._stops):
-            return self._cutter.push(special, shown=False)
-        return self._cutter.push(self._decode([token]))
+        text = self._decode([token])
+        if special and special != text and any(special in stop for stop in self._stops):
+            return self._cutter.push(special, shown=False) + self._cutter.push(text)
+        return self._cutter.push(text)
 
     def finish(self) -> str:
         return self._cutter.push(self._utf8.decode(b"", final=True)) + self._cutter.finish()
 
     def preview(self, tokens: list[int]) -> str:
         """Returns the text that these tokens would add, without adding them."""
-        state, previous = self._utf8.getstate(), self._previous
+        state, before = self._utf8.getstate(), (self._previous, self._place)
         text = self._decode(tokens) + self._utf8.decode(b"", final=True)
         self._utf8.setstate(state)
-        self._previous = previous
+        self._previous, self._place = before
         return text
 
     def _decode(self, tokens: list[int]) -> str:
-        data = b""
+        if (tokenizer := self._tokenizer) is None:
+            return ""
+        text = ""
         for token in tokens:
-            if self._tokenizer and token not in self._tokenizer.hidden:
-                data += self._tokenizer.token_bytes(token, self._previous)
+            piece = marker = tokenizer.thought_tokens.get(token, "")
+            if not marker and token not in tokenizer.hidden:
+                piece = self._utf8.decode(tokenizer.token_bytes(token, self._previous))
                 self._previous = [token]
-        return self._utf8.decode(data)
+            self._place, piece = tokenizer.thought_format.shown(self._place, piece, bool(marker))
+            text += piece
+        return text
 
 
 def overlap_start(text: str, stop: str) -> int:

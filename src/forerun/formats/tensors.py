@@ -123,7 +123,7 @@ class Tensors:
         tensor = self.find(name)
         if tensor is None:
             raise ForerunError(f"{self.owner} lacks the tensor {name} that its config calls for")
-        if tensor.dtype not in FLOAT_TYPES and not (tensor.is_quantised and len(shape) == 2):
+        if tensor.dtype not in FLOAT_TYPES and not (tensor.is_quantised and len(shape) >= 2):
             raise ForerunError(
                 f"{self.owner} stores {name} as {tensor.dtype}: use an f32, f16 or bf16 checkpoint"
             )

@@ -17,6 +17,7 @@ from forerun.formats.tensors import same_values
 from forerun.jury.ensemble import EnsembleModel, Member, Parts
 from forerun.jury.hydra import Hydra
 from forerun.jury.target import MAX_MEMBERS, Jury, Rule
+from forerun.models.options import text_config
 from forerun.tokenizer.tokenizer import Tokenizer
 
 _GGUF_ENDING = re.compile(r"(?i)([-.](UD-)?(I?Q\d\w*|B?F\d\d|MXFP4))?(-\d{5}-of-\d{5})?\.gguf$")
@@ -96,6 +97,7 @@ def _groups(first: Source, jurors: list[Any]) -> list[AdapterGroup]:
         raise ForerunError(f"the model's adapters are {adapters:.300}, and {error}") from None
     for source in (member for member in members if isinstance(member, Source)):
         _require_same_vocabulary(first, source)
+        source = source.for_context(first.config.implied.get("context_length"))
         if not (group := next((g for g in groups if _has_same_files(g.base, source)), None)):
             groups.append(group := AdapterGroup(source))
         group.changes.append(None)
@@ -192,7 +194,9 @@ def _require_same_vocabulary(first: Source, other: Source) -> None:
     if first.tokenizer and other.tokenizer:
         same = first.tokenizer.vocabulary() == other.tokenizer.vocabulary()
     else:
-        same = first.config.get("vocab_size") == other.config.get("vocab_size")
+        same = text_config(first.config).get("vocab_size") == text_config(other.config).get(
+            "vocab_size"
+        )
     if not same:
         raise ForerunError(
             f"{other.name} and {first.name} have different vocabularies: a jury needs one"

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from forerun.models.operations import CacheSpec, Rope
+from forerun.models.operations import Activate, CacheSpec, Rope
 
 
 @dataclass(frozen=True)
@@ -14,8 +14,11 @@ class TensorNames:
     layer: str = "model.layers.{}."
     qkv: tuple[str, ...] = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
     attention_out: str = "self_attn.o_proj"
-    mlp_in: tuple[str, ...] = ("mlp.gate_proj", "mlp.up_proj")  # two names make it gated
+    sinks: str | None = None  # the module that has them
+    mlp_in: tuple[str, ...] = ("mlp.gate_proj", "mlp.up_proj")
     mlp_out: str = "mlp.down_proj"
+    router: str = "mlp.gate"
+    experts: str = "mlp.experts"  # expert_tensors.py gives them one form under this name
     final_norm: str = "model.norm"
     head: str = "lm_head"
 
@@ -37,7 +40,7 @@ class AttentionConfig:
     heads: int
     cache: CacheSpec
     scale: float
-    rope: Rope | None
+    ropes: tuple[Rope, Rope] | None  # of the queries and the keys
     qkv_bias: bool
     out_bias: bool
 
@@ -45,15 +48,27 @@ class AttentionConfig:
 @dataclass(frozen=True)
 class MlpConfig:
     intermediate_size: int
-    activation: str
+    activation: Activate
     bias: bool
+    gated: bool  # the first matmul gives all gates, and then all ups
+
+
+@dataclass(frozen=True)
+class ExpertsConfig:
+    count: int
+    chosen: int  # by each row
+    renormalise: bool  # the chosen experts' weights add up to 1
+    mlp: MlpConfig  # of each. With a bias, the router has one too.
+    interleaved: bool  # a checkpoint has them as [expert, input, output], and gate and up alternate
 
 
 @dataclass(frozen=True)
 class LayerConfig:
     mixer: AttentionConfig  # the block through which a row sees earlier positions
-    mlp: MlpConfig
+    mlp: MlpConfig | None
+    experts: ExpertsConfig | None  # with an MLP beside them, the two results are added
     norms: Norms
+    residual_scale: float  # of each block's output
 
 
 @dataclass(frozen=True)
@@ -62,8 +77,10 @@ class ModelConfig:
     layers: tuple[LayerConfig, ...]
     vocab_size: int
     context_length: int
+    longest_context: int  # that the option context_length may ask for
     hidden_size: int
     embedding_scale: float
+    logit_scale: float
     tied: bool
     transposed: bool  # the layers' matrices are stored [input, output]
     norm_epsilon: float

@@ -6,7 +6,7 @@ from forerun.formats.adapting import Adapted
 from forerun.formats.lora import Update
 from forerun.formats.tensors import Tensor
 from forerun.models import operations as op
-from forerun.models.config import LayerConfig, ModelConfig
+from forerun.models.config import ExpertsConfig, LayerConfig, MlpConfig, ModelConfig
 from forerun.models.graph import ATTENTION, FINAL, Graph, Value
 
 
@@ -68,7 +68,9 @@ class Decoder:
             y = self.norm(x, layer.norms.before_mixer, prefix)
             y = self.attention(y, layer, prefix, narrows, entropies=last and ATTENTION in shown)
             x = graph.apply(op.SelectLogitRows(), x) if narrows else x
-            x = graph.apply(op.Add(), x, self.norm(y, layer.norms.after_mixer, prefix))
+            x = graph.apply(
+                op.Add(layer.residual_scale), x, self.norm(y, layer.norms.after_mixer, prefix)
+            )
             x = self.mlp_block(x, layer, prefix)
         return x
 
@@ -79,7 +81,8 @@ class Decoder:
             graph.states[FINAL] = x
         head = self.table(names.embedding if config.tied else names.head, config.vocab_size)
         x = x if x.logit_rows_only else graph.apply(op.SelectLogitRows(), x)
-        return self._updated(x, graph.apply(op.Linear(head), x), names.head)
+        x = self._updated(x, graph.apply(op.Linear(head), x), names.head)
+        return x if config.logit_scale == 1 else graph.apply(op.Scale(config.logit_scale), x)
 
     def attention(
         self,
@@ -98,11 +101,12 @@ class Decoder:
             size = cache.head_dim if layer.norms.qk_per_head else None
             query = self.norm(query, layer.norms.qk[0], prefix, size)
             key = self.norm(key, layer.norms.qk[1], prefix, size)
-        if own.rope:
-            query, key = graph.apply(own.rope, query), graph.apply(own.rope, key)
+        if own.ropes:
+            query, key = graph.apply(own.ropes[0], query), graph.apply(own.ropes[1], key)
         if narrows:
             query = graph.apply(op.SelectLogitRows(), query)
-        attend = op.Attend(cache, *graph.add_cache_layer(cache), own.scale, entropies)
+        sinks = (prefix + names.sinks, own.heads) if names.sinks else None
+        attend = op.Attend(cache, *graph.add_cache_layer(cache), own.scale, entropies, sinks)
         x = graph.apply(attend, query, key, value)
         if entropies:
             x, graph.states[ATTENTION] = x.split(query.width, own.heads)
@@ -111,14 +115,33 @@ class Decoder:
         )
 
     def mlp_block(self, x: Value, layer: LayerConfig, prefix: str) -> Value:
-        """Adds the MLP with its norms and its residual connection."""
-        names, mlp = self.config.names, layer.mlp
-        widths = [mlp.intermediate_size] * len(names.mlp_in)
-        y = self.norm(x, layer.norms.before_mlp, prefix)
-        y = self.linear(y, [prefix + name for name in names.mlp_in], widths, mlp.bias)
-        y = self.graph.apply(op.Activate(mlp.activation), *y.split(*widths))
-        y = self.linear(y, [prefix + names.mlp_out], [x.width], mlp.bias)
-        return self.graph.apply(op.Add(), x, self.norm(y, layer.norms.after_mlp, prefix))
+        """Adds the MLP or the experts, with their norms and their residual connection."""
+        normed = self.norm(x, layer.norms.before_mlp, prefix)
+        parts = [self._mlp(normed, layer.mlp, prefix)] if layer.mlp else []
+        parts += [self._experts(normed, layer.experts, prefix)] if layer.experts else []
+        y = self.graph.apply(op.Add(), *parts) if parts[1:] else parts[0]
+        y = self.norm(y, layer.norms.after_mlp, prefix)
+        return self.graph.apply(op.Add(layer.residual_scale), x, y)
+
+    def _mlp(self, x: Value, mlp: MlpConfig, prefix: str) -> Value:
+        names, widths = self.config.names, [mlp.intermediate_size] * (1 + mlp.gated)
+        y = self.linear(x, [prefix + name for name in names.mlp_in], widths, mlp.bias)
+        y = self.graph.apply(mlp.activation, *y.split(*widths))
+        return self.linear(y, [prefix + names.mlp_out], [x.width], mlp.bias)
+
+    def _experts(self, x: Value, experts: ExpertsConfig, prefix: str) -> Value:
+        names, mlp, inner = self.config.names, experts.mlp, experts.mlp.intermediate_size
+        # Rounding a router would change which experts are chosen.
+        logits = self.linear(x, [prefix + names.router], [experts.count], mlp.bias, exact=True)
+        weights = self.graph.apply(op.Route(experts.chosen, experts.renormalise), logits)
+        shapes = {"gate": (inner, x.width), "up": (inner, x.width), "down": (x.width, inner)}
+        stacks = tuple(
+            op.Matrix(((f"{prefix}{names.experts}.{part}_proj", n),), inputs, experts=experts.count)
+            for part, (n, inputs) in shapes.items()
+        )
+        return self.graph.apply(
+            op.Experts(stacks, mlp.activation, mlp.bias, experts.chosen), x, weights
+        )
 
     def table(self, name: str, entries: int) -> op.Matrix:
         return op.Matrix(((name, entries),), self.config.hidden_size, sensitive=True)
@@ -131,10 +154,13 @@ class Decoder:
         settings = config.norm_epsilon, full, full, config.norm_offset
         return self.graph.apply(op.Norm(prefix + name, size or x.width, *settings), x)
 
-    def linear(self, x: Value, names: Sequence[str], widths: Sequence[int], bias: bool) -> Value:
+    def linear(
+        self, x: Value, names: Sequence[str], widths: Sequence[int], bias: bool, exact: bool = False
+    ) -> Value:
         stored_widths = widths if len(names) > 1 else [sum(widths)]
         parts = tuple(zip(names, stored_widths, strict=True))
-        y = self.graph.apply(op.Linear(op.Matrix(parts, x.width, self.config.transposed), bias), x)
+        matrix = op.Matrix(parts, x.width, self.config.transposed, exact=exact)
+        y = self.graph.apply(op.Linear(matrix, bias), x)
         if not any(name in self._updates for name in names):
             return y
         pieces = zip(y.split(*stored_widths), names, strict=True)

@@ -3,7 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass, field, replace
 
-from forerun.models.operations import CacheSpec, Matrix, MatrixOperation, Operation, SelectLogitRows
+from forerun.models.operations import CacheSpec, Experts, Matrix, Operation, SelectLogitRows
 
 FINAL = -1  # the hidden state after the last layer and its norm, which the output layer reads
 ATTENTION = -2  # the entropy of the last layer's attention, in bits, per head
@@ -57,8 +57,17 @@ class Graph:
     @property
     def matrices(self) -> list[Matrix]:
         """Lists each matrix once: a tied embedding is also the output layer's matrix."""
-        operations = (step.operation for step in self.steps)
-        return list({op.matrix: None for op in operations if isinstance(op, MatrixOperation)})
+        return list({matrix: None for step in self.steps for matrix in step.operation.matrices()})
+
+    @property
+    def experts(self) -> list[Experts]:
+        return [step.operation for step in self.steps if isinstance(step.operation, Experts)]
+
+    @property
+    def active_parameters(self) -> int:
+        """Counts the matrices' weights, but only as many experts as a row chooses."""
+        chosen = {matrix: layer.chosen for layer in self.experts for matrix in layer.stacks}
+        return sum(each.outputs * each.inputs * chosen.get(each, 1) for each in self.matrices)
 
     def tensor_shapes(self) -> dict[str, tuple[int, ...]]:
         shapes: dict[str, tuple[int, ...]] = {}

@@ -1,7 +1,8 @@
 """The operations that models are built from. They name their tensors, and hold no weights.
 
 To add a row-wise operation, write its class here and its kernel in csrc/kernels/rowwise.h. For a
-GPU it also needs a case in backends/triton/lowering.py and in backends/torch/evaluation.py.
+GPU it also needs a case in backends/triton/lowering.py and in backends/torch/evaluation.py, or else
+a line in backends/triton/support.py that keeps its models away.
 """
 
 from collections.abc import Callable
@@ -23,15 +24,22 @@ class Matrix:
     inputs: int
     transposed: bool = False
     sensitive: bool = False  # embeddings and output layers, which never go below int8
-    exact: bool = False  # an adapter's, which is small and stays f32
+    exact: bool = False  # an adapter's or a router's, which is small and stays f32
+    experts: int = 0  # if it is a stack of one such matrix for each expert
 
     @property
     def outputs(self) -> int:
         return sum(outputs for _, outputs in self.parts)
 
     def stored_shapes(self) -> dict[str, tuple[int, ...]]:
-        step = -1 if self.transposed else 1
-        return {f"{name}.weight": (outputs, self.inputs)[::step] for name, outputs in self.parts}
+        step, stack = -1 if self.transposed else 1, (self.experts,) if self.experts else ()
+        return {f"{name}.weight": (*stack, *(n, self.inputs)[::step]) for name, n in self.parts}
+
+    def biases(self) -> dict[str, int]:
+        return {f"{name}.bias": max(1, self.experts) * n for name, n in self.parts}
+
+    def renamed(self, rename: Rename) -> "Matrix":
+        return replace(self, parts=tuple((rename(name), outputs) for name, outputs in self.parts))
 
 
 @dataclass(frozen=True)
@@ -54,6 +62,9 @@ class Operation:
         """Returns the width of the result, given those of the operands."""
         return operands[0]
 
+    def matrices(self) -> tuple[Matrix, ...]:
+        return ()
+
     def stored_vectors(self) -> dict[str, int]:
         """Returns the name and length of each vector that it needs from the checkpoint."""
         return {}
@@ -71,9 +82,11 @@ class Operation:
 class MatrixOperation(Operation):
     matrix: Matrix
 
+    def matrices(self) -> tuple[Matrix, ...]:
+        return (self.matrix,)
+
     def renamed(self, rename: Rename) -> Operation:
-        parts = tuple((rename(name), outputs) for name, outputs in self.matrix.parts)
-        return replace(self, matrix=replace(self.matrix, parts=parts))
+        return replace(self, matrix=self.matrix.renamed(rename))
 
 
 @dataclass(frozen=True)
@@ -105,7 +118,7 @@ class Linear(MatrixOperation):
         return self.matrix.outputs
 
     def stored_vectors(self) -> dict[str, int]:
-        return {f"{name}.bias": size for name, size in self.matrix.parts if self.bias}
+        return self.matrix.biases() if self.bias else {}
 
     def vectors(self, stored: Vectors) -> Vectors:
         return [np.concatenate(stored)] if stored else []
@@ -157,9 +170,13 @@ class Rope(Operation):
 
     frequencies: tuple[float, ...]
     scale: float = 1.0
+    unturned: int = 0  # the dimensions at the end of each head that stay as they are
+    # The scale grows by the share growth * ln(1 + floor(position / period)).
+    growth: float = 0.0
+    period: int = 1
 
     def kernel(self) -> Kernel:
-        return "rope", [self.scale]
+        return "rope", [self.scale, self.unturned, self.growth, self.period]
 
     def vectors(self, stored: Vectors) -> Vectors:
         return [np.array(self.frequencies, np.float32)]
@@ -174,6 +191,9 @@ class Attend(Operation):
     layer: int  # among the layers that have this spec
     scale: float
     entropies: bool = False  # adds a column per head
+    # The module that has a sink for each head, and the number of heads. A sink is one more score in
+    # the softmax, with no value.
+    sinks: tuple[str, int] | None = None
 
     def kernel(self) -> Kernel:
         return "attend", [self.group, self.layer, self.scale]
@@ -181,15 +201,56 @@ class Attend(Operation):
     def width(self, operands: list[int]) -> int:
         return operands[0] + self.entropies * operands[0] // self.spec.head_dim
 
+    def stored_vectors(self) -> dict[str, int]:
+        return {f"{self.sinks[0]}.sinks": self.sinks[1]} if self.sinks else {}
+
+    def renamed(self, rename: Rename) -> Operation:
+        return replace(self, sinks=self.sinks and (rename(self.sinks[0]), self.sinks[1]))
+
 
 @dataclass(frozen=True)
 class Activate(Operation):
     """Applies an activation to the first operand, and multiplies by the second if there is one."""
 
     kind: str
+    numbers: tuple[float, ...] = ()
 
     def kernel(self) -> Kernel:
-        return self.kind, []
+        return self.kind, list(self.numbers)
+
+
+@dataclass(frozen=True)
+class Route(Operation):
+    """Turns a router's logits into a weight for each chosen expert, and -1 for the others."""
+
+    chosen: int
+    renormalise: bool  # the softmax is over the chosen experts alone
+
+    def kernel(self) -> Kernel:
+        return "route", [self.chosen, self.renormalise]
+
+
+@dataclass(frozen=True)
+class Experts(Operation):
+    """Runs the first operand through gated MLPs, and adds them up with the weights of a Route."""
+
+    stacks: tuple[Matrix, ...]  # the gates, the ups and the downs
+    activation: Activate
+    bias: bool
+    chosen: int  # by each row
+
+    def kernel(self) -> Kernel:
+        name, numbers = self.activation.kernel()
+        return f"experts_{name}", numbers
+
+    def matrices(self) -> tuple[Matrix, ...]:
+        return self.stacks
+
+    def stored_vectors(self) -> dict[str, int]:
+        return {name: n for each in self.stacks if self.bias for name, n in each.biases().items()}
+
+    def renamed(self, rename: Rename) -> Operation:
+        return replace(self, stacks=tuple(each.renamed(rename) for each in self.stacks))
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,8 @@
 from typing import NamedTuple
 
 from forerun.formats.config import Config
-from forerun.models.families import FAMILIES, MULTIMODAL
+from forerun.models.families import FAMILIES
+from forerun.models.options import options_of, text_config
 
 
 class Pair(NamedTuple):
@@ -40,11 +41,9 @@ PAIRS = (
 
 
 def pair_for(config: Config) -> Pair | None:
-    kind, values = config.get("model_type"), config.values
-    if family := MULTIMODAL.get(str(kind)):
-        text = config.get("text_config")
-        kind, values = family, {**FAMILIES[family].options, **(text if type(text) is dict else {})}
-    width = values.get("hidden_size", values.get("n_embd"))
+    kind = str((text := text_config(config)).get("model_type"))
+    values = options_of(text, FAMILIES[kind]).values if kind in FAMILIES else {}
+    width = values.get("hidden_size")
     for pair in PAIRS:
         same_family = kind == pair.model_type and values.get("vocab_size") in pair.vocab_sizes
         if same_family and type(width) is int and width >= pair.min_width:

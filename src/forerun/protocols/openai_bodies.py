@@ -149,6 +149,7 @@ class Body(BaseModel):
     accept_threshold: float | None = None
     max_draft_tokens: int | None = None
     chat_template_kwargs: Json | None = None
+    think: bool | None = None
 
     @model_validator(mode="before")
     @classmethod

@@ -121,7 +121,7 @@ class ChatCall(OpenAiCall[ChatBody]):
         if reasons:
             return [self._branched(messages, options, toolbox)]
         first = service.request(messages, options, toolbox=toolbox)
-        first, make_parser = with_parser(service.encoder, first, toolbox)
+        first, make_parser = with_parser(first, toolbox)
         requests = _variants(first, body)
         self._choices += [ChatChoice(i, each, make_parser()) for i, each in enumerate(requests)]
         return list(requests)
@@ -134,7 +134,7 @@ class ChatCall(OpenAiCall[ChatBody]):
         procedure = procedure_for(self._service, messages, options)
         # The branches have met the stop strings already.
         request = replace(procedure.request, options=replace(procedure.request.options, stop=()))
-        _, make_parser = with_parser(self._service.encoder, request, toolbox)
+        _, make_parser = with_parser(request, toolbox)
         self._choices.append(BranchedChoice(0, request, make_parser()))
         return procedure
 

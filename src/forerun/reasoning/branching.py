@@ -21,7 +21,7 @@ from forerun.engine.scheduler import MAX_RUNNING
 from forerun.reasoning import scoring
 from forerun.reasoning.answers import Answer, Finder
 from forerun.reasoning.scoring import Branch, Conclusion, Reasoning
-from forerun.tokenizer.thoughts import OPENING, Thoughts
+from forerun.tokenizer.thoughts import Thoughts
 
 DEFAULT_TOKENS = 512
 MAX_OPENING = 10  # tokens
@@ -69,7 +69,8 @@ class Branching:
         self._finder = Finder(
             method.answer, method.answer_pattern, question, request.continues_prompt
         )
-        self._thinking = Thoughts.after(self._spell(request.prompt[-8:]), True) is Thoughts.OPEN
+        self._thinking = request.tokenizer.thoughts_after(request.prompt) is Thoughts.OPEN
+        self._marker = request.tokenizer.thought_format.opening
         self._decoded: dict[int, list[Event]] = {}  # by branch. The first is the greedy reply.
 
     def procedure(self) -> Procedure:
@@ -117,17 +118,17 @@ class Branching:
         return self._finder.find_all([reply.text for reply in replies], cut, self._thinking)
 
     def _opening(self, first: Reply) -> Rounds[tuple[list[int], Reply]]:
-        """Returns a thinking model's opening `<think>` tokens, and the probe of the next token."""
+        """Returns a thinking model's tokens that open thoughts, and the probe of the next token."""
         opening: list[int] = []
         probe = first
         longest = min(MAX_OPENING, self._request.options.max_tokens - 1)
         while probe.token_ids and len(opening) < longest:
             text = self._spell(opening + probe.token_ids).strip()
-            if not (text and OPENING.startswith(text)):
+            if not (text and self._marker.startswith(text)):
                 break
             opening = opening + probe.token_ids
             (probe,) = yield from self._probe([opening])
-        return (opening, probe) if self._spell(opening).strip() == OPENING else ([], first)
+        return (opening, probe) if self._spell(opening).strip() == self._marker else ([], first)
 
     def _probe(
         self, starts: list[list[int]], watchers: list[Any] | None = None

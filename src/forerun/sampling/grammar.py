@@ -1,6 +1,7 @@
 """Constrains a reply to a grammar, which is written in llguidance's dialect of Lark."""
 
 import json
+import re
 import threading
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -11,7 +12,7 @@ from numpy.typing import NDArray
 from forerun.common.errors import ForerunError, first_line
 from forerun.sampling.json_rules import reason_in
 from forerun.sampling.processors import Floats
-from forerun.tokenizer.thoughts import CLOSING, OPENING, Thoughts
+from forerun.tokenizer.thoughts import Thoughts
 from forerun.tokenizer.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -56,16 +57,22 @@ class Grammars:
         """Compiles a grammar that leaves the model's thoughts free and constrains its answer."""
         import llguidance
 
-        opening, closing = (marker_rule(marker, self._tokenizer) for marker in (OPENING, CLOSING))
+        own = self._tokenizer.thought_format
+        opening, closing, skipping = map(self._rule, (own.opening, own.closing, own.skipping))
+        directly = f" | {skipping}" if own.channel else ""  # even an answer has a header
         start = {
             Thoughts.NONE: "",
-            Thoughts.POSSIBLE: f"({opening} THOUGHTS {closing} {SPACE})?",
+            Thoughts.POSSIBLE: f"({opening} THOUGHTS {closing} {SPACE}{directly})?",
             Thoughts.OPEN: f"THOUGHTS {closing} {SPACE}",
         }[thoughts]
-        source = f"start: {start} answer\nTHOUGHTS: {text_without(CLOSING)}\n{syntax.rules}"
+        source = f"start: {start} answer\nTHOUGHTS: {text_without(own.closing)}\n{syntax.rules}"
         limits = llguidance.LLParserLimits(verbose_errors=False)
         matcher = llguidance.LLMatcher(self._read_vocabulary(), source, log_level=0, limits=limits)
         return Grammar(matcher, self._vocab_size, syntax.option)
+
+    def _rule(self, markers: str) -> str:
+        parts = filter(None, re.split(r"(<\|\w+\|>)", markers))
+        return " ".join(marker_rule(part, self._tokenizer) for part in parts)
 
     def _read_vocabulary(self) -> "LLTokenizer":
         import llguidance

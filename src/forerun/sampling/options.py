@@ -59,6 +59,7 @@ class Options:
     prediction: str = ""
     response_format: Mapping[str, Any] = field(default_factory=lambda: {"type": "text"})
     chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    think: bool | None = None
     cache_salt: str = ""
 
 
@@ -93,6 +94,8 @@ def checked(name: str, value: Any, vocab_size: int) -> Any:
             return value
         case ("prediction" | "cache_salt", str()) | ("chat_template_kwargs", Mapping()):
             return value
+        case "think", bool():
+            return value
         case "response_format", Mapping():
             format_of(value)
             return value
@@ -105,6 +108,7 @@ def checked(name: str, value: Any, vocab_size: int) -> Any:
         "cache_salt": "a string",
         "response_format": 'a mapping such as {"type": "json_object"}',
         "chat_template_kwargs": "a mapping",
+        "think": "true or false",
     }
     raise invalid(name, expected[name], value)
 

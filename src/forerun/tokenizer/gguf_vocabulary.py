@@ -70,17 +70,25 @@ _SPLITTINGS = {
     **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), _Splitting(_QWEN_2, nfc=True)),
     "qwen35": _Splitting(_QWEN_35),
     "gpt-4o": _Splitting(_GPT_4O),
-    "tekken": _Splitting(_TEKKEN, whole_words=True, adds_bos=True),
+    **dict.fromkeys(("tekken", "pixtral"), _Splitting(_TEKKEN, whole_words=True, adds_bos=True)),
 }
 # For Ollama's files and old ones, which name none.
-_SPLITTING_OF_ARCHITECTURE = {"gpt2": "gpt-2", "qwen2": "qwen2", "qwen3": "qwen2"}
+_SPLITTING_OF_ARCHITECTURE = {
+    "gpt2": "gpt-2",
+    "mistral3": "tekken",
+    **dict.fromkeys(("qwen2", "qwen3", "qwen3moe"), "qwen2"),
+    **dict.fromkeys(("gpt-oss", "gptoss"), "gpt-4o"),
+}
 _LLAMA_3_TOKEN = "<|start_header_id|>"
 
 
 def end_markers(has: Callable[[str], bool]) -> list[str]:
     """Returns the markers that end a reply, among those that a model has."""
-    inner = "<|end|>" if has("<|return|>") else None  # gpt-oss has it between a reply's messages
-    return [text for text in _END_MARKERS if text != inner and has(text)]
+    return [text for text in _END_MARKERS if text != _inner_end(has) and has(text)]
+
+
+def _inner_end(has: Callable[[str], bool]) -> str:
+    return "<|end|>" if has("<|return|>") else ""  # gpt-oss has it between a reply's messages
 
 
 class GgufVocabulary:
@@ -115,6 +123,7 @@ class GgufVocabulary:
         listed = self._value("eos_token_ids", np.ndarray)  # Ollama's
         ends.update(() if listed is None else listed[: len(self._tokens)].tolist())
         ends.update(marks[text] for text in end_markers(marks.__contains__))
+        ends.discard(marks.get(_inner_end(marks.__contains__)))  # some files list it all the same
         doubtful = (marks[text] for text in _ENDS_IF_CONTROL if text in marks)
         ends.update(token for token in doubtful if self._types[token] == TokenType.CONTROL)
         return sorted(token for token in ends if type(token) is int and self._has(token))

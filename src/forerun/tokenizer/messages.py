@@ -8,6 +8,7 @@ from typing import Any
 
 from forerun.common.errors import ForerunError
 from forerun.common.textfiles import deeper_than, parse_json
+from forerun.tokenizer.thoughts import CLOSING, OPENING
 
 MAX_DEPTH = 128
 CALL_OPENING, CALL_CLOSING = "<tool_call>", "</tool_call>"
@@ -15,6 +16,8 @@ CALL_OPENING, CALL_CLOSING = "<tool_call>", "</tool_call>"
 Messages = list[dict[str, Any]]
 
 _INSTRUCTING = ("system", "developer")
+_MEDIA = {"image": "an image", "audio": "audio", "video": "a video"}
+_THOUGHTS = re.compile(rf"\A\s*{OPENING}.*?{CLOSING}\s*", re.DOTALL)
 _MARK = "73190528{:05}"  # digits pass unchanged through a template's filters
 
 
@@ -32,11 +35,21 @@ def _checked(given: Any, number: int) -> dict[str, Any]:
             raise ForerunError(f"message {number} has tool_calls that are not a list", "messages")
         message["tool_calls"] = [_call(call, number) for call in calls]
         message.setdefault("content", "")
+    if kind := _medium(message):
+        raise ForerunError(f"message {number} has {kind}, and Forerun reads only text", "messages")
     if not all(isinstance(message.get(key), str) for key in ("role", "content")):
         raise ForerunError(f"message {number} needs a role and a content, both strings")
     if deeper_than(message, MAX_DEPTH):
         raise ForerunError(f"message {number} is nested deeper than {MAX_DEPTH}", "messages")
     return message
+
+
+def _medium(message: Mapping[str, Any]) -> str | None:
+    """Names what a message has beside text, in the forms of OpenAI, transformers and Ollama."""
+    parts = message["content"] if isinstance(message.get("content"), list | tuple) else ()
+    keys = [str(part.get("type", [*part])) for part in parts if isinstance(part, Mapping)]
+    keys += [key for key in ("image", "images") if key in message and message[key] != []]
+    return next((name for word, name in _MEDIA.items() if any(word in key for key in keys)), None)
 
 
 def _call(given: Any, number: int) -> dict[str, Any]:
@@ -58,6 +71,15 @@ def with_system_message(messages: Messages, default: str | None) -> Messages:
     if not default or messages[0]["role"] in _INSTRUCTING:
         return messages
     return [{"role": "system", "content": default}, *messages]
+
+
+def without_thoughts(messages: Messages) -> Messages:
+    return [
+        {**each, "content": _THOUGHTS.sub("", each["content"])}
+        if each["role"] == "assistant"
+        else each
+        for each in messages
+    ]
 
 
 def instructed(messages: Messages, instructions: Sequence[str]) -> Messages:

@@ -27,12 +27,19 @@ class Lender(NamedTuple):
 
 
 _CHATML = ("<|im_start|>", "<|im_end|>")
+_HARMONY = ("<|start|>", "<|channel|>")
 # Meta's and Google's own copies are gated.
 LENDERS = (
     Lender("llama", ("<|start_header_id|>", "<|eot_id|>"), "unsloth/Llama-3.2-1B-Instruct"),
     Lender("llama", _CHATML, "HuggingFaceTB/SmolLM2-135M-Instruct", 49152),
     Lender("qwen2", _CHATML, "Qwen/Qwen2.5-0.5B-Instruct"),
     Lender("qwen3", _CHATML, "Qwen/Qwen3-0.6B"),
+    Lender("qwen3moe", _CHATML, "Qwen/Qwen3-30B-A3B"),
+    *(Lender(name, _HARMONY, "openai/gpt-oss-20b") for name in ("gptoss", "gpt-oss")),
+    Lender("mistral3", ("[INST]", "[SYSTEM_PROMPT]"), "mistralai/Ministral-3-3B-Instruct-2512"),
+    Lender("phi3", ("<|user|>", "<|end|>"), "microsoft/Phi-3.5-mini-instruct", 32064),
+    Lender("phi3", ("<|user|>", "<|end|>"), "microsoft/Phi-4-mini-instruct", 200064),
+    Lender("phi3", ("<|im_start|>", "<|im_sep|>"), "microsoft/phi-4", 100352),
     Lender("gemma3", ("<start_of_turn>", "<end_of_turn>"), "unsloth/gemma-3-1b-it"),
 )
 

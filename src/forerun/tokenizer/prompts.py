@@ -19,15 +19,16 @@ from forerun.tokenizer.messages import (
     fitted,
     instructed,
     with_system_message,
+    without_thoughts,
 )
 from forerun.tokenizer.template import NEXT_SPEAKER, Message
-from forerun.tokenizer.thoughts import CLOSING, Thoughts
 from forerun.tokenizer.tokenizer import Tokenizer
 
 Prompt = str | Sequence[Message] | Sequence[int]
 
 # Real text has about four. A huge prompt is refused first, since tokenising it could take minutes.
 MAX_CHARACTERS_PER_TOKEN = 100
+_THINKING_SWITCHES = ("enable_thinking", "thinking")  # chat templates' names for it
 
 
 class PromptTooLongError(ForerunError):
@@ -47,6 +48,7 @@ class PromptEncoder:
     vocab_size: int
     context_length: int
     now: datetime | None = None  # the date that a chat template writes; None means the present
+    longest_context: int = 0  # that the model could be loaded with
 
     def encode(
         self,
@@ -54,6 +56,7 @@ class PromptEncoder:
         raw: bool,
         variables: Mapping[str, Any],
         instructions: Sequence[str] = (),
+        think: bool | None = None,
     ) -> Encoded:
         """Encodes a prompt. `instructions` go into a chat's system message, never into raw text."""
         given: Any = prompt.tolist() if isinstance(prompt, np.ndarray) else prompt
@@ -67,7 +70,7 @@ class PromptEncoder:
             encoded = Encoded(self.encode_text(given, "the prompt", add_special_tokens=True))
         else:
             given = [{"role": "user", "content": given}] if isinstance(given, str) else given
-            encoded = self._encode_chat(checked_messages(given), variables, instructions)
+            encoded = self._encode_chat(checked_messages(given), variables, instructions, think)
         if not encoded.ids:
             raise ForerunError("the prompt has no tokens: give some text")
         if len(encoded.ids) >= self.context_length:
@@ -82,25 +85,34 @@ class PromptEncoder:
             raise ForerunError("this model has no tokenizer, so ids cannot be turned into text")
         return self.tokenizer.decode(self._checked_ids(token_ids), skip_special_tokens=False)
 
-    def thoughts_after(self, prompt: list[int]) -> Thoughts:
-        thinks = self.tokenizer is not None and self.tokenizer.marker_id(CLOSING) is not None
-        return Thoughts.after(self.decode(prompt[-8:]) if thinks else "", thinks)
-
     def _checked_ids(self, ids: Sequence[int]) -> list[int]:
         return [whole_number("each token id", i, 0, self.vocab_size - 1) for i in ids]
 
     def _encode_chat(
-        self, chat: Messages, variables: Mapping[str, Any], instructions: Sequence[str]
+        self,
+        chat: Messages,
+        variables: Mapping[str, Any],
+        instructions: Sequence[str],
+        think: bool | None,
     ) -> Encoded:
         tokenizer = self._tokenizer_for("", "the prompt")
         if deeper_than(variables, MAX_DEPTH):
             raise ForerunError(
                 f"chat_template_kwargs is nested deeper than {MAX_DEPTH}", "chat_template_kwargs"
             )
+        thoughts = tokenizer.thought_format
+        if think is not None:
+            own = {} if think else thoughts.when_off
+            variables = {**dict.fromkeys(_THINKING_SWITCHES, think), **own, **variables}
+        if tokenizer.thought_tokens:  # such a template would not know the markers of our text
+            chat = without_thoughts(chat)
         render = partial(tokenizer.render_chat, variables=variables, now=self.now)
         system = tokenizer.system if tokenizer.template else None
         whole = instructed(with_system_message(chat, system), instructions)
         text = render(fitted(whole, render, instructed=whole != chat))
+        if think is False and tokenizer.template:
+            bare = render([{"role": "user", "content": "-"}])
+            text = thoughts.skipped(text, is_invited=thoughts.opening in bare)
         ids = self._tokenizer_for(text, "the prompt").encode_chat(text)
         if tokenizer.template:
             return Encoded(ids, continues=False)
@@ -114,7 +126,10 @@ class PromptEncoder:
         return self.tokenizer
 
     def _too_long(self, what: str, size: str) -> PromptTooLongError:
+        more = f", or load the model with a context_length of up to {self.longest_context}"
         return PromptTooLongError(
             f"{what} has {size}, which leaves no room for a reply in the model's context of "
             f"{self.context_length} tokens: shorten it"
+            + more
+            * (self.longest_context > self.context_length)
         )

@@ -29,6 +29,10 @@ class ChatTemplate:
     def source(self) -> str:
         return self._source
 
+    def mentions(self, text: str) -> bool:
+        """Unlike `source`, this never fetches a template."""
+        return text in self._source
+
     @property
     def is_dated(self) -> bool:
         return "strftime_now" in self.source

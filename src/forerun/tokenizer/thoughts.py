@@ -1,8 +1,13 @@
-"""The markers between which a thinking model writes its thoughts, before its answer."""
+"""How thinking models mark the thoughts that they write before an answer."""
 
 import enum
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
+# A reply's text has these in place of a model's own tokens, which it would otherwise leave out.
 OPENING, CLOSING = "<think>", "</think>"
+_LONGEST_HEADER = 100  # characters. A longer one is an answer whose header was never ended.
 
 
 class Thoughts(enum.Enum):
@@ -12,9 +17,88 @@ class Thoughts(enum.Enum):
     POSSIBLE = enum.auto()  # the reply may open them
     OPEN = enum.auto()  # the chat template has opened them
 
-    @classmethod
-    def after(cls, prompt_tail: str, has_markers: bool) -> "Thoughts":
+
+class Place(NamedTuple):
+    """Where a reply is, if it consists of messages with headers."""
+
+    thinking: bool = False
+    header: str | None = None  # the text so far, within one
+
+
+@dataclass(frozen=True)
+class ThoughtFormat:
+    opening: str
+    closing: str
+    skipping: str  # how a reply without thoughts starts
+    # A model has the format if these are its tokens, or else if its chat template has `sign`.
+    tokens: tuple[str, ...] = ()
+    sign: str = ""
+    # If set, the last token ends a header and the others start one. Thoughts have this in theirs.
+    channel: str = ""
+    around_answer: tuple[str, str] | None = None
+    when_off: Mapping[str, str] = field(default_factory=dict)  # variables for the chat template
+
+    def after(self, prompt_tail: str) -> Thoughts:
         tail = prompt_tail.rstrip()
-        if not has_markers or tail.endswith(CLOSING):
-            return cls.NONE
-        return cls.OPEN if tail.endswith(OPENING) else cls.POSSIBLE
+        if tail.endswith((self.closing, self.skipping.rstrip())):
+            return Thoughts.NONE
+        return Thoughts.OPEN if tail.endswith(self.opening) else Thoughts.POSSIBLE
+
+    def skipped(self, prompt: str, is_invited: bool) -> str:
+        """Returns the prompt with the thoughts closed, where its template has no switch for them.
+
+        Many models that never think have the tokens, so the template must show that this one does.
+        """
+        thoughts = self.after(prompt)
+        if thoughts is Thoughts.OPEN:
+            return prompt.rstrip().removesuffix(self.opening) + self.skipping
+        thinks = thoughts is Thoughts.POSSIBLE and (is_invited or self.channel)
+        return prompt + self.skipping if thinks else prompt
+
+    def shown(self, place: Place, text: str, is_marker: bool) -> tuple[Place, str]:
+        """Returns the place after a token, and what the reply's text has for that token."""
+        if not self.channel:
+            return place, (OPENING if text == self.opening else CLOSING) if is_marker else text
+        if is_marker and text != self.tokens[-1]:
+            return place._replace(header=place.header or ""), ""
+        if is_marker:
+            thinking, text = self.channel in (place.header or ""), ""
+        elif place.header is None:
+            return place, text
+        elif len(text := place.header + text) <= _LONGEST_HEADER:
+            return place._replace(header=text), ""
+        else:
+            thinking = False
+        change = "" if thinking == place.thinking else OPENING if thinking else CLOSING
+        return Place(thinking), change + text
+
+
+THINK = ThoughtFormat(OPENING, CLOSING, f"{OPENING}\n\n{CLOSING}\n\n", (OPENING, CLOSING), OPENING)
+_FINAL = "<|channel|>final<|message|>"
+
+# The first that a model has is its own.
+FORMATS = (
+    ThoughtFormat(  # gpt-oss
+        "<|channel|>analysis<|message|>",
+        f"<|end|><|start|>assistant{_FINAL}",
+        _FINAL,
+        tokens=("<|start|>", "<|channel|>", "<|message|>"),
+        channel="analysis",
+        when_off={"reasoning_effort": "low"},
+    ),
+    ThoughtFormat("[THINK]", "[/THINK]", "[THINK][/THINK]", ("[THINK]", "[/THINK]")),  # Ministral
+    ThoughtFormat(  # Granite 3.3
+        OPENING,
+        CLOSING,
+        OPENING + CLOSING,
+        sign="<response></response>",
+        around_answer=("<response>", "</response>"),
+    ),
+    ThoughtFormat(  # Granite 3.2
+        "Here is my thought process:",
+        "Here is my response:",
+        "Here is my response:",
+        sign="Here is my thought process:",
+    ),
+    THINK,
+)

@@ -21,7 +21,7 @@ from forerun.tokenizer.control_tokens import ControlTokens
 from forerun.tokenizer.gguf_vocabulary import MARKER, SPACE, GgufVocabulary
 from forerun.tokenizer.ollama_template import BorrowedTemplate, has_turns
 from forerun.tokenizer.template import ChatTemplate, Message, render_plainly
-from forerun.tokenizer.thoughts import CLOSING, OPENING
+from forerun.tokenizer.thoughts import CLOSING, FORMATS, OPENING, THINK, ThoughtFormat, Thoughts
 
 _BYTES_END = "<|end|>"
 _LONG_TEXT = 20_000
@@ -170,6 +170,37 @@ class Tokenizer:
         return {index: token.content for index, token in added.items() if token.special}
 
     @cached_property
+    def thought_format(self) -> ThoughtFormat:
+        """Returns the model's format, or the usual one if it shows no sign of any."""
+        return next(filter(self._has_format, FORMATS), THINK)
+
+    @cached_property
+    def thought_tokens(self) -> dict[int, str]:
+        """Returns the tokens, by id, for which a reply's text has <think> and </think>."""
+        own = self._tokens_of(self.thought_format)
+        return {} if self.thought_format is THINK and own.keys().isdisjoint(self.hidden) else own
+
+    def thoughts_after(self, prompt: list[int]) -> Thoughts:
+        return self.thought_format.after(self.decode(prompt[-12:], skip_special_tokens=False))
+
+    def may_think(self, prompt: list[int]) -> bool:
+        """Returns whether the model has tokens for thoughts, or its template has asked for them."""
+        own = self.thought_format
+        return bool(self._tokens_of(own)) or (
+            self._has_format(own) and own.opening in self.decode(prompt)
+        )
+
+    def _has_format(self, own: ThoughtFormat) -> bool:
+        return bool(
+            self._tokens_of(own)
+            or (own.sign and self.template and self.template.mentions(own.sign))
+        )
+
+    def _tokens_of(self, own: ThoughtFormat) -> dict[int, str]:
+        ids = {token: text for text in own.tokens if (token := self.marker_id(text)) is not None}
+        return ids if len(ids) == len(own.tokens) else {}
+
+    @cached_property
     def _letter(self) -> list[int]:
         return [token for token in self.encode("a") if token not in self.hidden]
 
@@ -184,7 +215,8 @@ class Tokenizer:
                     marks += template.render([{"role": r, "content": "-"} for r in roles], {})
         # An added word or run of spaces is ordinary text, and past thoughts keep their markers.
         turns = {text for text in added if text in marks and re.search(r"[<\[].+[>\]]", text)}
-        return ControlTokens(self._backend, {*self.hidden.values(), *turns - {OPENING, CLOSING}})
+        controls = {*self.hidden.values(), *self.thought_tokens.values()}
+        return ControlTokens(self._backend, controls | turns - {OPENING, CLOSING})
 
     def token_id(self, piece: str) -> int | None:
         return self._backend.token_to_id(piece)

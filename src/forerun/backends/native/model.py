@@ -9,7 +9,7 @@ import numpy as np
 from forerun import _native
 from forerun.backends.blueprint import Blueprint
 from forerun.backends.graph_model import GraphModel
-from forerun.backends.model import ForwardInput, Model, probe_tokens
+from forerun.backends.model import ForwardInput, Layers, Model, Output, Sparsity, probe_tokens
 from forerun.backends.native.machine import Machine
 from forerun.backends.native.program import NativeProgram
 from forerun.backends.native.weights import Weights, pack
@@ -17,8 +17,10 @@ from forerun.common.errors import ForerunError, log
 from forerun.formats.tensors import QUANTISED_TYPES, Tensors
 from forerun.models.config import ModelConfig
 from forerun.models.graph import Graph, matrices_of
-from forerun.models.operations import CacheSpec
+from forerun.models.operations import CacheSpec, Linear, Matrix
 
+# An expert gets only some of a prefill's rows, and needs this many to hide reading its weights.
+_ROWS_PER_EXPERT, _MOST_PREFILL_ROWS = 64, 512
 _PROBE_TOKENS = 3
 # As a share of the logits' spread. With 8-bit inputs, any change of rounding moves them by 0.04.
 _MOST_CACHE_ERROR, _MOST_WITH_8_BIT_INPUTS = 0.03, 0.15
@@ -35,6 +37,17 @@ class NativeGraph(GraphModel):
         self.busy_rows = max(Model.busy_rows, 4 * threads)
         self.backend = f"native {weights.machine.kernels}, {threads} thread{'s' * (threads > 1)}"
 
+    def row_bytes(self) -> tuple[float, float]:
+        """Returns the bytes of weights that one row reads: outside the experts, and in them."""
+        graph = cast(NativeProgram, self._programs[()]).graph
+
+        def size(matrix: Matrix) -> int:
+            return sum(run.bytes for run in self._weights.matrices[matrix])
+
+        operations = [step.operation for step in graph.steps]
+        dense = sum(size(each.matrix) for each in operations if isinstance(each, Linear))
+        return dense, sum(size(m) * e.chosen / m.experts for e in graph.experts for m in e.stacks)
+
     def seconds(self, work: _native.Work) -> float:
         """Returns the time that all passes so far have spent on one kind of work."""
         programs = self._programs.values()
@@ -43,6 +56,22 @@ class NativeGraph(GraphModel):
     def regions(self) -> list[_native.Region]:
         """Returns the parallel regions of the last pass that showed no hidden states."""
         return cast(NativeProgram, self._programs[()]).compiled.regions()
+
+    def _start(self, graph: Graph) -> None:
+        super()._start(graph)
+        self._expert_count = sum(layer.stacks[0].experts for layer in graph.experts)
+        if (chosen := sum(layer.chosen for layer in graph.experts)) < self._expert_count:
+            dense, sparse = self.row_bytes()
+            self.sparsity = Sparsity(chosen / self._expert_count, sparse / (dense + sparse))
+            rows = round(_ROWS_PER_EXPERT / self.sparsity.chosen)
+            self.prefill_rows = min(max(Model.prefill_rows, rows), _MOST_PREFILL_ROWS)
+
+    def _forward(self, batch: list[ForwardInput], hidden_state_layers: Layers) -> list[Output]:
+        outputs = super()._forward(batch, hidden_state_layers)
+        if self.sparsity:
+            program = cast(NativeProgram, self._programs[hidden_state_layers]).compiled
+            self.experts_read = program.experts_read() / self._expert_count
+        return outputs
 
     def _storage(self, spec: CacheSpec, layers: int) -> _native.Cache:
         kind = _native.CacheType[self._cache_type]

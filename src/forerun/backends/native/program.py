@@ -11,12 +11,11 @@ from forerun.backends.model import NO_LOGITS, ForwardInput, Output, split_output
 from forerun.backends.native.weights import Weights
 from forerun.backends.pages import PagedSequence
 from forerun.models.graph import Graph, Value
-from forerun.models.operations import MatrixOperation
 
 
 class NativeProgram:
     def __init__(self, graph: Graph, weights: Weights, caches: list[_native.Cache]) -> None:
-        self._graph, self.compiled = graph, _compile(graph, weights, caches)
+        self.graph, self.compiled = graph, _compile(graph, weights, caches)
 
     def run(self, batch: list[ForwardInput]) -> list[Output]:
         segments = []
@@ -36,8 +35,8 @@ class NativeProgram:
             ]
             for sequence, row in map(places.__getitem__, clamped):
                 sequence.clamped.add(row)
-        logits = tables.pop(0) if self._graph.logits else NO_LOGITS
-        return split_outputs(batch, logits, dict(zip(self._graph.states, tables, strict=True)))
+        logits = tables.pop(0) if self.graph.logits else NO_LOGITS
+        return split_outputs(batch, logits, dict(zip(self.graph.states, tables, strict=True)))
 
 
 def _compile(graph: Graph, weights: Weights, caches: list[_native.Cache]) -> _native.Program:
@@ -51,7 +50,7 @@ def _compile(graph: Graph, weights: Weights, caches: list[_native.Cache]) -> _na
         op, operands = step.operation, [view(operand) for operand in step.operands]
         name, numbers = op.kernel()
         stored = stored_vectors(op, weights.tensors)
-        matrices = weights.matrices[op.matrix] if isinstance(op, MatrixOperation) else []
+        matrices = [run for matrix in op.matrices() for run in weights.matrices[matrix]]
         program.add(name, view(step.result), operands, numbers, op.vectors(stored), matrices)
     for value in graph.outputs:
         program.add("output", view(value))

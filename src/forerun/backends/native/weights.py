@@ -16,6 +16,7 @@ from forerun.backends.native.machine import Machine
 from forerun.backends.resources import WORKING_BYTES, available_memory
 from forerun.backends.source import Source
 from forerun.common.errors import ForerunError
+from forerun.formats.quantisation import method_of
 from forerun.formats.tensors import QUANTISED_TYPES, Tensor, Tensors
 from forerun.models.graph import Graph
 from forerun.models.operations import Matrix
@@ -42,12 +43,14 @@ class Weights:
 
 def weight_bytes(graph: Graph, source: Source, weights: str, tensors: Tensors | None) -> int:
     """Returns the size of the matrices once loaded. With no tensors, it goes by the config."""
-    bits = 0.0
+    bits, has_mxfp4 = 0.0, method_of(source.config) == "mxfp4"
     for matrix in graph.matrices:
         for name, outputs in matrix.parts:
             part = tensors and tensors.find(f"{name}.weight")
-            kind = _format(matrix, weights, part.format if part else source.stored_format)
-            bits += outputs * matrix.inputs * (BITS.get(kind) or QUANTISED_TYPES[kind])
+            stated = "MXFP4" if matrix.experts and has_mxfp4 else source.stored_format
+            kind = _format(matrix, weights, part.format if part else stated)
+            count = max(1, matrix.experts) * outputs * matrix.inputs
+            bits += count * (BITS.get(kind) or QUANTISED_TYPES[kind])
     return int(bits / 8)
 
 
@@ -110,6 +113,10 @@ def _format(matrix: Matrix, weights: str, stored: str) -> str:
 
 
 def _packed(matrix: Matrix, kind: str, parts: list[Tensor], kernels: str) -> _native.Matrix:
+    if matrix.experts:
+        stride = matrix.outputs + -matrix.outputs % _native.GROUP  # each starts a group
+        shape = matrix.experts * stride, matrix.inputs
+        return filled(kernels, kind, shape, partial(_expert_slices, kind, parts[0], stride))
     outputs = sum(part.shape[matrix.transposed] for part in parts)
     return filled(kernels, kind, (outputs, matrix.inputs), partial(_slices, matrix, kind, parts))
 
@@ -139,3 +146,9 @@ def _slices(matrix: Matrix, kind: str, parts: list[Tensor]) -> Iterator[Slice]:
         for start in range(0, part.shape[0], step):
             yield first + start, read(start, start + step)
         first += part.shape[0]
+
+
+def _expert_slices(kind: str, stack: Tensor, stride: int) -> Iterator[Slice]:
+    read = stack.floats if stack.is_quantised and kind not in QUANTISED_TYPES else stack.rows
+    for expert in range(stack.shape[0]):
+        yield expert * stride, read(expert, expert + 1)[0]

@@ -12,6 +12,7 @@ from forerun.backends.source import Source
 from forerun.backends.torch.device import DTYPES, lacks_bf16, require_memory
 from forerun.backends.torch.wrapping import check_architecture
 from forerun.common.errors import ForerunError, first_line, is_out_of_memory
+from forerun.formats.quantisation import method_of, original_of
 from forerun.formats.tensors import notice_unused
 
 _WEIGHTS = ("stored", "f32", "bf16")
@@ -29,10 +30,9 @@ def check_module(source: Source, weights: str, device: str, option: str) -> Any:
     """Refuses a model by its config, before any large download. Returns it without weights."""
     assert source.checkpoint
     dtype, name = dtype_for(weights, option), source.name
-    if quantisation := source.config.get("quantization_config"):
-        kind = quantisation.get("quant_method") if isinstance(quantisation, dict) else None
+    if kind := method_of(source.config):
         raise ForerunError(
-            f"{name} is quantised ({kind!r:.40}): use its unquantised original, or load it with "
+            f"{name} is quantised ({kind!r:.40}): use {original_of(name)}, or load it with "
             "transformers yourself and pass the model to forerun.load"
         )
     auto: Any = transformers.AutoModelForCausalLM

@@ -33,7 +33,7 @@ from forerun.backends.torch.slots import SlotPool, SlotSequence
 from forerun.common.errors import ForerunError, is_out_of_memory
 from forerun.formats.config import Config
 from forerun.formats.tensors import Tensor, tensor_from_torch
-from forerun.models.rope import context_length
+from forerun.models.rope import stretched_context
 
 _PEFT_STATE = ("_active_adapter", "_disable_adapters", "merged_adapters", "scaling")
 _UNLIMITED_CONTEXT = 32768  # for models that state none
@@ -290,4 +290,5 @@ def _context_length(config: Any) -> int:
     stated = getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", 0)
     if stated <= 0:
         return _UNLIMITED_CONTEXT
-    return context_length(Config(config.model_type, config.to_dict()), int(stated))
+    stored = Config(config.model_type, config.to_dict())
+    return stretched_context(stored, int(stated))

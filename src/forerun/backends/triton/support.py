@@ -1,15 +1,26 @@
-"""Says whether the Triton back end can run on a device, without compiling anything."""
+"""Says whether the Triton back end can run a model or on a device, without compiling anything."""
 
 import os
 from importlib import import_module
 from importlib.util import find_spec
 
 from forerun.common.errors import missing_extra
+from forerun.models.config import ModelConfig
 
 
 def is_interpreted() -> bool:
     """Triton's interpreter runs the kernels on a CPU, for tests."""
     return os.environ.get("TRITON_INTERPRET") == "1"
+
+
+def has_kernels_for(config: ModelConfig) -> bool:
+    """There are none for experts, sinks, or a RoPE that is partial or scales the queries."""
+    ropes = (layer.mixer.ropes[0] for layer in config.layers if layer.mixer.ropes)
+    return not (
+        config.names.sinks
+        or any(layer.experts for layer in config.layers)
+        or any(rope.unturned or rope.growth for rope in ropes)
+    )
 
 
 def obstacle_on(device: str | None) -> str | None:

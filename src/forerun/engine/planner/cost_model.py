@@ -4,12 +4,17 @@ A Kalman filter tracks the logarithm of the cost at a set of sizes. Its prior is
 curves that are flat while memory is the limit and then rise linearly, so a few passes of any size
 say much about all the others. A common level drifts on top, for a growing context or a busy
 machine.
+
+In a mixture of experts the limit of memory rises with the rows too. The filter then tracks the cost
+for each byte that is read, so that a pass's luck in routing is not taken for noise.
 """
 
 from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
+
+from forerun.engine.planner.expert_reads import ExpertReads
 
 MAX_ROWS = 1024
 
@@ -36,17 +41,20 @@ class Costs(Protocol):
         """Returns the seconds to plan with for each number of rows. They never fall."""
 
 
-def _prior() -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+def _prior(log_bytes: NDArray[np.float64]) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
     knees = np.geomspace(1.5, 48, 12)
-    curves = np.array([np.log1p((_SIZES / knee) ** p) / p for knee in knees for p in (1, 2, 4)])
+    work = _SIZES / np.exp(log_bytes)  # the arithmetic for each byte
+    curves = np.array([np.log1p((work / knee) ** p) / p for knee in knees for p in (1, 2, 4)])
     curves -= curves[:, :1]
     wander = 0.12**2 * np.minimum.outer(_LOG_SIZES, _LOG_SIZES)  # steps at the kernels' tile sizes
     return curves.mean(axis=0), np.cov(curves.T) + wander
 
 
 class MeasuredCosts:
-    def __init__(self) -> None:
-        self._mean, shape = _prior()
+    def __init__(self, experts: ExpertReads | None = None) -> None:
+        self._experts = experts
+        self._log_bytes = experts.expected(_SIZES) if experts else np.zeros(len(_SIZES))
+        self._mean, shape = _prior(self._log_bytes)
         self._covariance = shape + 100.0  # the level is unknown
         self._drift = _LEVEL_DRIFT**2 + _SHAPE_DRIFT**2 * shape
         self._surprise = 0.0
@@ -59,6 +67,7 @@ class MeasuredCosts:
         if (rows, prefill) == self._last and self._unrecorded_s < _LEAST_INTERVAL_S:
             return
         self._last, self._unrecorded_s = (rows, prefill), 0.0
+        log_bytes = self._experts.observe(rows, prefill) if self._experts else 0.0
         log_rows = _LOG_ROWS[min(rows, MAX_ROWS)]
         above = max(1, int(np.searchsorted(_LOG_SIZES, log_rows)))
         share = (log_rows - _LOG_SIZES[above - 1]) / (_LOG_SIZES[above] - _LOG_SIZES[above - 1])
@@ -67,7 +76,7 @@ class MeasuredCosts:
 
         covariance = self._covariance + self._drift
         noise = (_PREFILL_NOISE if prefill else _NOISE) ** 2
-        error = float(np.log(max(seconds, 1e-9)) - probe @ self._mean)
+        error = float(np.log(max(seconds, 1e-9)) - log_bytes - probe @ self._mean)
         limit = 2.5 * float(probe @ covariance @ probe + noise) ** 0.5
         surprise = error if abs(error) > limit else 0.0
         if surprise * self._surprise > 0:
@@ -86,12 +95,15 @@ class MeasuredCosts:
             self._curve = None
 
     def expected(self, rows: int) -> float:
-        return float(np.exp(np.interp(_LOG_ROWS[min(rows, MAX_ROWS)], _LOG_SIZES, self._mean)))
+        costs = self._mean + self._log_bytes
+        return float(np.exp(np.interp(_LOG_ROWS[min(rows, MAX_ROWS)], _LOG_SIZES, costs)))
 
     def curve(self) -> list[float]:
         if self._curve is None:
-            variances = self._covariance.diagonal()
-            hopeful = self._mean - _OPTIMISM * np.sqrt(np.minimum(variances - variances.min(), 0.1))
+            if self._experts:
+                self._log_bytes = self._experts.expected(_SIZES)
+            variances, costs = self._covariance.diagonal(), self._mean + self._log_bytes
+            hopeful = costs - _OPTIMISM * np.sqrt(np.minimum(variances - variances.min(), 0.1))
             seconds = np.exp(np.interp(_LOG_ROWS, _LOG_SIZES, np.maximum.accumulate(hopeful)))
             # No row is free, however flat the measurements are.
             self._curve = (seconds + 0.004 * seconds[1] * np.arange(MAX_ROWS + 1)).tolist()

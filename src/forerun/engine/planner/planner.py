@@ -18,6 +18,7 @@ from forerun.engine.planner.calibration import Calibration
 from forerun.engine.planner.chains import grow_chains
 from forerun.engine.planner.cost_model import MAX_ROWS, Costs, MeasuredCosts
 from forerun.engine.planner.drafter_stats import DrafterStats, RequestStats, ScopeStats
+from forerun.engine.planner.expert_reads import ExpertReads
 from forerun.engine.planner.selection import (
     Chosen,
     Drafts,
@@ -57,7 +58,8 @@ class Planner:
         settings: Settings | None = None,
     ) -> None:
         """`chain` replaces all planning with a chain of that length."""
-        self.costs, self.clock = costs or MeasuredCosts(), clock
+        experts = ExpertReads(model, model.sparsity) if model.sparsity else None
+        self.costs, self.clock = costs or MeasuredCosts(experts), clock
         self.drafters = DrafterRunner(drafters)
         self._model, self._chain, self._settings = model, chain, settings or Settings()
         self._drafter_stats = [DrafterStats(i, self._settings) for i in range(len(drafters))]

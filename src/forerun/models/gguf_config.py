@@ -1,22 +1,22 @@
-"""Turns a GGUF file's keys and tensors into those of the checkpoint that it was converted from."""
+"""Turns a GGUF file's keys into the config of the checkpoint that it was converted from."""
 
-import re
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from forerun.common.errors import ForerunError
 from forerun.formats.config import Config, UnsupportedModelError
 from forerun.formats.gguf import Gguf
-from forerun.formats.tensors import FLOAT_TYPES, QUANTISED_TYPES, Tensor
-from forerun.models.config import ModelConfig
-from forerun.models.describe import describe
+from forerun.formats.tensors import FLOAT_TYPES, QUANTISED_TYPES
+from forerun.models.describe import MAX_LAYERS
 from forerun.models.families import FAMILIES, Family
 
-ARCHITECTURES = {family.gguf: name for name, family in FAMILIES.items() if family.gguf}
+_NAMED = [(family.gguf, name) for name, family in FAMILIES.items() if family.gguf]
+ARCHITECTURES = {gguf: next(name for own, name in _NAMED if own == gguf) for gguf, _ in _NAMED}
+ARCHITECTURES["gptoss"] = "gpt_oss"  # as Ollama spells it
+NOT_TEXT = ("v.", "mm.", "a.")  # Ollama keeps the vision and audio towers in the same file
+ROPE_TENSORS = ("rope_freqs.weight", "rope_factors_short.weight", "rope_factors_long.weight")
 
 # Keys under the architecture's name. Of two that mean the same, the later wins.
 _OPTIONS = {
@@ -34,38 +34,50 @@ _OPTIONS = {
     "rope.local.freq_base": "rope_local_base_freq",
     "rope.freq_base_swa": "rope_local_base_freq",
 }
+# Keys that are refused in a family that lacks their option, unless they are 0.
+_OF_SOME_FAMILIES = {
+    "expert_count": "num_local_experts",
+    "expert_used_count": "num_experts_per_tok",
+    "attention.scale": "attention_multiplier",
+    "embedding_scale": "embedding_multiplier",
+    "residual_scale": "residual_multiplier",
+    "logit_scale": "logits_scaling",
+    "attention.rope_pattern": "no_rope_layers",
+}
 # yarn_attn_factor is left out, as llama.cpp leaves it. The converter writes a scale or a multiplier
 # of one there, and published models have the multiplier, which transformers ignores too.
 _SCALING = {
     "rope.scale_linear": "factor",
     "rope.scaling.factor": "factor",
     "rope.scaling.original_context_length": "original_max_position_embeddings",
+    "rope.scaling.beta_fast": "beta_fast",
+    "rope.scaling.beta_slow": "beta_slow",
     "rope.scaling.yarn_beta_fast": "beta_fast",
     "rope.scaling.yarn_beta_slow": "beta_slow",
     "rope.scaling.yarn_truncate": "truncate",
 }
+_MINISTRAL_SCALING = {
+    "rope.scaling.mscale_all_dim": "mscale_all_dim",  # this and the next are Ollama's
+    "rope.scaling_beta": "llama_4_scaling_beta",
+    "rope.scaling.yarn_log_multiplier": "mscale_all_dim",
+    "attention.temperature_scale": "llama_4_scaling_beta",
+}
 # Keys that would change the arithmetic, with the only value that we implement.
 _UNIMPLEMENTED = {
-    "expert_count": 0,
     "pooling_type": 0,
     "attention.causal": True,
     "attention.max_alibi_bias": 0,
     "attention.clamp_kqv": 0,
-    "attention.scale": None,
-    "attention.rope_pattern": None,
     "attn_logit_softcapping": 0,
     "final_logit_softcapping": 0,
+    "expert_gating_func": 1,  # softmax
+    "expert_group_count": 1,
+    "expert_weights_scale": 1,
     "rope.dimension_sections": None,
-    "rope.scaling.attn_factor": 1,
     "rope.scaling.yarn_ext_factor": 1,
-    "rope.scaling.yarn_log_multiplier": 0,
 }
 # Types that we lack, by the start of their names, and the nearest mix that works.
 _INSTEAD = {"IQ1": "Q2_K", "IQ2": "Q2_K", "TQ": "Q2_K", "Q1": "Q2_K", "IQ3": "Q3_K_M"}
-_NOT_TEXT = ("v.", "mm.", "a.")  # Ollama keeps the vision and audio towers in the same file
-_KINDS = ("weight", "bias")
-_ROPE_DIVISORS = "rope_freqs.weight"
-_IGNORED = (_ROPE_DIVISORS, ".attn_rot_embd")
 
 
 def read_config(gguf: Gguf) -> Config:
@@ -84,21 +96,21 @@ def read_config(gguf: Gguf) -> Config:
     head_dim = keys.size("attention.key_length", keys.size("embedding_length") // heads)
     if _is_ollamas_gemma3(gguf):  # its 1B states a cap that the model does not have
         keys = Config(keys.owner, {**keys.values, "final_logit_softcapping": None})
-    same_as_keys = {"attention.value_length": head_dim, "rope.dimension_count": head_dim}
-    for key, implemented in (_UNIMPLEMENTED | same_as_keys).items():
+    for key, implemented in _implemented(family, head_dim).items():
         if keys.get(key, implemented) != implemented:
             keys.refuse(key)
     if any(key.startswith("prism.hadamard") for key in gguf.metadata):
         raise UnsupportedModelError(f"{gguf.name} has rotated weights: use an ordinary GGUF file")
 
     values = {"head_dim": head_dim, "num_key_value_heads": heads, **_renamed(keys, _OPTIONS)}
+    values |= {option: keys.get(key) or None for key, option in _OF_SOME_FAMILIES.items()}
     values |= {
         "model_type": ARCHITECTURES[architecture],
         "vocab_size": embedding.shape[0],
         "tie_word_embeddings": "output.weight" not in gguf.tensors,
-        "attention_bias": "blk.0.attn_output.bias" in gguf.tensors,
+        "attention_bias": any(f"blk.0.attn_{n}.bias" in gguf.tensors for n in ("output", "out")),
         "mlp_bias": "blk.0.ffn_down.bias" in gguf.tensors,
-        "rope_scaling": _rope_scaling(keys),
+        **_rope(gguf, keys, family, head_dim),
         **_windows(keys, family),
     }
     if architecture == "gemma3":
@@ -106,49 +118,28 @@ def read_config(gguf: Gguf) -> Config:
     implied: dict[str, Any] = {
         "norm_adds_one": False,  # the converter has added it
         "transposed": False,
+        "interleaved_experts": False,
         "qkv_bias": any(f"blk.0.attn_{part}.bias" in gguf.tensors for part in ("q", "qkv")),
+        "rope_freqs": _listed(gguf, ROPE_TENSORS[0]),
+        **_feed_forward(gguf, keys),
     }
-    if stored := gguf.tensors.get(_ROPE_DIVISORS):
-        fits = (stored.dtype, stored.shape) == ("F32", (head_dim // 2,))
-        if not (fits and ((divisors := stored.floats()) > 0).all()):
-            raise ForerunError(f"{gguf.name} has a damaged {_ROPE_DIVISORS}: download it again")
-        implied["rope_divisors"] = divisors
+    if architecture.startswith("granite"):
+        implied |= _unstated_in_granite(keys)
     return Config(gguf.name, values, implied)
 
 
-def read_tensors(gguf: Gguf, config: Config) -> dict[str, Tensor]:
-    """Returns the text model's tensors under the checkpoint's names, with rows in its order.
-
-    A converter writes only what the model uses, so a tensor that we do not know is refused.
-    """
-    model, family = describe(config), FAMILIES[config.get("model_type")]
-    outer, inner = _tensor_names(model, family)
-    tensors = {}
-    for name, tensor in gguf.tensors.items():
-        stem, _, kind = name.rpartition(".")
-        found = re.fullmatch(r"blk\.(\d{1,4})\.(\w+)", stem)
-        if found and found[2] in inner and kind in _KINDS and int(found[1]) < len(model.layers):
-            own, prefix = model.layers[int(found[1])].mixer, model.names.layer.format(found[1])
-            head_dim, parts = own.cache.head_dim, [tensor]
-            widths = [n * head_dim for n in (own.heads, own.cache.kv_heads, own.cache.kv_heads)]
-            if inner[found[2]][1:] and tensor.shape[0] == sum(widths):
-                parts = [_rows(tensor, sum(widths[:i]), n) for i, n in enumerate(widths)]
-            for original, part in zip(inner[found[2]], parts, strict=False):
-                if family.gguf_interleaves_rope and original in model.names.qkv[:2]:
-                    part = _unpermuted(part, head_dim)
-                tensors[f"{prefix}{original}.{kind}"] = part
-        elif not (name.startswith(_NOT_TEXT) or name.endswith(_IGNORED)):
-            if stem not in outer or kind not in _KINDS:
-                raise UnsupportedModelError(
-                    f"{gguf.name} has the tensor {name!r:.80}, which Forerun does not implement"
-                )
-            tensors[f"{outer[stem]}.{kind}"] = tensor
-    return tensors
+def _implemented(family: Family, head_dim: int) -> dict[str, Any]:
+    """Returns the keys of which this family implements one value alone."""
+    only = {**_UNIMPLEMENTED, "attention.value_length": head_dim}
+    only |= {key: 0 for key, option in _OF_SOME_FAMILIES.items() if option not in family.options}
+    only |= {} if "partial_rope" in family.fixed else {"rope.dimension_count": head_dim}
+    only |= {} if "long_rope" in family.fixed else {"rope.scaling.attn_factor": 1}
+    return only if "scales_queries" in family.fixed else only | dict.fromkeys(_MINISTRAL_SCALING, 0)
 
 
 def _refuse_other_types(gguf: Gguf) -> None:
     for name, tensor in gguf.tensors.items():
-        if tensor.dtype not in (*FLOAT_TYPES, *QUANTISED_TYPES) and not name.startswith(_NOT_TEXT):
+        if tensor.dtype not in (*FLOAT_TYPES, *QUANTISED_TYPES) and not name.startswith(NOT_TEXT):
             fitting = (mix for start, mix in _INSTEAD.items() if tensor.dtype.startswith(start))
             raise UnsupportedModelError(
                 f"{gguf.name} stores {name:.60} as {tensor.dtype}, which Forerun has no kernels "
@@ -172,29 +163,88 @@ def _renamed(keys: Config, names: Mapping[str, str]) -> dict[str, Any]:
     return {new: keys.get(key) for key, new in names.items() if keys.get(key) is not None}
 
 
-def _rope_scaling(keys: Config) -> dict[str, Any] | None:
-    scaling, kind = _renamed(keys, _SCALING), keys.get("rope.scaling.type", "linear")
-    if kind == "none" or (kind == "linear" and not scaling.get("factor")):
+def _listed(gguf: Gguf, name: str) -> list[float] | None:
+    """Returns a tensor that stands for a list in the config."""
+    if (tensor := gguf.tensors.get(name)) is None:
         return None
-    return {"rope_type": kind, **scaling}
+    if tensor.dtype != "F32" or tensor.shape[1:] or tensor.shape[0] > 4096:
+        raise ForerunError(f"{gguf.name} has a damaged {name}: download it again")
+    return list(map(float, tensor.floats()))
+
+
+def _rope(gguf: Gguf, keys: Config, family: Family, head_dim: int) -> dict[str, Any]:
+    turning = keys.size("rope.dimension_count", head_dim, high=head_dim)
+    short, long = (_listed(gguf, name) for name in ROPE_TENSORS[1:])
+    scaling = _rope_scaling(keys, family)
+    if short or long:
+        scaling = {"rope_type": "longrope", "short_factor": short, "long_factor": long}
+        scaling["attention_factor"] = keys.get("rope.scaling.attn_factor", 1)
+    return {
+        "rope_scaling": scaling or {"rope_type": "default"},
+        # The half keeps the product from being rounded down.
+        "partial_rotary_factor": (turning + 0.5) / head_dim if turning < head_dim else None,
+        "original_max_position_embeddings": keys.get("rope.scaling.original_context_length")
+        or None,
+    }
+
+
+def _rope_scaling(keys: Config, family: Family) -> dict[str, Any]:
+    """What a file leaves out of its scaling is as in the family's published models."""
+    scaling, usual = (
+        _renamed(keys, _SCALING | _MINISTRAL_SCALING),
+        family.options.get("rope_parameters", {}),
+    )
+    kind = keys.get("rope.scaling.type") or usual.get("rope_type", "linear")
+    if kind in ("none", "default") or not (keys.get("rope.scaling.type") or scaling.get("factor")):
+        return {}
+    if kind == "linear" and not scaling.get("factor"):
+        return {}
+    kept = {key: usual[key] for key in ("truncate", "mscale") if key in usual}
+    return {"rope_type": kind, **kept, **scaling}
 
 
 def _windows(keys: Config, family: Family) -> dict[str, Any]:
     window, pattern = (keys.get(f"attention.sliding_window{end}") for end in ("", "_pattern"))
     if not window:
         return {"sliding_window": None}
-    if "sliding_window_pattern" not in family.options:
+    if "sliding_window" not in family.options or "use_sliding_window" in family.options:
         if keys.size("attention.sliding_window") < keys.size("context_length"):
             keys.refuse("attention.sliding_window")
         return {}
-    if isinstance(pattern, list):
-        kinds = ["sliding_attention" if slides else "full_attention" for slides in pattern]
-        return {"sliding_window": window, "layer_types": kinds}
-    return {"sliding_window": window} | ({"sliding_window_pattern": pattern} if pattern else {})
+    if pattern is None:
+        return {"sliding_window": window}
+    if "layer_types" not in family.options:
+        keys.refuse("attention.sliding_window_pattern")
+    if not isinstance(pattern, list):
+        period = keys.size("attention.sliding_window_pattern")
+        pattern = [(i + 1) % period for i in range(keys.size("block_count", high=MAX_LAYERS))]
+    kinds = ["sliding_attention" if slides else "full_attention" for slides in pattern]
+    return {"sliding_window": window, "layer_types": kinds}
+
+
+def _feed_forward(gguf: Gguf, keys: Config) -> dict[str, Any]:
+    """Reads the experts' layers and width from the tensors, since not all files state them."""
+    layers = range(keys.size("block_count", high=MAX_LAYERS) if keys.get("expert_count") else 0)
+    downs = [gguf.tensors.get(f"blk.{index}.ffn_down_exps.weight") for index in layers]
+    if not (first := next(filter(None, downs), None)):
+        return {}
+    return {
+        "moe_intermediate_size": first.shape[-1],
+        "mlp_only_layers": [index for index in layers if downs[index] is None],
+        "norm_topk_prob": keys.flag("expert_weights_norm", True),
+    }
+
+
+def _unstated_in_granite(keys: Config) -> dict[str, Any]:
+    """Granite 4.0's files have the architectures of Granite 3."""
+    return {
+        "shared_intermediate_size": keys.get("expert_shared_feed_forward_length") or None,
+        "position_embedding_type": "rope" if keys.flag("rope.scaling.finetuned", True) else None,
+    }
 
 
 def _is_ollamas_gemma3(gguf: Gguf) -> bool:
-    marks = ("gemma3.mm.", "gemma3.rope.global.", "tokenizer.ggml.add_padding_token", *_NOT_TEXT)
+    marks = ("gemma3.mm.", "gemma3.rope.global.", "tokenizer.ggml.add_padding_token", *NOT_TEXT)
     names = (*gguf.metadata, *gguf.tensors)
     return gguf.metadata["general.architecture"] == "gemma3" and any(
         name.startswith(marks) for name in names
@@ -209,56 +259,7 @@ def _unstated_in_gemma3(gguf: Gguf, keys: Config, head_dim: int) -> dict[str, An
     if (
         _is_ollamas_gemma3(gguf)
         and keys.size("context_length") >= 131072
-        and not _rope_scaling(keys)
+        and not _rope_scaling(keys, FAMILIES["gemma3_text"])
     ):
         values["rope_scaling"] = {"rope_type": "linear", "factor": 8.0}
     return values
-
-
-def _tensor_names(
-    model: ModelConfig, family: Family
-) -> tuple[dict[str, str], dict[str, tuple[str, ...]]]:
-    """Maps GGUF's names to the family's: those outside the layers, and those within one."""
-    names, norms = model.names, family.norms
-    outer = {
-        "token_embd": names.embedding,
-        "position_embd": names.positions,
-        "output_norm": names.final_norm,
-        "output": names.head,
-    }
-    inner = {
-        "attn_norm": norms.before_mixer,
-        "post_attention_norm": norms.after_mixer,
-        "ffn_norm": norms.before_mlp,
-        "post_ffw_norm": norms.after_mlp,
-        "attn_output": names.attention_out,
-        "ffn_down": names.mlp_out,
-        **dict(zip(("attn_q_norm", "attn_k_norm"), norms.qk or (), strict=False)),
-        **dict(zip(("ffn_up", "ffn_gate"), reversed(names.mlp_in), strict=False)),
-    }
-    if len(names.qkv) == 3:
-        inner |= zip(("attn_q", "attn_k", "attn_v"), names.qkv, strict=True)
-    return (
-        {name: ours for name, ours in outer.items() if ours},
-        {name: (ours,) for name, ours in inner.items() if ours} | {"attn_qkv": names.qkv},
-    )
-
-
-def _rows(tensor: Tensor, first: int, count: int) -> Tensor:
-    def read(start: int, stop: int) -> NDArray[Any]:
-        return tensor.read(first + start, first + stop)
-
-    return replace(tensor, shape=(count, *tensor.shape[1:]), read=read)
-
-
-def _unpermuted(tensor: Tensor, head_dim: int) -> Tensor:
-    """Undoes the interleaving of each head's halves. Whole rows move, so no block is touched."""
-    if tensor.shape[0] % head_dim:
-        return tensor  # its shape will be refused
-
-    def read(start: int, stop: int) -> NDArray[Any]:
-        first, last = start - start % head_dim, stop + -stop % head_dim
-        order = np.arange(last - first).reshape(-1, head_dim // 2, 2).swapaxes(1, 2).ravel()
-        return tensor.read(first, last)[order[start - first : stop - first]]
-
-    return replace(tensor, read=read)
