@@ -145,7 +145,8 @@ def _parts_of_experts(config, original, weight):
     if not (found := re.search(r"(\d+)\.(shared_mlp|\w+\.experts)\.", original)):
         return {}
     kind, shared = "bias" if original.endswith("bias") else "weight", "shared" in original
-    name = f"blk.{found[1]}.ffn_{{}}{'_shexp' * bool(config.num_local_experts) if shared else '_exps'}.{kind}"
+    ending = "_shexp" * bool(config.num_local_experts) if shared else "_exps"
+    name = f"blk.{found[1]}.ffn_{{}}{ending}.{kind}"
     alternates = config.model_type == "gpt_oss"
     weight = weight.mT if alternates and kind == "weight" else weight
     if re.search("down|output", original):

@@ -33,7 +33,7 @@ FAMILIES = {
         GRANITE_4 | EXPERTS | {"shared_intermediate_size": 50},
     ),
     "granite moe": ("granitemoe", GRANITE | EXPERTS),
-    "qwen3 moe": ("qwen3_moe", QWEN3_MOE | {"num_hidden_layers": 3, "mlp_only_layers": [1]}),
+    "qwen3 moe": ("qwen3_moe", QWEN3_MOE),
     "gpt-oss": ("gpt_oss", GPT_OSS),
     "phi 3": ("phi3", {"sliding_window": 16}),
     "phi 4 mini": ("phi3", long_rope(4, 0.7) | {"tie_word_embeddings": True}),

@@ -1,21 +1,16 @@
 """Thoughts, content and tool calls, from text and from special tokens."""
 
-import json
 import re
 import sys
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import PreTrainedTokenizerFast
+from scripted_chats import HI, JSON, joined, parsed, scripted_model
 
-import forerun
-from forerun.api.llm import service_of
 from forerun.api.records import unfinished_json
-from forerun.chat.inputs import with_parser
 from forerun.chat.output_parser import OutputParser
-from forerun.chat.tools import LLAMA, QWEN, Tool, Toolbox, form_for
+from forerun.chat.tools import LLAMA, QWEN, Tool, Toolbox
 from forerun.cli.replies import ReplyPrinter
 from forerun.tokenizer.thoughts import Thoughts
 
@@ -25,15 +20,6 @@ CLOCK = '{"name": "clock", "arguments": {}}'
 TWO_CALLS = f"<tool_call>\n{PARIS}\n</tool_call>\n<tool_call>\n{CLOCK}\n</tool_call>"
 PARSED_CALLS = {"call": "weatherclock", "arguments": '{"city": "Pa}r\\"is"}{}'}
 MARKERS = ["<think>", "</think>", "<tool_call>", "</tool_call>"]
-HI = [{"role": "user", "content": "hello"}]
-JSON = {"type": "json_object"}
-
-
-def joined(pieces):
-    texts = {}
-    for piece in pieces:
-        texts[piece.kind] = texts.get(piece.kind, "") + piece.text
-    return texts
 
 
 @given(st.data())
@@ -56,36 +42,7 @@ def test_parsing_does_not_depend_on_where_tokens_end(form, text, data):
 
 
 def scripted(script, special=True, opened=False, template="{# tools <tool_call> #}"):
-    """A model that writes the script in bytes and markers. `<<think>` spells a marker in bytes."""
-    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
-    built = Tokenizer(models.BPE({piece: index for index, piece in enumerate(alphabet)}, []))
-    built.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    built.decoder = decoders.ByteLevel()
-    built.add_special_tokens(["</s>", "<|im_start|>"])
-    (built.add_special_tokens if special else built.add_tokens)(MARKERS)
-    tokenizer = PreTrainedTokenizerFast(tokenizer_object=built, eos_token="</s>")
-    tokenizer.chat_template = template + "{% for m in messages %}{{ m.content }}{% endfor %}"
-    tokenizer.chat_template += "<|im_start|>" + "<think>" * opened
-    ids = []
-    for part in re.split(f"(<?(?:{'|'.join(MARKERS)}))", script):
-        for piece in [part] if part in MARKERS else part.replace("<<", "<"):
-            ids += built.encode(piece).ids
-    ids.append(tokenizer.eos_token_id)
-
-    def model(tokens):
-        return {ids[tokens[::-1].index(built.token_to_id("<|im_start|>")) - opened]: 1.0}
-
-    return forerun.load(model, tokenizer, draft="none")
-
-
-def parsed(llm, tools=(), **options):
-    service = service_of(llm)
-    toolbox = Toolbox(form_for(service.tokenizer), tools, [t.name for t in tools])
-    request = service.request(HI, options, toolbox=toolbox)
-    request, make_parser = with_parser(request, toolbox)
-    parser, events = make_parser(), [event for _, event in service.submit([request])]
-    pieces = [p for e in events for p in parser.push(e.token_ids, e.text, e.reply is not None)]
-    return joined(pieces), events[-1].reply
+    return scripted_model(script, MARKERS, special, template, "<think>" * opened)
 
 
 @pytest.mark.parametrize("opened", [False, True])
@@ -93,12 +50,15 @@ def test_markers_that_are_special_tokens_are_seen(opened):
     script = "<think>" * (not opened) + f"\nHm.\n</think>\n\nLet me see.\n{TWO_CALLS}"
     texts, reply = parsed(scripted(script, opened=opened), TOOLS)
     assert texts == {"thought": "Hm.", "content": "Let me see.", **PARSED_CALLS}
-    assert "<" not in reply.text
+    assert re.findall("<.*?>", reply.text) == MARKERS[opened:2]
 
 
 def test_a_stop_string_spares_thoughts_between_special_tokens():
     texts, reply = parsed(scripted("<think>a. b</think>One. Two three"), stop=". ")
-    assert (texts, reply.text) == ({"thought": "a. b", "content": "One"}, "a. bOne. ")
+    assert (texts, reply.text) == (
+        {"thought": "a. b", "content": "One"},
+        "<think>a. b</think>One. ",
+    )
 
 
 def test_a_special_marker_out_of_place_is_dropped_and_its_spelling_is_text():
@@ -111,10 +71,10 @@ def test_a_form_that_we_teach_is_spelt_as_the_model_was_shown_it():
     assert parsed(llm, TOOLS)[0] == PARSED_CALLS
 
 
-def test_json_follows_no_thoughts_that_its_text_could_not_be_told_from():
-    llm = scripted('{"a": 1}', opened=True)
-    assert json.loads(llm.generate(HI, response_format=JSON).text) == {"a": 1}
-    assert parsed(llm, response_format=JSON)[0] == {"content": '{"a": 1}'}
+def test_json_follows_thoughts_between_special_tokens():
+    llm = scripted('Hm.</think>{"a": 1}', opened=True)
+    assert llm.generate(HI, response_format=JSON).text == 'Hm.</think>{"a": 1}'
+    assert parsed(llm, response_format=JSON)[0] == {"thought": "Hm.", "content": '{"a": 1}'}
 
 
 def test_json_is_whole_or_cut_after_thoughts():
@@ -130,5 +90,5 @@ def test_the_terminal_dims_thoughts_between_special_tokens(capsys, monkeypatch):
     llm = scripted("<think>Hm.</think>Yes.")
     ReplyPrinter(False).generate(llm, HI, False, {})
     out = capsys.readouterr().out
-    assert "".join(re.findall("\x1b\\[2m(.*?)\x1b\\[0m", out)) == "Hm."
+    assert "".join(re.findall("\x1b\\[2m(.*?)\x1b\\[0m", out)) == "<think>Hm.</think>"
     assert out.endswith("Yes.\n")

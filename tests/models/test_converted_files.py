@@ -26,8 +26,7 @@ IDS = random_ids(40)
 CASES = {family: (family, 256, {}) for family in FAMILIES}
 CASES["narrow llama 3"] = "llama", 192, {"rope_parameters": LLAMA_3, "tie_word_embeddings": True}
 CASES |= {family: (family, 256, {}) for family in tiny_families.FAMILIES}
-# llama.cpp has no dense layers in this family, ignores Phi's window, and has a context of 512.
-CASES["qwen3 moe"] = "qwen3 moe", 256, {"mlp_only_layers": []}
+# llama.cpp ignores Phi's window, and has a context of 512.
 CASES["phi 3"] = "phi 3", 256, {"sliding_window": None}
 CASES["phi 4 mini"] = "phi 4 mini", 256, tiny_families.long_rope(24, 0.75, original=32)
 # The converter knows only published tokenizers, whose large vocabularies would take minutes.

@@ -83,6 +83,7 @@ VARIANTS = {
         "qwen3_moe",
         QWEN3_MOE | {"decoder_sparse_step": 2, "use_sliding_window": True, "sliding_window": 9},
     ),
+    "qwen3 moe partly dense": ("qwen3_moe", QWEN3_MOE | {"mlp_only_layers": [1]}),
     "qwen3 moe all chosen": ("qwen3_moe", QWEN3_MOE | {"num_experts_per_tok": 7}),
     "gpt-oss clamped": ("gpt_oss", GPT_OSS | {"swiglu_limit": 0.8, "swiglu_alpha": 1.1}),
     "phi 3.5": ("phi3", long_rope(6)),

@@ -35,6 +35,7 @@ def expected_logits(model):
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_float_files_match_transformers(variant, tmp_path, caplog):
     reference = tiny_model(VARIANTS[variant][0], **VARIANTS[variant][1])
+    caplog.clear()
     model = load_target(save_gguf(tmp_path / "m.gguf", reference)).model
     np.testing.assert_allclose(logits_of(model, IDS), expected_logits(reference), atol=1e-4, rtol=0)
     assert (model.weights, caplog.text) == ("f32", "")

@@ -172,7 +172,11 @@ def test_no_program_can_crash():
         def experts():
             x, count = View(0, 0, 32), data.draw(st.sampled_from([1, 2, 2, 3]))
             stacks = [Matrix(kernels, kind, 64, 32)] * data.draw(st.sampled_from([3, 3, 2]))
-            biases = [np.ones(data.draw(st.sampled_from([64, 64, 32])), "f")] * number()
+            biases = (
+                [np.ones(data.draw(st.sampled_from([64, 64, 32])), "f")] * (count + 1)
+                if count < 3
+                else []
+            )
             program.add("experts_silu", View(2, 0, 32), [x, View(1, 0, count)], [], biases, stacks)
 
         calls = [

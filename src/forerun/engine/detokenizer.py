@@ -4,7 +4,7 @@ import codecs
 from collections.abc import Sequence
 from itertools import compress
 
-from forerun.tokenizer.thoughts import Place, Thoughts
+from forerun.tokenizer.thoughts import Place
 from forerun.tokenizer.tokenizer import Tokenizer
 
 _Utf8 = codecs.getincrementaldecoder("utf-8")
@@ -48,17 +48,21 @@ class Detokenizer:
     """
 
     def __init__(
-        self, tokenizer: Tokenizer | None, stops: Sequence[str], before: list[int]
+        self,
+        tokenizer: Tokenizer | None,
+        stops: Sequence[str],
+        before: list[int],
+        thinking: bool = False,
     ) -> None:
-        """`before` is what the text continues: some tokenizers drop a text's leading space."""
+        """`before` is what the text continues: some tokenizers drop a text's leading space.
+        `thinking` means that the prompt has opened the thoughts."""
         self._tokenizer = tokenizer
         self._stops, self._cutter = stops, StopStrings(stops)
         self._utf8 = _Utf8("replace")
         self._previous: list[int] = []  # the last token that has text, if any
-        self._place = Place()
+        self._place = Place(thinking)
         if tokenizer:
             self._decode(tokenizer.tail(before))
-            self._place = Place(tokenizer.thoughts_after(before) is Thoughts.OPEN)
 
     @property
     def stopped(self) -> bool:

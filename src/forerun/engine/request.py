@@ -22,6 +22,7 @@ from forerun.sampling.grammar import Grammar
 from forerun.sampling.options import Options
 from forerun.sampling.processors import Processor, RepetitionPenalty, processors_for
 from forerun.sampling.sampler import Sampler
+from forerun.tokenizer.thoughts import Thoughts
 from forerun.tokenizer.tokenizer import Tokenizer
 
 # Gets a request's events, or the error that ended it. It must not block.
@@ -77,7 +78,8 @@ class RequestState:
         self.accepted_by: Counter[type] = Counter()  # draft tokens, by their drafters' classes
         self.plain_s = 0.0  # what decoding would have taken without drafts
         before = prompt if request.continues_prompt else []
-        self.text = Detokenizer(request.tokenizer, options.stop, before)
+        thoughts = request.tokenizer and request.tokenizer.thoughts_after(prompt)
+        self.text = Detokenizer(request.tokenizer, options.stop, before, thoughts is Thoughts.OPEN)
         self._stop_rule = request.make_stop_rule()
         self._limit = min(options.max_tokens, context_length - len(prompt))
         self._processors = [*processors_for(options, len(prompt)), *request.processors]

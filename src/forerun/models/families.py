@@ -43,7 +43,22 @@ _GRANITE_EXPERTS = TensorNames(
 _GRANITE_SHARED = replace(
     _GRANITE_EXPERTS, mlp_in=("shared_mlp.input_linear",), mlp_out="shared_mlp.output_linear"
 )
-_YARN = {"rope_type": "yarn", "beta_fast": 32.0, "beta_slow": 1.0}
+# For a config with no settings of its own.
+_MINISTRAL_ROPE = {
+    "rope_type": "yarn",
+    "rope_theta": 1e6,
+    "factor": 16.0,
+    "original_max_position_embeddings": 16384,
+    "mscale": 1.0,
+    "mscale_all_dim": 1.0,
+    "llama_4_scaling_beta": 0.1,
+}
+_GPT_OSS_ROPE = {
+    "rope_type": "yarn",
+    "factor": 32.0,
+    "original_max_position_embeddings": 4096,
+    "truncate": False,
+}
 
 FAMILIES = {
     "llama": Family(
@@ -72,17 +87,8 @@ FAMILIES = {
             "max_position_embeddings": 262144,
             "rms_norm_eps": 1e-5,
             "sliding_window": None,
-            "rope_parameters": {
-                **_YARN,
-                "rope_theta": 1e6,
-                "factor": 16.0,
-                "original_max_position_embeddings": 16384,
-                "mscale": 1.0,
-                "mscale_all_dim": 1.0,
-                "llama_4_scaling_beta": 0.1,
-            },
         },
-        fixed={"scales_queries": True},
+        fixed={"scales_queries": True, "usual_rope": _MINISTRAL_ROPE},
         gguf="mistral3",
         gguf_interleaves_rope=True,
     ),
@@ -171,14 +177,13 @@ FAMILIES = {
             "swiglu_alpha": 1.702,
             "swiglu_limit": 7.0,
             "rope_theta": 150000.0,
-            "rope_parameters": {
-                **_YARN,
-                "factor": 32.0,
-                "original_max_position_embeddings": 4096,
-                "truncate": False,
-            },
         },
-        fixed={"mlp_bias": True, "sliding_window_pattern": 2, "interleaved_experts": True},
+        fixed={
+            "mlp_bias": True,
+            "sliding_window_pattern": 2,
+            "interleaved_experts": True,
+            "usual_rope": _GPT_OSS_ROPE,
+        },
         aliases={"num_experts": "num_local_experts"},
         gguf="gpt-oss",
     ),

@@ -121,7 +121,7 @@ def read_config(gguf: Gguf) -> Config:
         "interleaved_experts": False,
         "qkv_bias": any(f"blk.0.attn_{part}.bias" in gguf.tensors for part in ("q", "qkv")),
         "rope_freqs": _listed(gguf, ROPE_TENSORS[0]),
-        **_feed_forward(gguf, keys),
+        **_experts(gguf, keys),
     }
     if architecture.startswith("granite"):
         implied |= _unstated_in_granite(keys)
@@ -192,7 +192,7 @@ def _rope_scaling(keys: Config, family: Family) -> dict[str, Any]:
     """What a file leaves out of its scaling is as in the family's published models."""
     scaling, usual = (
         _renamed(keys, _SCALING | _MINISTRAL_SCALING),
-        family.options.get("rope_parameters", {}),
+        family.fixed.get("usual_rope", {}),
     )
     kind = keys.get("rope.scaling.type") or usual.get("rope_type", "linear")
     if kind in ("none", "default") or not (keys.get("rope.scaling.type") or scaling.get("factor")):
@@ -222,17 +222,12 @@ def _windows(keys: Config, family: Family) -> dict[str, Any]:
     return {"sliding_window": window, "layer_types": kinds}
 
 
-def _feed_forward(gguf: Gguf, keys: Config) -> dict[str, Any]:
-    """Reads the experts' layers and width from the tensors, since not all files state them."""
-    layers = range(keys.size("block_count", high=MAX_LAYERS) if keys.get("expert_count") else 0)
-    downs = [gguf.tensors.get(f"blk.{index}.ffn_down_exps.weight") for index in layers]
-    if not (first := next(filter(None, downs), None)):
+def _experts(gguf: Gguf, keys: Config) -> dict[str, Any]:
+    """Not all files state the experts' width, and llama.cpp renormalises in all these families."""
+    if not (down := gguf.tensors.get("blk.0.ffn_down_exps.weight")):
         return {}
-    return {
-        "moe_intermediate_size": first.shape[-1],
-        "mlp_only_layers": [index for index in layers if downs[index] is None],
-        "norm_topk_prob": keys.flag("expert_weights_norm", True),
-    }
+    renormalises = keys.flag("expert_weights_norm", True)
+    return {"moe_intermediate_size": down.shape[-1], "norm_topk_prob": renormalises}
 
 
 def _unstated_in_granite(keys: Config) -> dict[str, Any]:

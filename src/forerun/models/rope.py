@@ -35,7 +35,7 @@ def rope_settings(layer_type: str, stored: Config, options: Config, context: int
         theta = options.positive("rope_theta" if full else "rope_local_base_freq")
         given = given | scaling if full else given
     else:
-        given = scaling or given or options.get("rope_parameters", {})
+        given = scaling or given or options.get("usual_rope", {})
     settings = {
         "rope_type": given.get("type", "default"),
         "rope_theta": theta,

@@ -72,6 +72,7 @@ class Message(_Loose):
     tool_call_id: str | None = None
     audio: None = None
     function_call: None = None
+    images: list[Any] | None = None  # Ollama's field, which the library refuses
 
     @model_validator(mode="after")
     def _has_content(self) -> "Message":

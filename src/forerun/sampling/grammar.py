@@ -44,6 +44,13 @@ def text_without(marker: str) -> str:
     return f"{ANYTHING} & ~({ANYTHING} {json.dumps(marker)} {ANYTHING})"
 
 
+def up_to(name: str, marker: str, rule: str) -> str:
+    """Defines `name` as any text that ends with the first such marker, whose rule is given."""
+    if rule.startswith("<"):
+        return f"{name}: {name.upper()} {rule}\n{name.upper()}: {text_without(marker)}"
+    return f"{name}[lazy]: {ANYTHING} {rule}"  # the lexer must be told to stop at the first
+
+
 class Grammars:
     """Compiles grammars for one model."""
 
@@ -62,10 +69,10 @@ class Grammars:
         directly = f" | {skipping}" if own.channel else ""  # even an answer has a header
         start = {
             Thoughts.NONE: "",
-            Thoughts.POSSIBLE: f"({opening} THOUGHTS {closing} {SPACE}{directly})?",
-            Thoughts.OPEN: f"THOUGHTS {closing} {SPACE}",
+            Thoughts.POSSIBLE: f"({opening} thoughts {SPACE}{directly})?",
+            Thoughts.OPEN: f"thoughts {SPACE}",
         }[thoughts]
-        source = f"start: {start} answer\nTHOUGHTS: {text_without(own.closing)}\n{syntax.rules}"
+        source = f"start: {start} answer\n{up_to('thoughts', own.closing, closing)}\n{syntax.rules}"
         limits = llguidance.LLParserLimits(verbose_errors=False)
         matcher = llguidance.LLMatcher(self._read_vocabulary(), source, log_level=0, limits=limits)
         return Grammar(matcher, self._vocab_size, syntax.option)

@@ -82,7 +82,7 @@ FORMATS = (
         "<|channel|>analysis<|message|>",
         f"<|end|><|start|>assistant{_FINAL}",
         _FINAL,
-        tokens=("<|start|>", "<|channel|>", "<|message|>"),
+        tokens=("<|end|>", "<|start|>", "<|channel|>", "<|message|>"),
         channel="analysis",
         when_off={"reasoning_effort": "low"},
     ),

@@ -181,7 +181,7 @@ class Tokenizer:
         return {} if self.thought_format is THINK and own.keys().isdisjoint(self.hidden) else own
 
     def thoughts_after(self, prompt: list[int]) -> Thoughts:
-        return self.thought_format.after(self.decode(prompt[-12:], skip_special_tokens=False))
+        return self.thought_format.after(self.decode(prompt[-32:], skip_special_tokens=False))
 
     def may_think(self, prompt: list[int]) -> bool:
         """Returns whether the model has tokens for thoughts, or its template has asked for them."""
