@@ -73,6 +73,24 @@ FLOORS = {
     "gguf-batch": _for_each_group(
         {"eight at once, tokens/s": Floor(1.5), "relative to Forerun with no draft": Floor(0.97)}
     ),
+    "families": _for_each_group(
+        {
+            "decoding, tokens/s": Floor(1, reason="Kernels must not need drafts."),
+            "prefill, tokens/s": Floor(1),
+            "share of the memory bandwidth": Floor(0.8),
+        }
+    ),
+    "experts": lambda table: (
+        {"Decoding, tokens/s": Floor(1.3)}
+        | {
+            label: Floor(
+                0.97, reason="Each further row reads more experts, which drafts must pay for."
+            )
+            for label in table.rows
+            if label.startswith("Relative")
+        }
+    ),
+    "experts-large": {"Peak memory beyond the file's size, MB": Floor(at_most=1000)},
     "kernel-sets": lambda table: dict.fromkeys(
         table.rows, Floor(at_most=1.05, reason="The default kernels should be the fastest.")
     ),

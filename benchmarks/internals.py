@@ -4,7 +4,7 @@ import math
 import time
 
 from forerun import LLM
-from forerun._native import Format
+from forerun._native import PAGE_SLOTS, Format
 from forerun.api.llm import service_of
 from forerun.backends.model import Model
 from forerun.backends.native.model import NativeGraph
@@ -87,6 +87,12 @@ def products_per_row(model: NativeGraph) -> tuple[int, Format]:
     operations = (step.operation for step in model._programs[()].graph.steps)
     products = sum(op.matrix.outputs * op.matrix.inputs for op in operations if type(op) is Linear)
     return products, Format[model._weights.format]
+
+
+def attended_bytes(model: NativeGraph, tokens: int) -> float:
+    """Returns the bytes of KV cache that a row reads after this many tokens."""
+    slots = {pool: min(tokens, pool.window or tokens) for pool in model.pools}
+    return sum(count * pool.page_bytes / PAGE_SLOTS for pool, count in slots.items())
 
 
 def leaked_pages(llm: LLM) -> int:

@@ -93,11 +93,15 @@ class Launch(NamedTuple):
     """What all servers of one race are started with."""
 
     file: Path
-    draft_file: Path
+    draft_file: Path | None
     threads: int
     context: int
     log: Path
     slots: int = 1  # each has the whole context
+
+    @property
+    def draft_name(self) -> str:
+        return self.draft_file.name if self.draft_file else ""
 
     @contextmanager
     def server(self, peer: Peer, flags: str):

@@ -17,6 +17,7 @@ class Run(NamedTuple):
     first_output_s: float  # from the start of the process
     work_s: float  # from when the model is loaded to the end
     peak_bytes: int
+    loaded_s: float  # from the start of the process
 
 
 def run_forerun(*arguments, stdin: str = "") -> Run:
@@ -37,7 +38,8 @@ def run_forerun(*arguments, stdin: str = "") -> Run:
         if process.returncode:
             err.seek(0)
             raise ForerunError(f"forerun {arguments[0]} failed: {err.read().strip()}")
-    return Run(written_at.get(out, ended) - started, ended - written_at.get(err, ended), peak)
+    first_output, loaded = (written_at.get(file, ended) for file in (out, err))
+    return Run(first_output - started, ended - loaded, peak, loaded - started)
 
 
 @contextmanager

@@ -30,9 +30,9 @@ def gguf(settings: Settings) -> Table:
     if len({gguf_type(file) for file in files}) < len(files):
         raise ForerunError("the rows are named by the files' types, so give one file of each type")
     for file in files:
-        runs, about = _race(settings, file, peers)
-        speeds = {name: Speeds.of(own, runs[_OURS]) for name, own in runs.items()}
-        for label, cells in _ratios(speeds).items():
+        runs, about = race(settings, file, peers)
+        speeds = speeds_of(runs)
+        for label, cells in ratios_of(speeds).items():
             ratios[f"{group_of(file)}: {label}"] = [str(len(runs[_OURS])), *cells]
         for name, own in speeds.items():
             details[f"{group_of(file)}: {name}"] = [about.get(name, ""), *own]
@@ -46,10 +46,12 @@ def group_of(file: Path) -> str:
     return " on ".join(filter(None, [gguf_type(file), os.environ.get("FORERUN_KERNELS")]))
 
 
-def peers_of(settings: Settings) -> dict[str, Peer]:
-    if not (settings.llama_server and settings.draft_file):
-        raise ForerunError("a race needs --llama-server with binaries, and --draft-file for them")
-    for file in (*settings.gguf_files(), settings.draft_file):
+def peers_of(settings: Settings, needs_draft: bool = True) -> dict[str, Peer]:
+    """`needs_draft` is for a model with a sibling, without which the race would be unfair."""
+    if not settings.llama_server or (needs_draft and not settings.draft_file):
+        wanted = ", and --draft-file for them" * needs_draft
+        raise ForerunError(f"a race needs --llama-server with binaries{wanted}")
+    for file in (*settings.gguf_files(), settings.draft_file) if settings.draft_file else ():
         gguf_type(file)  # a wrong path would only look like a peer that cannot draft
     peers = {}
     for number, peer in enumerate(map(Peer.at, settings.llama_server), 1):
@@ -67,7 +69,8 @@ class Field:
         self.warm_up = self.llm.encode(WARM_UP)
         stamp = time.strftime("%Y%m%d-%H%M%S")
         self.raw = settings.work_file(f"{file.stem}-{stamp}.jsonl").absolute()
-        threads, draft_file = loaded.placement.machine.pool.size, settings.draft_file.absolute()
+        threads = loaded.placement.machine.pool.size
+        draft_file = settings.draft_file and settings.draft_file.absolute()
         self._launch = Launch(file, draft_file, threads, 0, self.raw.with_suffix(".log"))
         self._reply_tokens = settings.max_tokens
         progress(self.llm.description)
@@ -96,11 +99,11 @@ class Field:
             yield servers
 
     def flags(self) -> dict[str, str]:
-        draft = self._launch.draft_file.name
+        draft = self._launch.draft_name
         return {name: f"`{own.replace(DRAFT, draft)}`" for name, (_, own) in self.entrants.items()}
 
 
-def _race(settings: Settings, file: Path, peers: dict[str, Peer]) -> tuple[dict, dict]:
+def race(settings: Settings, file: Path, peers: dict[str, Peer]) -> tuple[dict, dict]:
     """Returns each engine's runs, and each peer's flags."""
     field = Field(settings, file, peers)
     llm, plain = field.llm, field.loaded.with_draft("none")
@@ -146,7 +149,11 @@ class Speeds(NamedTuple):
         return cls(Figure(decoding), Figure(prefill_speed(runs), ".0f"), Figure(seconds, ".0f"))
 
 
-def _ratios(speeds: dict[str, Speeds]) -> dict[str, list]:
+def speeds_of(runs: dict[str, list]) -> dict[str, Speeds]:
+    return {name: Speeds.of(own, runs[_OURS]) for name, own in runs.items()}
+
+
+def ratios_of(speeds: dict[str, Speeds]) -> dict[str, list]:
     """Sets each of Forerun's figures against the peer and setting that is best at it."""
     peers = [name for name in speeds if name not in (_OURS, _OURS_PLAIN)]
 

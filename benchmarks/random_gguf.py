@@ -1,5 +1,6 @@
-"""Llama GGUF files of any size, with random blocks in the types of Q4_K_M."""
+"""GGUF files of any size, with random blocks in the types of Q4_K_M."""
 
+import math
 import string
 from itertools import count, islice, product
 from pathlib import Path
@@ -8,8 +9,32 @@ import gguf
 import numpy as np
 from tokenizers.pre_tokenizers import ByteLevel
 
-from benchmarks.random_model import shapes
 from benchmarks.settings import from_tests
+from forerun.formats.config import Config
+from forerun.models.config import ModelConfig
+from forerun.models.decoder import decoder_graph
+from forerun.models.describe import describe
+from forerun.models.families import FAMILIES
+
+GPT_OSS_20B = {
+    "model_type": "gpt_oss",
+    "vocab_size": 201088,
+    "hidden_size": 2880,
+    "intermediate_size": 2880,
+    "num_hidden_layers": 24,
+    "num_attention_heads": 64,
+    "num_local_experts": 32,
+}
+# Qwen3-30B-A3B with half of its layers, so that a peer can map the file and repack it in 24 GB.
+QWEN3_MOE_15B = {
+    "model_type": "qwen3_moe",
+    "vocab_size": 151936,
+    "hidden_size": 2048,
+    "intermediate_size": 6144,
+    "num_hidden_layers": 24,
+    "num_attention_heads": 32,
+    "head_dim": 128,
+}
 
 _FALLBACKS = {"Q4_K": "Q5_0", "Q6_K": "Q8_0"}  # for rows that are no multiple of 256
 _TEMPLATE = "{% for message in messages %}{{ message.content }}\n{% endfor %}"
@@ -18,43 +43,71 @@ _TEMPLATE = "{% for message in messages %}{{ message.content }}\n{% endfor %}"
 _DISTINCT_ROWS = 94
 
 
-def write(path: Path, config: dict) -> Path:
-    """Holds one tensor in memory at a time. A file that is already there is kept."""
+def write(path: Path, sizes: dict) -> Path:
+    """Writes a Llama, unless `sizes` has another model_type. A file that is there is kept."""
     if path.exists():
         return path
-    layers, random = config["num_hidden_layers"], np.random.default_rng(0)
-    writer = gguf.GGUFWriter(partial := path.with_suffix(".partial"), "llama")
-    writer.add_file_type(gguf.LlamaFileType.MOSTLY_Q4_K_M)
-    writer.add_block_count(layers)
-    writer.add_context_length(8192)
-    writer.add_embedding_length(config["hidden_size"])
-    writer.add_feed_forward_length(config["intermediate_size"])
-    writer.add_head_count(config["num_attention_heads"])
-    writer.add_head_count_kv(config["num_key_value_heads"])
-    writer.add_layer_norm_rms_eps(1e-5)
-    _add_tokenizer(writer, config["vocab_size"])
-    names, tiles = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, layers), []
-    random_blocks = from_tests("gguf_files.py", "random_blocks")
-    for original, shape in shapes(config):
-        name, kind, tile = names.get_name(original), "F32", np.ones(1, np.float32)
-        if len(shape) == 2:
-            kind = _type_of(name, shape[1], config)
-            tile = random_blocks(kind, _DISTINCT_ROWS, shape[1], random, 0.02)
-        tiles.append((tile, stored := (shape[0], *tile.shape[1:])))
-        size, raw_dtype = shape[0] * tile[0].nbytes, gguf.GGMLQuantizationType[kind]
-        writer.add_tensor_info(f"{name}.weight", stored, tile.dtype, size, raw_dtype)
+    config = describe(Config(path.name, sizes := {"model_type": "llama"} | sizes))
+    architecture, random = FAMILIES[sizes["model_type"]].gguf, np.random.default_rng(0)
+    writer = gguf.GGUFWriter(partial := path.with_suffix(".partial"), architecture)
+    _add_sizes(writer, config, sizes["intermediate_size"])
+    _add_tokenizer(writer, config.vocab_size)
+    (number,) = (key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
+    names, tiles = gguf.get_tensor_name_map(number, len(config.layers)), []
+    random_blocks, experts = from_tests("gguf_files.py", "random_blocks"), config.layers[0].experts
+    for original, shape in decoder_graph(config).tensor_shapes().items():
+        name = names.get_name(
+            original + ".weight" * original.endswith("sinks"), (".weight", ".bias")
+        )
+        name = name.replace("ffn_norm", "post_attention_norm") if config.names.sinks else name
+        shape = (experts.count, shape[0] // experts.count) if "exps.bias" in name else shape
+        kind, tile = "F32", np.full(shape[-1], name.endswith("weight"), np.float32)
+        if "ffn_gate_inp.weight" in name:
+            tile = random.normal(0, 0.02, shape).astype(np.float32)
+        elif shape[1:] and name.endswith("weight"):
+            # With small embeddings, all rows would soon be alike, and choose the same experts.
+            kind, size = (
+                _type_of(name, shape[-1], config),
+                8 if experts and "embd" in name else 0.02,
+            )
+            tile = random_blocks(kind, _DISTINCT_ROWS, shape[-1], random, size)
+        tiles.append((tile, stored := (*shape[:-1], tile.shape[-1])))
+        size = math.prod(stored) * tile.itemsize
+        writer.add_tensor_info(name, stored, tile.dtype, size, gguf.GGMLQuantizationType[kind])
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_ti_data_to_file()
-    for tile, stored in tiles:
+    for tile, stored in tiles:  # one tensor is in memory at a time
         writer.write_tensor_data(np.resize(tile, stored))
     writer.close()
     return partial.rename(path)
 
 
-def _type_of(name: str, inputs: int, config: dict) -> str:
-    head = "token_embd" if config.get("tie_word_embeddings") else "output"
-    finer = name.endswith(("attn_v", "ffn_down")) and int(name.split(".")[1]) % 2 == 0
+def _add_sizes(writer: gguf.GGUFWriter, config: ModelConfig, intermediate_size: int) -> None:
+    attention, experts = config.layers[0].mixer, config.layers[0].experts
+    writer.add_file_type(gguf.LlamaFileType.MOSTLY_Q4_K_M)
+    writer.add_block_count(len(config.layers))
+    writer.add_context_length(8192)
+    writer.add_embedding_length(config.hidden_size)
+    writer.add_feed_forward_length(intermediate_size)
+    writer.add_head_count(attention.heads)
+    writer.add_head_count_kv(attention.cache.kv_heads)
+    writer.add_key_length(attention.cache.head_dim)
+    writer.add_value_length(attention.cache.head_dim)
+    writer.add_layer_norm_rms_eps(1e-5)
+    if attention.cache.window:
+        writer.add_sliding_window(attention.cache.window)
+    if experts:
+        writer.add_expert_count(experts.count)
+        writer.add_expert_used_count(experts.chosen)
+        writer.add_expert_feed_forward_length(experts.mlp.intermediate_size)
+
+
+def _type_of(name: str, inputs: int, config: ModelConfig) -> str:
+    if config.names.sinks and "_exps" in name:  # gpt-oss's experts stay as they were published
+        return "MXFP4"
+    head = "token_embd.weight" if config.tied else "output.weight"
+    finer = ("attn_v" in name or "ffn_down" in name) and int(name.split(".")[1]) % 2 == 0
     kind = "Q6_K" if finer or name == head else "Q4_K"
     return _FALLBACKS[kind] if inputs % 256 else kind
 

@@ -22,7 +22,7 @@ _TIE = 0.97  # a setting this near to the best is not worth the time of racing b
 def best_flags(peer: Peer, launch: Launch, llm: LLM, settings: Settings, size: tuple) -> dict:
     """Returns the flags to race, by their role. They are kept for other files of this size."""
     built, tokens = peer.path.stat().st_mtime_ns, settings.scaled(48)
-    key = peer, built, launch.threads, launch.draft_file.name, size, tokens, this_processor()
+    key = peer, built, launch.threads, launch.draft_name, size, tokens, this_processor()
     path = settings.work_file(f"{peer.kind.name}-flags-{zlib.crc32(str(key).encode()):08x}.json")
     if not path.exists():
         # Attention's share of the time shows only in a long context.
@@ -52,7 +52,8 @@ class _Trial(NamedTuple):
             speeds.update({choice: self._speculating(plain, choice) for choice in choices})
             return max(filter(speeds.get, choices), key=speeds.get, default=None)
 
-        draft, lookup = best(*(kind.draft.format(*each) for each in _DRAFTS)), best(*kind.lookups)
+        drafts = [kind.draft.format(*each) for each in _DRAFTS if self.launch.draft_file]
+        draft, lookup = best(*drafts), best(*kind.lookups)
         if draft and lookup:
             best(f"{lookup} {draft}")
         if kind.autotune:

@@ -86,8 +86,8 @@ Matrix::Matrix(const Kernels& kernels, Format format, int outputs, int inputs)
       outputs_(checked_dimension(outputs)),
       inputs_(checked_dimension(inputs)),
       blocks_(divide_up(inputs, kernels_.block_length)),
-      panel_bytes_(blocks_ * kernels_.block_bytes),
-      data_(Buffer::lasting(round_up(outputs, kGroup) / kPanel * panel_bytes_)) {}
+      stream_bytes_(kernels_.block_bytes * blocks_ * divide_up(outputs, kGroup)),
+      data_(Buffer::lasting(kGroupPanels * stream_bytes_)) {}
 
 bool Matrix::fill(int first, const Source& source) {
   require(first >= 0 && first % kPanel == 0 && source.outputs >= 0 &&
@@ -185,7 +185,7 @@ void Matrix::multiply(const Piece& piece, const uint8_t* prepared, int rows, Row
     const uint8_t* after = stop < blocks_ ? weights(first, stop) : piece.next;
     for (int group = first; group < end; ++group) {
       kernels_.multiply({weights(group, begin), group + 1 < end ? weights(group + 1, begin) : after,
-                         panel_bytes_, prepared + begin * stride, rows, stop - begin,
+                         stream_bytes_, prepared + begin * stride, rows, stop - begin,
                          piece.first_row, piece.rows, out.data + (group - first) * kGroup,
                          out.stride, slab > 0});
     }

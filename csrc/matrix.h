@@ -80,8 +80,12 @@ class Matrix {
   void multiply(const Piece&, const uint8_t* prepared, int rows, Rows out) const;
 
  private:
+  // The first panels of all groups lie in a row, and then the second ones. A thread thus reads two
+  // long streams, however short a panel is, and the processor's prefetchers can follow them.
   uint8_t* block(int panel, int index) const {
-    return data_.data() + panel * panel_bytes_ + index * kernels_.block_bytes;
+    const size_t blocks_before = size_t(panel / kGroupPanels) * blocks_ + index;
+    return data_.data() + panel % kGroupPanels * stream_bytes_ +
+           blocks_before * kernels_.block_bytes;
   }
 
   const FormatKernels& kernels_;
@@ -89,7 +93,7 @@ class Matrix {
   int outputs_;
   int inputs_;
   int blocks_;
-  size_t panel_bytes_;
+  size_t stream_bytes_;
   Buffer data_;
 };
 

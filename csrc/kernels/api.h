@@ -32,7 +32,7 @@ constexpr int kFormatCount = int(Format::first_block_type) + kBlockTypeCount;
 struct Matmul {
   const uint8_t* weights;  // the first block of the group's first panel
   const uint8_t* next;     // the same for the group that probably follows, to prefetch
-  size_t panel_bytes;
+  size_t panel_stride;
   const uint8_t* input;  // prepared, from the first block on
   int input_rows;
   int blocks;

@@ -80,14 +80,14 @@ struct Quantized : BlockLayout<T> {
     const int lead = min(kLead, task.blocks), input_rows = task.input_rows;
     const uint8_t* ahead = task.weights + lead * kBytes;
     const Input* in = reinterpret_cast<const Input*>(task.input) + task.first_row;
-    Block block{{task.weights, task.panel_bytes}};
+    Block block{{task.weights, task.panel_stride}};
     for (int left = task.blocks; left > 0; --left, block.first += kBytes) {
       if (left == lead) ahead = task.next;
       const Scales own(block);
       _Pragma("GCC unroll 1") for (int run = 0; run < kRuns; ++run, ahead += kBytes / kRuns) {
         UNROLL for (int line = 0; line < kRunLines; ++line) {
           UNROLL for (int p = 0; p < kGroupPanels; ++p) {
-            prefetch_line(ahead + p * block.panel_bytes + line * kLine);
+            prefetch_line(ahead + p * block.panel_stride + line * kLine);
           }
         }
         UNROLL for (int part = 0; part < kBlock / T.group; ++part, in += input_rows) {

@@ -7,11 +7,11 @@
 // One block in each of some panels.
 struct PanelBlocks {
   const uint8_t* first;
-  size_t panel_bytes;
+  size_t panel_stride;
 
   // Vector v's part of the stripe at `offset`, in which each output has `lane_bytes` bytes.
   INLINE const uint8_t* at(int v, int offset, int lane_bytes) const {
-    return first + v / kPanelVectors * panel_bytes + offset +
+    return first + v / kPanelVectors * panel_stride + offset +
            v % kPanelVectors * kLanes * lane_bytes;
   }
 };
@@ -26,7 +26,7 @@ struct Blocks : PanelBlocks {
   // Called once per 64 bytes read from each panel; a burst of prefetches would stall.
   INLINE void prefetch(int line) const {
     UNROLL for (int p = 0; p < kPanels; ++p) {
-      prefetch_line(ahead + p * panel_bytes + line * ahead_step);
+      prefetch_line(ahead + p * panel_stride + line * ahead_step);
     }
   }
 };

@@ -27,13 +27,13 @@ template <class Format, int V, class Body>
 INLINE void for_each_block(const Matmul& task, RowTile tile, int panel, Body body) {
   constexpr int P = V / kPanelVectors;
   constexpr int kLead = prefetch_lead(P, Format::kBytes);
-  const size_t offset = panel * task.panel_bytes;
+  const size_t offset = panel * task.panel_stride;
   const size_t share = (Format::kBytes + tile.count - 1) / tile.count;
-  Blocks<V> weights{{task.weights + offset, task.panel_bytes},
+  Blocks<V> weights{{task.weights + offset, task.panel_stride},
                     task.next + offset + tile.index * share * task.blocks,
                     size_t(64 / tile.count)};
   const uint8_t* next_tile =
-      panel + P < kGroupPanels ? weights.first + P * task.panel_bytes : task.next;
+      panel + P < kGroupPanels ? weights.first + P * task.panel_stride : task.next;
   const int lead = tile.count == 1 ? min(kLead, task.blocks) : 0;
   if (lead) weights.ahead = weights.first + lead * Format::kBytes;
   for (int left = task.blocks; left > 0; --left) {
