@@ -58,6 +58,31 @@ def test_thoughts_in_ordinary_tokens_are_seen_unasked_but_no_grammar_offers_them
 @pytest.mark.parametrize("answer", ["<response>Yes.</response>", "\n<response>\nYes.", "Yes."])
 def test_granites_answer_loses_the_tags_around_it(answer):
     assert parsed(thinker("granite 3.3", answer))[0] == {"thought": "Hm.", "content": "Yes."}
+    assert parsed(thinker("granite 3.3", answer), [Tool("clock")])[0]["content"] == "Yes."
+
+
+@pytest.mark.parametrize("family", ["gpt-oss", "ministral"])
+def test_no_stop_string_cuts_a_marker_or_ends_a_chat_at_one(family):
+    llm = thinker(family, "Yes.")
+    assert "</think>" in [event.text for event in llm.stream(HI, stop=">>>")]
+    assert parsed(llm, stop="<|end|>")[0] == {"thought": "Hm.", "content": "Yes."}
+
+
+@pytest.mark.parametrize(
+    ("family", "answer"), [("granite 3.2", " paris"), ("granite 3.3", "<response>paris</response>")]
+)
+def test_reasoning_finds_the_answer_outside_the_thoughts(family, answer):
+    markers, template, opening, closing = FORMATS[family]
+    llm = scripted_model(f"{opening}The answer is 3.{closing}{answer}", markers, template=template)
+    assert llm.reason("Which city?", branches=1).answer == "paris"
+
+
+def test_our_instructions_do_not_replace_a_system_message_that_asks_for_thoughts():
+    template = "{% if messages[0].role != 'system' %}Use [THINK].{% endif %}"
+    llm, schema = scripted_model("", MISTRAL, template=template), {"type": "integer"}
+    prompt = llm.decode(llm.encode(HI, response_format=schema))
+    assert prompt.startswith("Use [THINK].")
+    assert "integer" in prompt
 
 
 @pytest.mark.parametrize(
@@ -69,6 +94,10 @@ def test_granites_answer_loses_the_tags_around_it(answer):
         (f"{ANALYSIS}a{BETWEEN}{ANALYSIS}b{BETWEEN}<|channel|>commentary<|message|>c", "ab", "c"),
         (f"{ANALYSIS}a{BETWEEN}<|channel|>final <|constrain|>JSON<|message|>{{}}", "a", "{}"),
         (f"{ANALYSIS}a </think> b{BETWEEN}{FINAL}analysis", "a </think> b", "analysis"),
+        (f"{FINAL}a{BETWEEN}{ANALYSIS}b{BETWEEN}{FINAL}c", "b", "ac"),
+        (f"{ANALYSIS}a<|end|>It is 4.", "a", "It is 4."),
+        (f"{ANALYSIS}a{BETWEEN}<|channel|>It is 4.", "a", "assistantIt is 4."),
+        (f"{ANALYSIS}a{BETWEEN}", "a", None),
         (f"{ANALYSIS}a<|end|><|channel|>{'long ' * 30}end", "a", "long " * 30 + "end"),
     ],
 )
@@ -92,6 +121,8 @@ def test_a_replys_thoughts_do_not_come_back_as_its_answer(family):
     llm = thinker(family, "Yes.")
     chat = [*HI, {"role": "assistant", "content": llm.generate(HI).text}, *HI]
     assert llm.decode(llm.encode(chat)) == "helloYes.hello<|im_start|>"
+    chat[1]["content"] = "<think>Cut off"
+    assert "Cut" not in llm.decode(llm.encode(chat))
 
 
 @pytest.mark.parametrize(

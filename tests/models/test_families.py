@@ -164,11 +164,13 @@ def test_phis_rope_follows_the_context_length(tmp_path, spelling):
         }
         old = {"rope_parameters": None, "rope_theta": 5000, "rope_scaling": {"type": spelling}}
         old["rope_scaling"] |= factors
+        old["auto_map"] = {"AutoModelForCausalLM": "microsoft/Phi--modeling_phi3.Phi3ForCausalLM"}
+        old["auto_map"] |= {"AutoConfig": "configuration_phi3.Phi3Config", "AutoTokenizer": "a/b"}
         folder = edited(folder, tmp_path, **old)
     short, long = expected_logits(reference, IDS[:60]), expected_logits(reference)
     assert np.abs(short - long[:60]).max() > 0.1
     for given, length, expected in ((None, 64, short), (62, 62, short), (200, 200, long)):
-        model = load_target(folder, context_length=given).model
+        model = load_target(folder, backend="native", context_length=given).model
         assert model.context_length == length
         np.testing.assert_allclose(logits_of(model, IDS[: len(expected)]), expected, atol=1e-4)
     with pytest.raises(forerun.ForerunError, match="context_length of up to 512"):
@@ -180,6 +182,19 @@ def test_phis_rope_follows_the_context_length(tmp_path, spelling):
 def test_a_jury_of_phis_has_one_context_length(tmp_path):
     first, second = (save_tiny(tmp_path / f"{n}", "phi3", n, **long_rope(6)) for n in (0, 1))
     assert forerun.load(first, jurors=[second], context_length=300).context_length == 300
+
+
+def test_an_adapter_may_change_attention_beside_experts_but_no_expert(tmp_path):
+    base = save_tiny(tmp_path / "base", "qwen3_moe", **QWEN3_MOE)
+    save_adapter(tmp_path, base, target_modules=["q_proj"], layers_to_transform=None)
+    adapted = peft.PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(base), tmp_path)
+    found = logits_of(load_target(tmp_path).model, IDS)
+    np.testing.assert_allclose(found, expected_logits(adapted), atol=1e-4, rtol=0)
+    assert load_target(base, jurors=[tmp_path]).model.sparsity.chosen == 3 / 7
+    tensors = load_file(file := tmp_path / "adapter_model.safetensors")
+    save_file({n.replace("self_attn.q", "mlp.experts.0.up"): t for n, t in tensors.items()}, file)
+    with pytest.raises(forerun.ForerunError, match="LoRA on the expert"):
+        load_target(tmp_path)
 
 
 @pytest.mark.parametrize("text_type", ["ministral3", "mistral"])
@@ -345,6 +360,8 @@ def test_greedy_text_matches_transformers(name):
         ({"model_type": "phi3", **rope("longrope", short_factor=[1])}, "factor"),
         ({"model_type": "phi3", **rope("default", partial_rotary_factor=0.25)}, "partial_rotary"),
         ({"quantization_config": {"quant_method": "mxfp4"}}, "mxfp4"),
+        ({"model_type": "phi3", "auto_map": {"AutoModel": "theirs.Model"}}, "auto_map"),
+        ({"model_type": "phi3", **rope("longrope", long_mscale=1.2)}, "long_mscale"),
         ({"hidden_act": "xielu"}, "xielu"),
         ({"quantization_config": {"quant_method": "gptq"}}, "gptq"),
         ({"auto_map": {"AutoModel": "theirs.Model"}}, "auto_map"),

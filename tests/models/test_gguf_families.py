@@ -88,6 +88,10 @@ def test_merged_gates_and_ups_of_experts_give_the_same_bits(tmp_path):
         tensors[f"blk.{layer}.ffn_gate_up_exps.weight"] = np.concatenate(parts, axis=1), "Q4_K"
     merged = load_target(write_gguf(tmp_path / "merged.gguf", keys, tensors)).model
     assert logits_of(merged, IDS).tobytes() == logits_of(apart, IDS).tobytes()
+    keys = {k.replace("granitemoe", "gptoss"): v for k, v in keys.items() if "scale" not in k}
+    keys["general.architecture"] = "gptoss"
+    with pytest.raises(forerun.ForerunError, match="pull it again"):
+        load_target(write_gguf(tmp_path / "ollama.gguf", keys, tensors))
 
 
 @pytest.mark.parametrize(

@@ -31,7 +31,10 @@ def rewritten(folder, change, settings):
     return folder
 
 
-def test_gpt_osss_mxfp4_experts_match_transformers(tmp_path, caplog):
+def test_gpt_osss_mxfp4_experts_match_transformers(tmp_path, caplog, monkeypatch):
+    monkeypatch.setattr(
+        "forerun.backends.choice._sees_a_gpu", lambda: True
+    )  # which could not run it
     reference = tiny_model("gpt_oss", **GPT_OSS, hidden_size=96, intermediate_size=64)
     reference.save_pretrained(tmp_path)
 

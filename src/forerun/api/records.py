@@ -18,7 +18,6 @@ from forerun.api.prompt_files import (
 )
 from forerun.api.reasoning import merged_options, procedure_for
 from forerun.api.service import Service
-from forerun.chat.output_parser import OutputParser
 from forerun.common.errors import ForerunError
 from forerun.common.textfiles import parse_json
 from forerun.common.validation import whole_number
@@ -28,7 +27,7 @@ from forerun.engine.scheduler import MAX_RUNNING
 from forerun.reasoning.answers import KINDS
 from forerun.sampling.options import checked
 from forerun.sampling.response_format import format_of
-from forerun.tokenizer.thoughts import Thoughts
+from forerun.tokenizer.thoughts import FORMATS
 
 MAX_CONCURRENCY = 1024
 
@@ -99,8 +98,7 @@ def unfinished_json(reply: Reply, response_format: Mapping[str, Any] | None) -> 
     if not (response_format and format_of(response_format)):
         return None
     if reply.finish_reason == "stop":
-        pieces = OutputParser(Thoughts.OPEN).push([], reply.text, last=True)
-        for text in (reply.text, "".join(p.text for p in pieces if p.kind == "content")):
+        for text in (reply.text, *(reply.text.partition(own.in_text[1])[2] for own in FORMATS)):
             with suppress(ForerunError):
                 parse_json(text, "the reply")
                 return None

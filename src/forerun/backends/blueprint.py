@@ -8,7 +8,7 @@ from forerun.backends.model import Layers
 from forerun.backends.source import Source
 from forerun.common.errors import ForerunError
 from forerun.formats.adapting import Base, adapt
-from forerun.formats.lora import Adapter
+from forerun.formats.lora import Adapter, unimplemented
 from forerun.formats.quantisation import readable
 from forerun.formats.tensors import Tensor, Tensors, notice_unused, same_values, text_model
 from forerun.models.config import ModelConfig
@@ -49,6 +49,8 @@ class Blueprint:
         if adapter is None:
             return self
         config, names, name = self.config, self.config.names, self.source.name
+        if on_experts := [module for module in adapter.updates if ".experts." in module]:
+            raise unimplemented(adapter.name, f"LoRA on the expert {on_experts[0]:.100}")
         base = Base(self.tensors, names.embedding, names.head, config.tied, config.transposed)
         adapted, tables = (
             adapt(adapter, base),

@@ -17,6 +17,7 @@ from forerun.backends.placement import (
 from forerun.backends.source import Source
 from forerun.backends.triton.support import is_interpreted, obstacle_on
 from forerun.common.errors import ForerunError, MachineError, log, missing_extra
+from forerun.formats.quantisation import method_of
 
 _GPU_DRIVERS = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")
 
@@ -43,6 +44,9 @@ def choose_placement(
 
         device = str(device_of(source.module))
     elif backend == "auto" and device in (None, "cpu"):
+        if device is None and _is_native_alone(source):
+            _notice_idle_gpu("this quantised checkpoint")
+            return Placement(machine, None)
         if device is None and weights not in QUANTISED and _sees_a_gpu():
             return _at_its_best(Placement(machine, "cuda", optional=True), source)
         elif (refusal := graph_refusal(source)) is None:
@@ -86,6 +90,11 @@ def _for_triton(machine: Machine, source: Source, device: str | None, weights: s
             f"{source.name}"
         )
     return chosen.for_source(source)
+
+
+def _is_native_alone(source: Source) -> bool:
+    """The torch back end reads no quantised checkpoint."""
+    return bool(method_of(source.config)) and not (graph_refusal(source) or suits_triton(source))
 
 
 def _at_its_best(chosen: Placement, source: Source) -> Placement:

@@ -45,10 +45,10 @@ def run_cases(
     progress: Progress = lambda done, total: None,
 ) -> dict[str, list[Reply]]:
     names = list(engines)
-    variables = options.get("chat_template_kwargs")
+    variables, think = options.get("chat_template_kwargs"), options.get("think")
     for number, case in enumerate(cases, 1):  # a bad prompt should not waste the run before it
         try:
-            engines[names[0]].encode(case.prompt, chat_template_kwargs=variables)
+            engines[names[0]].encode(case.prompt, chat_template_kwargs=variables, think=think)
         except ForerunError as error:
             raise ForerunError(f"prompt {number}: {error}") from None
     replies: dict[str, list[Reply]] = {name: [] for name in names}

@@ -63,7 +63,10 @@ def with_parser(request: Request, toolbox: Toolbox) -> tuple[Request, Callable[[
     thoughts = thoughts_after(request.tokenizer, request.prompt, bool(request.grammar))
     stops, make = request.options.stop, partial(OutputParser, thoughts, request.tokenizer, toolbox)
     if request.tokenizer and (toolbox.names or thoughts is not Thoughts.NONE):
-        special = request.tokenizer.hidden.values()  # content never has these: they stop anywhere
+        # Content never has special tokens, so they stop anywhere, but for those around thoughts.
+        special = {*request.tokenizer.hidden.values()} - {
+            *request.tokenizer.thought_tokens.values()
+        }
         anywhere = tuple(stop for stop in stops if any(token in stop for token in special))
         if in_content := [stop for stop in stops if stop not in anywhere]:
             make, options = partial(make, in_content), replace(request.options, stop=anywhere)

@@ -41,11 +41,16 @@ class OutputParser:
         self._opening, self._closing = (
             (_OPEN, _CLOSE) if self._thought_tokens else (own.opening, own.closing)
         )
-        self._around_answer, self._ending = own.around_answer, ""
+        self._around_answer = own.around_answer
         token = tokenizer.token_id(form.opening) if tokenizer and form.in_template else None
         self._call_token = token if tokenizer and token in tokenizer.hidden else None
         self._call_opening = form.opening if self._call_token is None else _CALL
         self._heads = {head: name for name in toolbox.names for head in form.heads(name)}
+        self._ends_of_content: dict[str, Callable[[], bool]] = {}  # each with the state after it
+        if self._heads and self._call_opening:
+            self._ends_of_content[self._call_opening] = self._head
+        if self._thought_tokens:  # the model may think again
+            self._ends_of_content[_OPEN] = self._space_before(self._thoughts)
         self._required = toolbox.required
         self._state: Callable[[], bool] = {
             Thoughts.NONE: self._answer,
@@ -62,7 +67,7 @@ class OutputParser:
 
     def push(self, token_ids: Sequence[int], text: str, last: bool = False) -> list[Piece]:
         """Takes an event's tokens and text, and returns the pieces that are now certain."""
-        if self._thought_tokens.keys() & token_ids or (self._thought_tokens and CLOSING in text):
+        if self._thought_tokens.keys() & token_ids:
             text = text.replace(OPENING, _OPEN).replace(CLOSING, _CLOSE)
         self._unread += text + _CALL * (self._call_token in token_ids)
         self._last, self._pieces, was_thinking = last, [], self._state == self._thoughts
@@ -88,18 +93,20 @@ class OutputParser:
         begun = self._unread.lstrip()
         if begun.startswith(self._opening):
             return self._go(self._space_before(self._thoughts), begun.removeprefix(self._opening))
-        return (self._last or not self._opening.startswith(begun)) and self._go(self._answer)
+        return (self._last or not self._opening.startswith(begun)) and self._go(self._unwrap)
 
     def _thoughts(self) -> bool:
-        closed = self._until(self._closing, "thought")
-        return closed and self._go(self._space_before(self._unwrap))
+        closed = self._until([self._closing], "thought")
+        return bool(closed) and self._go(self._space_before(self._unwrap))
 
     def _unwrap(self) -> bool:
         opening, closing = self._around_answer or ("", "")
-        if self._unread.startswith(opening):
-            self._ending = closing
+        if opening and self._unread.startswith(opening):
+            self._ends_of_content[closing] = self._content
             return self._go(self._space_before(self._answer), self._unread.removeprefix(opening))
-        return (self._last or not opening.startswith(self._unread)) and self._go(self._answer)
+        return (self._last or not opening or not opening.startswith(self._unread)) and self._go(
+            self._answer
+        )
 
     def _answer(self) -> bool:
         if self._call_opening or not self._heads:
@@ -110,10 +117,9 @@ class OutputParser:
         return (not undecided or (self._last and not self._required)) and self._go(self._content)
 
     def _content(self) -> bool:
-        if self._heads and self._call_opening:
-            return self._until(self._call_opening, "content") and self._go(self._head)
-        if self._ending:
-            return self._until(self._ending, "content")
+        if ends := self._ends_of_content:
+            found = self._until(list(ends), "content")
+            return bool(found) and self._go(ends[found])
         self._pieces.append(Piece("content", self._take(len(self._unread))))
         return False
 
@@ -141,16 +147,16 @@ class OutputParser:
         self._pieces.append(Piece("arguments", self._take(end)))
         return closed and self._go(self._head)
 
-    def _until(self, marker: str, kind: Literal["thought", "content"]) -> bool:
-        """Consumes text up to the marker, without the white space before it, which is layout."""
-        before, found, after = self._unread.partition(marker)
-        if found:
-            self._pieces.append(Piece(kind, before.rstrip()))
-            self._unread = after
-        else:
-            sure = before if self._last else before[: overlap_start(before, marker)].rstrip()
-            self._pieces.append(Piece(kind, self._take(len(sure))))
-        return bool(found)
+    def _until(self, markers: list[str], kind: Literal["thought", "content"]) -> str:
+        """Consumes text up to the first marker, which it returns. White space before is layout."""
+        text = self._unread
+        if found := re.search("|".join(map(re.escape, markers)), text):
+            self._pieces.append(Piece(kind, text[: found.start()].rstrip()))
+            self._unread = text[found.end() :]
+            return found[0]
+        sure = text if self._last else text[: min(overlap_start(text, m) for m in markers)].rstrip()
+        self._pieces.append(Piece(kind, self._take(len(sure))))
+        return ""
 
     def _space_before(self, state: Callable[[], bool]) -> Callable[[], bool]:
         return lambda: bool(self._unread.strip()) and self._go(state, self._unread.lstrip())

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from forerun.common.errors import ForerunError
-from forerun.sampling.grammar import ANYTHING, SPACE, Syntax, marker_rule, text_without
+from forerun.sampling.grammar import ANYTHING, SPACE, Syntax, marker_rule, text_without, up_to
 from forerun.sampling.json_rules import answer_rules, json_rules
 from forerun.sampling.response_format import ANY_OBJECT, Format, Schema, checked_schema
 from forerun.tokenizer.messages import CALL_CLOSING, CALL_OPENING
@@ -120,13 +120,11 @@ class Toolbox:
             for marker in (self.form.opening, self.form.closing)
         )
         more = f"({SPACE} {opening} body)*" if self.parallel else ""
-        # Where the opening is text, the lexer must be told to stop at the first one.
-        lead = f"lead: TEXT {opening}" if opening[0] == "<" else f"lead[lazy]: {ANYTHING} {opening}"
         return [
             f"body: {SPACE} call {SPACE} {closing}",
             f"calls: {opening} body {more}",
             f"text_and_calls: lead body {more}",
-            lead,
+            up_to("lead", "TEXT", opening),
             f"TEXT: {text_without(self.form.opening)}",
         ]
 

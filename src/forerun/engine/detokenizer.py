@@ -73,10 +73,13 @@ class Detokenizer:
         text = self._decode([token])
         if special and special != text and any(special in stop for stop in self._stops):
             return self._cutter.push(special, shown=False) + self._cutter.push(text)
-        return self._cutter.push(text)
+        is_marker = text and self._tokenizer and token in self._tokenizer.thought_tokens
+        # A marker comes whole, with its token, since that tells it from the same letters as text.
+        return self._cutter.push(text) + (self._cutter.finish() if is_marker else "")
 
     def finish(self) -> str:
-        return self._cutter.push(self._utf8.decode(b"", final=True)) + self._cutter.finish()
+        rest = self._place.unshown + self._utf8.decode(b"", final=True)
+        return self._cutter.push(rest) + self._cutter.finish()
 
     def preview(self, tokens: list[int]) -> str:
         """Returns the text that these tokens would add, without adding them."""

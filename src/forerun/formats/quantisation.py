@@ -21,7 +21,7 @@ _NOT_OF_WEIGHTS = (".activation_scale", ".input_scale", ".input_scale_ub", ".k_s
 
 def method_of(config: Config) -> str | None:
     """Returns "fp8" for each way of storing that, or else the config's own word."""
-    if (settings := config.get("quantization_config")) is None:
+    if not (settings := config.get("quantization_config")):
         return None
     if not isinstance(settings, dict):
         config.invalid("quantization_config", "an object")

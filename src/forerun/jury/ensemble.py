@@ -80,6 +80,8 @@ class EnsembleModel(Model):
         self.copy_properties(models[0])
         self._notice_forms()
         self.context_length = min(m.context_length for m in models)
+        self.longest_context = min(m.longest_context for m in models)
+        self.sparsity = None if models[1:] else models[0].sparsity  # a hydra is one model
         self.bytes_per_token = sum(m.bytes_per_token for m in models)
         self.takes_trees = all(m.takes_trees for m in models)
         self.shares_prefixes = all(m.shares_prefixes for m in models)
@@ -107,6 +109,7 @@ class EnsembleModel(Model):
         for index, part in enumerate(self.parts):
             own = [replace(rows, sequence=_part(rows, index)) for rows in batch]
             by_part.append(part.forward(own, () if index else hidden_state_layers))
+        self.experts_read = self.parts[0].experts_read
         return list(map(self._joined, zip(*by_part, strict=True)))
 
     def _joined(self, outputs: tuple[Output, ...]) -> Output:

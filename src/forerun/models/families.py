@@ -15,6 +15,8 @@ class Family:
     options: Mapping[str, Any] = field(default_factory=dict)
     fixed: Mapping[str, Any] = field(default_factory=dict)  # what the config cannot change
     aliases: Mapping[str, str] = field(default_factory=dict)  # the family's name: the common one
+    # Modules that its published configs name as their own code, and that transformers has too.
+    absorbed: tuple[str, ...] = ()
     gguf: str | None = None  # its general.architecture. A file is read as the first family with it.
     # There, row 2i of a head of Q or K is row i, and row 2i + 1 is its pair.
     gguf_interleaves_rope: bool = False
@@ -136,6 +138,7 @@ FAMILIES = {
             "sliding_window": None,
         },
         fixed={"long_rope": True, "partial_rope": True},
+        absorbed=("configuration_phi3", "modeling_phi3"),
         gguf="phi3",
     ),
     "qwen2": Family(options=_QWEN, fixed={"qkv_bias": True}, gguf="qwen2"),

@@ -57,7 +57,8 @@ _SCALING = {
     "rope.scaling.yarn_truncate": "truncate",
 }
 _MINISTRAL_SCALING = {
-    "rope.scaling.mscale_all_dim": "mscale_all_dim",  # this and the next are Ollama's
+    "rope.scaling.mscale": "mscale",  # this and the next two are Ollama's
+    "rope.scaling.mscale_all_dim": "mscale_all_dim",
     "rope.scaling_beta": "llama_4_scaling_beta",
     "rope.scaling.yarn_log_multiplier": "mscale_all_dim",
     "attention.temperature_scale": "llama_4_scaling_beta",
@@ -70,9 +71,6 @@ _UNIMPLEMENTED = {
     "attention.clamp_kqv": 0,
     "attn_logit_softcapping": 0,
     "final_logit_softcapping": 0,
-    "expert_gating_func": 1,  # softmax
-    "expert_group_count": 1,
-    "expert_weights_scale": 1,
     "rope.dimension_sections": None,
     "rope.scaling.yarn_ext_factor": 1,
 }
@@ -189,7 +187,7 @@ def _rope(gguf: Gguf, keys: Config, family: Family, head_dim: int) -> dict[str, 
 
 
 def _rope_scaling(keys: Config, family: Family) -> dict[str, Any]:
-    """What a file leaves out of its scaling is as in the family's published models."""
+    """Files seldom state `truncate` or `mscale`, so those default to the published models'."""
     scaling, usual = (
         _renamed(keys, _SCALING | _MINISTRAL_SCALING),
         family.fixed.get("usual_rope", {}),
@@ -224,6 +222,9 @@ def _windows(keys: Config, family: Family) -> dict[str, Any]:
 
 def _experts(gguf: Gguf, keys: Config) -> dict[str, Any]:
     """Not all files state the experts' width, and llama.cpp renormalises in all these families."""
+    for key in ("expert_gating_func", "expert_group_count", "expert_weights_scale"):
+        if keys.get(key, 0) not in (0, 1):  # unset, or else softmax, one group and no scale
+            keys.refuse(key)
     if not (down := gguf.tensors.get("blk.0.ffn_down_exps.weight")):
         return {}
     renormalises = keys.flag("expert_weights_norm", True)

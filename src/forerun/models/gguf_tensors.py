@@ -26,6 +26,14 @@ def read_tensors(gguf: Gguf, config: Config) -> dict[str, Tensor]:
     """
     model, family = describe(config), FAMILIES[config.get("model_type")]
     outer, inner = _outer_names(model), [_inner_names(model.names, own) for own in model.layers]
+    if (
+        gguf.metadata["general.architecture"] == "gptoss"
+        and "blk.0.ffn_gate_up_exps.weight" in gguf.tensors
+    ):
+        # There gate and up alternate, where any other file has them in halves.
+        raise UnsupportedModelError(
+            f"{gguf.name} has Ollama's first layout of gpt-oss: pull it again"
+        )
     tensors = {}
     for name, tensor in gguf.tensors.items():
         found = re.fullmatch(r"blk\.(\d{1,4})\.(.+)", name)

@@ -20,7 +20,6 @@ _COMMON = (
 
 # Options that would change the arithmetic, with the only value that we implement.
 _UNIMPLEMENTED = {
-    "auto_map": None,
     "add_cross_attention": False,
     "is_encoder_decoder": False,
     "is_causal": True,
@@ -56,10 +55,21 @@ def family_of(config: Config) -> Family:
     for key, implemented in _UNIMPLEMENTED.items():
         if config.get(key, implemented) != implemented:
             config.refuse(key)
+    if _has_own_code(config.get("auto_map", {}), FAMILIES[kind]):
+        config.refuse("auto_map")
     if "Classification" in str(config.get("architectures")):
         config.refuse("architectures")
     quantisation.require_readable(config)
     return FAMILIES[kind]
+
+
+def _has_own_code(auto_map: object, family: Family) -> bool:
+    if not isinstance(auto_map, dict):
+        return True
+    classes = (str(name) for role, name in auto_map.items() if role != "AutoTokenizer")
+    return any(
+        name.rpartition("--")[2].partition(".")[0] not in family.absorbed for name in classes
+    )
 
 
 def options_of(config: Config, family: Family) -> Config:

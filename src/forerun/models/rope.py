@@ -106,6 +106,8 @@ def _frequencies(
         case "default":
             return plain, scale
         case "longrope" if options.flag("long_rope"):
+            for key in rope.values.keys() & {"short_mscale", "long_mscale"}:
+                rope.refuse(key)
             key = "long_factor" if context > rope.size(_ORIGINAL) else "short_factor"
             stretch = math.log(max(rope.positive("factor"), 1), rope.size(_ORIGINAL, low=2))
             scale = rope.positive("attention_factor", math.sqrt(1 + stretch))

@@ -11,7 +11,7 @@ from forerun.common.errors import ForerunError
 from forerun.common.patterns import Pattern
 from forerun.reasoning.quantities import QUANTITY, value_of
 from forerun.reasoning.questions import kind_for, next_questions
-from forerun.tokenizer.thoughts import CLOSING, OPENING
+from forerun.tokenizer.thoughts import THINK, ThoughtFormat
 
 KINDS = ("auto", "number", "choice", "boxed", "whole")
 
@@ -58,14 +58,19 @@ _Find = Callable[[str], Answer | None]
 
 class Finder:
     def __init__(
-        self, kind: str, pattern: str | None, question: str, continues: bool = False
+        self,
+        kind: str,
+        pattern: str | None,
+        question: str,
+        continues: bool = False,
+        thoughts: ThoughtFormat = THINK,
     ) -> None:
         """Picks the search rules. A reply that `continues` raw text may invent a new question."""
         if kind not in KINDS:
             raise ForerunError(
                 f"answer must be one of {', '.join(KINDS)}, not {kind!r:.60}", "answer"
             )
-        self._question, self._continues = question, continues
+        self._question, self._continues, self._thoughts = question, continues, thoughts
         self._falls_back = kind == "auto" and pattern is None
         # `_stated` finds an explicit answer ("The answer is 7"), and `_implied` the last candidate.
         self._stated: list[_Find] = [_boxed] if kind in ("auto", "boxed") else []
@@ -99,8 +104,11 @@ class Finder:
         return [self._find(*pair, thinking, [_whole]) for pair in pairs]
 
     def _find(self, text: str, cut: bool, thinking: bool, implied: list[_Find]) -> Answer | None:
-        thoughts = "".join(text.rpartition(CLOSING)[:2])
-        if cut and not thoughts and (thinking or text.lstrip().startswith(OPENING)):
+        opening, closing = self._thoughts.in_text
+        for tag in self._thoughts.around_answer or ():
+            text = text.replace(tag, " " * len(tag))
+        thoughts = "".join(text.rpartition(closing)[:2])
+        if cut and not thoughts and (thinking or text.lstrip().startswith(opening)):
             return None
         text = " " * len(thoughts) + text[len(thoughts) :]
         for end in next_questions(text, self._question) if self._continues else ():

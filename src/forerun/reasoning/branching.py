@@ -67,7 +67,11 @@ class Branching:
         self._request, self._method, self._with_greedy = request, method, with_greedy
         self._spell = partial(request.tokenizer.decode, skip_special_tokens=False)
         self._finder = Finder(
-            method.answer, method.answer_pattern, question, request.continues_prompt
+            method.answer,
+            method.answer_pattern,
+            question,
+            request.continues_prompt,
+            request.tokenizer.thought_format,
         )
         self._thinking = request.tokenizer.thoughts_after(request.prompt) is Thoughts.OPEN
         self._marker = request.tokenizer.thought_format.opening

@@ -44,11 +44,11 @@ def text_without(marker: str) -> str:
     return f"{ANYTHING} & ~({ANYTHING} {json.dumps(marker)} {ANYTHING})"
 
 
-def up_to(name: str, marker: str, rule: str) -> str:
-    """Defines `name` as any text that ends with the first such marker, whose rule is given."""
-    if rule.startswith("<"):
-        return f"{name}: {name.upper()} {rule}\n{name.upper()}: {text_without(marker)}"
-    return f"{name}[lazy]: {ANYTHING} {rule}"  # the lexer must be told to stop at the first
+def up_to(name: str, text: str, marker: str) -> str:
+    """Defines `name` as a text and then a marker, given the rules of both."""
+    if marker.startswith("<"):
+        return f"{name}: {text} {marker}"
+    return f"{name}[lazy]: {ANYTHING} {marker}"  # the lexer must be told to stop at the first one
 
 
 class Grammars:
@@ -72,7 +72,8 @@ class Grammars:
             Thoughts.POSSIBLE: f"({opening} thoughts {SPACE}{directly})?",
             Thoughts.OPEN: f"thoughts {SPACE}",
         }[thoughts]
-        source = f"start: {start} answer\n{up_to('thoughts', own.closing, closing)}\n{syntax.rules}"
+        rules = up_to("thoughts", "THOUGHTS", closing), f"THOUGHTS: {text_without(own.closing)}"
+        source = "\n".join([f"start: {start} answer", *rules, syntax.rules])
         limits = llguidance.LLParserLimits(verbose_errors=False)
         matcher = llguidance.LLMatcher(self._read_vocabulary(), source, log_level=0, limits=limits)
         return Grammar(matcher, self._vocab_size, syntax.option)

@@ -17,7 +17,7 @@ Messages = list[dict[str, Any]]
 
 _INSTRUCTING = ("system", "developer")
 _MEDIA = {"image": "an image", "audio": "audio", "video": "a video"}
-_THOUGHTS = re.compile(rf"\A\s*{OPENING}.*?{CLOSING}\s*", re.DOTALL)
+_THOUGHTS = re.compile(rf"\A\s*{OPENING}.*?({CLOSING}\s*|\Z)", re.DOTALL)
 _MARK = "73190528{:05}"  # digits pass unchanged through a template's filters
 
 
@@ -75,11 +75,13 @@ def with_system_message(messages: Messages, default: str | None) -> Messages:
 
 def without_thoughts(messages: Messages) -> Messages:
     return [
-        {**each, "content": _THOUGHTS.sub("", each["content"])}
-        if each["role"] == "assistant"
-        else each
+        {**each, "content": _answer_in(each["content"])} if each["role"] == "assistant" else each
         for each in messages
     ]
+
+
+def _answer_in(reply: str) -> str:
+    return reply and (_THOUGHTS.sub("", reply) or "...")  # some templates refuse an empty turn
 
 
 def instructed(messages: Messages, instructions: Sequence[str]) -> Messages:
@@ -128,7 +130,7 @@ def fitted(messages: Messages, render: Callable[[Messages], str], instructed: bo
         messages = _one_system_message(messages)
         lost = _lost(messages, render)
         if lost is None or "system" in lost:
-            lost = _lost(messages := _without_system_message(messages), render)
+            lost = _lost(messages := without_system_message(messages), render)
     if lost:
         raise ForerunError(
             f"the model's chat template leaves out messages whose role is {min(lost)!r:.40}: "
@@ -170,7 +172,7 @@ def _one_system_message(messages: Messages) -> Messages:
     return [{"role": "system", "content": "\n\n".join(texts)}, *others]
 
 
-def _without_system_message(messages: Messages) -> Messages:
+def without_system_message(messages: Messages) -> Messages:
     """Moves the text of the system message to the start of the first user turn."""
     system, *others = messages
     own = others[:1] if others and others[0]["role"] == "user" else []

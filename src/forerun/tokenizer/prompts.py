@@ -1,6 +1,6 @@
 """Turns a prompt (text, messages or ids) into validated token ids."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from functools import partial
@@ -19,9 +19,11 @@ from forerun.tokenizer.messages import (
     fitted,
     instructed,
     with_system_message,
+    without_system_message,
     without_thoughts,
 )
 from forerun.tokenizer.template import NEXT_SPEAKER, Message
+from forerun.tokenizer.thoughts import ThoughtFormat
 from forerun.tokenizer.tokenizer import Tokenizer
 
 Prompt = str | Sequence[Message] | Sequence[int]
@@ -108,11 +110,17 @@ class PromptEncoder:
             chat = without_thoughts(chat)
         render = partial(tokenizer.render_chat, variables=variables, now=self.now)
         system = tokenizer.system if tokenizer.template else None
-        whole = instructed(with_system_message(chat, system), instructions)
+        whole = instructed(own_chat := with_system_message(chat, system), instructions)
+        # Some templates ask for thoughts in a default system message, which ours would replace.
+        if (
+            len(whole) > len(own_chat)
+            and think is not False
+            and _asks_for_thoughts(thoughts, render)
+        ):
+            whole = without_system_message(whole)
         text = render(fitted(whole, render, instructed=whole != chat))
-        if think is False and tokenizer.template:
-            bare = render([{"role": "user", "content": "-"}])
-            text = thoughts.skipped(text, is_invited=thoughts.opening in bare)
+        if think is False and tokenizer.template and variables.get("add_generation_prompt", True):
+            text = thoughts.skipped(text, _asks_for_thoughts(thoughts, render))
         ids = self._tokenizer_for(text, "the prompt").encode_chat(text)
         if tokenizer.template:
             return Encoded(ids, continues=False)
@@ -133,3 +141,11 @@ class PromptEncoder:
             + more
             * (self.longest_context > self.context_length)
         )
+
+
+def _asks_for_thoughts(thoughts: ThoughtFormat, render: Callable[[Messages], str]) -> bool:
+    """Returns whether the template tells the model how to think, before the user's first turn."""
+    try:
+        return thoughts.opening in render([{"role": "user", "content": "\0"}]).partition("\0")[0]
+    except ForerunError:
+        return False

@@ -24,6 +24,11 @@ class Place(NamedTuple):
     thinking: bool = False
     header: str | None = None  # the text so far, within one
 
+    @property
+    def unshown(self) -> str:
+        """What a reply that ends here still holds back, unless that is a role or a channel."""
+        return self.header if self.header and " " in self.header.strip() else ""
+
 
 @dataclass(frozen=True)
 class ThoughtFormat:
@@ -33,10 +38,16 @@ class ThoughtFormat:
     # A model has the format if these are its tokens, or else if its chat template has `sign`.
     tokens: tuple[str, ...] = ()
     sign: str = ""
-    # If set, the last token ends a header and the others start one. Thoughts have this in theirs.
+    # If set, a reply is messages with headers, and thoughts have this in theirs. The first token
+    # then ends a message, the last ends a header, and the others start one.
     channel: str = ""
     around_answer: tuple[str, str] | None = None
     when_off: Mapping[str, str] = field(default_factory=dict)  # variables for the chat template
+
+    @property
+    def in_text(self) -> tuple[str, str]:
+        """The opening and the closing, as a reply's text has them."""
+        return (OPENING, CLOSING) if self.tokens else (self.opening, self.closing)
 
     def after(self, prompt_tail: str) -> Thoughts:
         tail = prompt_tail.rstrip()
@@ -59,18 +70,16 @@ class ThoughtFormat:
         """Returns the place after a token, and what the reply's text has for that token."""
         if not self.channel:
             return place, (OPENING if text == self.opening else CLOSING) if is_marker else text
-        if is_marker and text != self.tokens[-1]:
-            return place._replace(header=place.header or ""), ""
-        if is_marker:
-            thinking, text = self.channel in (place.header or ""), ""
-        elif place.header is None:
+        if not is_marker and place.header is None:
             return place, text
-        elif len(text := place.header + text) <= _LONGEST_HEADER:
-            return place._replace(header=text), ""
-        else:
-            thinking = False
-        change = "" if thinking == place.thinking else OPENING if thinking else CLOSING
-        return Place(thinking), change + text
+        if not is_marker:
+            header = f"{place.header}{text}"
+            return (
+                (Place(header=header), "") if len(header) <= _LONGEST_HEADER else (Place(), header)
+            )
+        thinking = text == self.tokens[-1] and self.channel in (place.header or "")
+        header_so_far = (place.header or "") if text in self.tokens[1:-1] else None
+        return Place(thinking, header_so_far), CLOSING * place.thinking + OPENING * thinking
 
 
 THINK = ThoughtFormat(OPENING, CLOSING, f"{OPENING}\n\n{CLOSING}\n\n", (OPENING, CLOSING), OPENING)
