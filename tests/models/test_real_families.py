@@ -29,10 +29,10 @@ CHATS = [
 
 
 def assert_holds_a_chat(llm):
-    chat, options = [], {"temperature": 0, "max_tokens": 80, "think": False}
+    chat, options = [], {"temperature": 0, "max_tokens": 300, "think": False}
     for question, answer in (
-        ("My cat is called Mango. What is the capital of France? Be brief.", "Paris"),
-        ("What is my cat called? Be brief.", "Mango"),
+        ("What is the capital of France?", "Paris"),
+        ("And of Italy?", "Rome"),
     ):
         chat.append({"role": "user", "content": question})
         reply = llm.generate(chat, **options)

@@ -154,7 +154,9 @@ class OutputParser:
             self._pieces.append(Piece(kind, text[: found.start()].rstrip()))
             self._unread = text[found.end() :]
             return found[0]
-        sure = text if self._last else text[: min(overlap_start(text, m) for m in markers)].rstrip()
+        sure = text
+        if not self._last and markers != [_OPEN]:  # which is rare, and comes whole
+            sure = text[: min(overlap_start(text, marker) for marker in markers)].rstrip()
         self._pieces.append(Piece(kind, self._take(len(sure))))
         return ""
 
