@@ -24,10 +24,12 @@ from forerun.sampling.options import Options
 WITHOUT = {
     "min_path_prob": 0,
     "rows_ahead": 1,
+    "long_draft": 10**9,
     "rest": 0,
     "least_batch_gain": 1e9,
     "lone_rest": 0,
     "losing": 1e9,
+    "least_loss": 1e9,
     "exploration_share": 0,
     "small_backlog": 1,
     "catch_up_tokens": 10**9,
@@ -40,6 +42,7 @@ WITHOUT = {
     "usual_min_path_prob": (0, 1e9, 1e9),
     "efficiency": (1, 1e9, 1e9),
     "profit": (1e9, 1e9, 1e9),
+    "blind_profit": (-1, 1e9, 1e9),
 }
 _VOCABULARY = 16
 _LOGITS = np.eye(_VOCABULARY, dtype=np.float32)

@@ -1,14 +1,21 @@
 """The planner knows that each further row reads more experts, and learns how many more."""
 
+from itertools import count
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from support import eager, random_ids, save_tiny
+from support import FreeRows, eager, random_ids, save_tiny
 from tiny_families import QWEN3_MOE
 
+from forerun.api.llm import LLM
 from forerun.api.loading import load_target
+from forerun.api.service import Service
 from forerun.backends.model import ForwardInput, Sparsity
+from forerun.drafters.lookup import LookupDrafter
+from forerun.engine.context import Context
+from forerun.engine.drafter import Drafter
+from forerun.engine.loop import Engine
 from forerun.engine.planner.cost_model import MeasuredCosts
 from forerun.engine.planner.expert_reads import ExpertReads
 from forerun.engine.planner.planner import Planner
@@ -73,3 +80,60 @@ def test_a_pass_that_was_lucky_in_its_routing_makes_no_size_look_cheap():
     costs.curve()
     assert costs.expected(4) == pytest.approx(seconds(3 / 16), rel=0.1)
     assert costs.expected(1) == pytest.approx(seconds(1 / 16), rel=0.03)
+
+
+class Hinting(Drafter):
+    """Is right, and says so, on one stretch of the reply. Elsewhere it has nothing."""
+
+    def __init__(self, reply, stretch, confidence=0.95):
+        self.reply, self.stretch, self.confidence, self.calls = reply, stretch, confidence, 0
+
+    def is_promising(self, context):
+        return len(context.tokens) - 1 in self.stretch
+
+    def propose(self, drafts):
+        for draft in (draft for draft in drafts if 0 in draft.frontier):
+            self.calls, at, node = self.calls + 1, len(draft.context.tokens) - 1, 0
+            while at in self.stretch and draft.wants(node):
+                node, at = draft.add(node, self.reply[at], self.confidence), at + 1
+
+
+def run_with_dear_rows(folder, stretch, planning_s, confidence=0.95):
+    """A pass takes 0.7 s and 0.3 s for each row. Returns the reply, and the number of plans."""
+    target, options = load_target(folder), {"max_tokens": 300, "seed": 1, "trace": True}
+    drafter = Hinting(eager(target).generate([1], **options).token_ids, stretch, confidence)
+    costs, looks, passes = FreeRows(), count(), [0.0]
+    costs._curve = [0.7 + 0.3 * rows for rows in range(len(costs._curve))]
+    planner = Planner(
+        target.model, [drafter], costs=costs, clock=lambda: passes[0] + planning_s * next(looks)
+    )
+    forward = target.model.forward
+
+    def timed_forward(batch, layers):
+        passes[0] += costs.expected(len(batch[0].tokens))
+        return forward(batch, layers)
+
+    target.model.forward = timed_forward
+    planner._loses, plans, grow = lambda stats: False, [], planner._grow
+    planner._grow = lambda *arguments: plans.append(None) or grow(*arguments)
+    llm = LLM(Service(Engine(target.target, planner), None, target.generation_config), "")
+    return llm.generate([1], **options), len(plans)
+
+
+def test_plans_that_gain_nothing_are_rare_until_a_drafter_is_promising(tiny_folder):
+    free, dear = (run_with_dear_rows(tiny_folder, range(203, 211), s) for s in (0, 0.01))
+    assert free[1] > 250
+    assert dear[1] < 50
+    assert dear[0].stats.accepted == free[0].stats.accepted > 5
+
+
+def test_a_long_draft_is_verified_in_parts_where_rows_are_dear(tiny_folder):
+    reply, _ = run_with_dear_rows(tiny_folder, range(200, 290), 0, confidence=0.98)
+    first = next(len(step.draft) for step in reply.trace if step.draft)
+    assert 8 < first < 30
+
+
+def test_lookup_is_promising_after_three_tokens_that_it_has_seen():
+    drafter = LookupDrafter()
+    for tokens, expected in (([1, 2, 3, 4, 9, 2, 3], False), ([1, 2, 3, 4, 1, 2, 3], True)):
+        assert drafter.is_promising(Context(tokens, 4, [], False, 0, "")) == expected

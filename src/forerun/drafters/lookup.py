@@ -11,6 +11,7 @@ from forerun.engine.scopes import PerScope
 HISTORY_TOKENS = 16384  # earlier replies fill two indexes of this size in turn
 _ALL_SCOPES_TOKENS = 8 * HISTORY_TOKENS
 _KEY_LENGTHS = (6, 3, 2, 1)
+_PROMISING = 3  # the key length from which a match goes on about half of the time
 _PLACES = 8  # the latest occurrences of a key that are considered
 _LONGEST_MATCH = 32
 _BRANCHES = 3
@@ -35,6 +36,9 @@ class SuffixIndex:
                 if length <= place:
                     places.setdefault(hash(tuple(text[place - length : place])), []).append(place)
         self._indexed = max(self._indexed, len(text))
+
+    def has(self, key: list[int]) -> bool:
+        return hash(tuple(key)) in self._places
 
     def matches(self, tail: list[int]) -> list[Match]:
         for length in _KEY_LENGTHS:
@@ -67,15 +71,14 @@ class LookupDrafter(Drafter):
     def propose(self, drafts: list[Draft]) -> None:
         for draft in drafts:
             context = draft.context
-            if context not in self._indexes:
-                self._indexes[context] = SuffixIndex(context.tokens)
-            history = [] if context.isolated else self._histories[context.scope]
-            indexes = [self._indexes[context], *history]
-            indexes[0].update()
-            recent = context.tokens[-_LONGEST_MATCH:]
+            indexes, recent = self._indexes_for(context), context.tokens[-_LONGEST_MATCH:]
             for node in draft.frontier:
                 tail = recent + draft.path(node)
                 _follow(draft, node, [match for index in indexes for match in index.matches(tail)])
+
+    def is_promising(self, context: Context) -> bool:
+        tail = context.tokens[-_PROMISING:]
+        return any(index.has(tail) for index in self._indexes_for(context))
 
     def release(self, context: Context) -> None:
         self._indexes.pop(context, None)
@@ -87,6 +90,15 @@ class LookupDrafter(Drafter):
             history[:] = history[-1], SuffixIndex([])
         history[-1].text += [*reply, _BREAK]
         history[-1].update()
+
+    def _indexes_for(self, context: Context) -> list[SuffixIndex]:
+        if context not in self._indexes:
+            self._indexes[context] = SuffixIndex(context.tokens)
+        self._indexes[context].update()
+        return [
+            self._indexes[context],
+            *([] if context.isolated else self._histories[context.scope]),
+        ]
 
 
 def _tokens_in(history: list[SuffixIndex]) -> int:

@@ -32,6 +32,9 @@ class PredictionDrafter(Drafter):
     def applies_to(self, context: Context) -> bool:
         return bool(context.prediction)
 
+    def is_promising(self, context: Context) -> bool:
+        return True
+
     def propose(self, drafts: list[Draft]) -> None:
         for draft in drafts:
             if 0 in draft.frontier:

@@ -61,6 +61,13 @@ class Drafter(ABC):
         """Returns how many prompt tokens may come from the prefix cache, and never reach `read`."""
         return len(context.tokens)
 
+    def is_promising(self, context: Context) -> bool:
+        """Returns quickly whether its next draft is unusually likely to be right.
+
+        Where planning each pass costs more than it gains, the planner rests until one says so.
+        """
+        return False
+
     def backlog(self, context: Context) -> int:
         """Returns how many tokens this drafter must prefill, at some cost, before it can draft."""
         return 0

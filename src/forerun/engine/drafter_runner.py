@@ -55,6 +55,10 @@ class DrafterRunner:
             return 0
         return self._call(index, [context], lambda d: int(d.backlog(context))) or 0
 
+    def is_promising(self, context: Context) -> bool:
+        asked = self._overriding("is_promising", context)
+        return any(self._call(i, [context], lambda d: d.is_promising(context)) for i in asked)
+
     def catch_up(self, index: int, context: Context, tokens: int) -> None:
         self._call(index, [context], lambda d: d.catch_up(context, tokens))
 
@@ -66,7 +70,7 @@ class DrafterRunner:
             self.propose(index, [draft])
 
     def observe(self, context: Context, outcome: Outcome) -> None:
-        for index in self.serving(context):
+        for index in self._overriding("observe", context):
             self._call(index, [context], lambda d: d.observe(context, outcome))
 
     def release(self, context: Context) -> None:
@@ -74,6 +78,16 @@ class DrafterRunner:
             if self._may_see(index, context):
                 self._call(index, [context], lambda d: d.release(context))
             self._serving.pop((index, context), None)
+
+    def _overriding(self, name: str, context: Context) -> list[int]:
+        """A call that does nothing still takes time, since a pass has emptied the CPU's caches."""
+        idle = getattr(Drafter, name)
+        own = (
+            i
+            for i, d in enumerate(self.all)
+            if getattr(getattr(d, name), "__func__", None) is not idle
+        )
+        return [index for index in own if self.serves(index, context)]
 
     def _readers(self, req: RequestState) -> list[int]:
         drafts = req.request.options.max_draft_tokens > 0

@@ -28,8 +28,8 @@ _PREFILL_NOISE = 0.3  # it needs few logits, and often runs cold
 _LEVEL_DRIFT = 0.05
 _SHAPE_DRIFT = 0.012  # as a share of the prior's
 _OPTIMISM = 0.7  # sizes that are little known look this much cheaper, and so get tried
-# An update takes 0.1 ms, which a GPU's passes would feel. So one stands for a run of like ones.
-_LEAST_INTERVAL_S = 0.01
+# An update takes 0.1 ms, which short passes would feel. So one stands for a run of like ones.
+_LEAST_INTERVAL_S = 0.03
 
 
 class Costs(Protocol):

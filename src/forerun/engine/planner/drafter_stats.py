@@ -54,6 +54,8 @@ class ScopeStats:
         self.efficiency = {drafter: DecayingRatio(*settings.efficiency) for drafter in drafters}
         # Tokens per request and pass, after the drafter's costs.
         self.profit = {drafter: DecayingRatio(*settings.profit) for drafter in drafters}
+        # Tokens for each plan of a lone request when no drafter was promising, after all its costs.
+        self.blind_profit = DecayingRatio(*settings.blind_profit)
 
 
 class RequestStats:

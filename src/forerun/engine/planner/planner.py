@@ -36,6 +36,7 @@ from forerun.sampling.options import MAX_DRAFT_TOKENS
 DEFAULT_CHAIN = 4  # for accept rules that bypass planning
 _DEAR_ROW = 0.4  # tokens
 _DEAR_PLAN = 0.02  # as a share of a plain pass, which on a GPU is short
+_MOST_LOSS = 0.1  # tokens. A plan that loses more had a hiccup or an exploration call.
 # A drafter on another thread is waited for this share of a plain pass. Waiting longer gains little,
 # since the rest of a late draft serves the next pass.
 _PATIENCE = 0.25
@@ -76,8 +77,10 @@ class Planner:
         for req in reqs if self.drafters.all and self._model.verifies_drafts else ():
             if self._chain is not None or req.fixed_chain:
                 chained[req] = self._new_draft(req)
-            elif (stats := self._stats_of(req)).resting and (reqs[1:] or self._loses(stats)):
+            elif (stats := self._stats_of(req)).resting and (reqs[1:] or self._rests(req)):
                 stats.resting -= 1
+                for drafter in () if reqs[1:] else self._drafter_stats:
+                    self._save_up(drafter, self.costs.curve()[1])
             elif self._depth(req) and self._plain_measured:
                 planned[req] = self._new_draft(req)
         chosen |= grow_chains(self.drafters, chained, self._caught_up)
@@ -181,16 +184,23 @@ class Planner:
                     for scope, profit in gained.items():
                         profits[drafter][scope] += profit
                     (chosen, min_path_prob), asking = choose(), True
+        if sequences == 1 and (count := sum(map(len, chosen.values()))) > self._settings.long_draft:
+            # The next pass could verify the rest as quickly, so time is worth this plan's own rate.
+            dearer = max(1.0, (1 + _gain(drafts, chosen)) / prices[count])
+            repriced = [dearer * price for price in prices]
+            chosen = select(drafts, repriced, self._model.takes_trees, self._settings)[0]
         for drafter, scopes in ready.items():
             for scope, own in scopes.items():
                 scope.profit[drafter].add(profits[drafter][scope], len(own))
         for scope in {self._stats_of(req).scope for req in drafts}:
             scope.usual_min_path_prob.add(min_path_prob)
-        is_dear = self.clock() - self.catch_up_s - started > _DEAR_PLAN * curve[sequences]
+        seconds = self.clock() - self.catch_up_s - started
+        is_dear = seconds > _DEAR_PLAN * curve[sequences]
         if may_rest and (is_dear or row_price(prices, 0, self._settings) > _DEAR_ROW):
             self._rest(drafts, chosen, prices)
-        for stats in map(self._stats_of, drafts if sequences == 1 else ()):
-            stats.resting = self._settings.lone_rest if self._loses(stats) else 0
+        for req, nodes in chosen.items() if sequences == 1 else ():
+            price = prices[len(nodes)] - prices[0] + tokens_per_s * seconds
+            self._rest_alone(req, _gain(drafts, chosen) - price)
         return chosen
 
     def _rest(self, drafts: Drafts, chosen: Chosen, prices: list[float]) -> None:
@@ -204,6 +214,21 @@ class Planner:
         for stats in map(self._stats_of, drafts):
             stats.resting = self._settings.rest if margins[stats.scope] < 0 else 0
 
+    def _rest_alone(self, req: RequestState, profit: float) -> None:
+        """Stops planning for a lone request for a while, if plans cost more than they gain."""
+        stats, settings = self._stats_of(req), self._settings
+        if not self.drafters.is_promising(req.context):
+            stats.scope.blind_profit.add(max(profit, -_MOST_LOSS))
+        unpaid = profit < 0 and stats.scope.blind_profit.value < -settings.least_loss
+        stats.resting = settings.rest if unpaid else settings.lone_rest * self._loses(stats)
+
+    def _rests(self, req: RequestState) -> bool:
+        """Returns whether a lone request's rest goes on. One from a batch does not."""
+        stats = self._stats_of(req)
+        if stats.scope.blind_profit.value < -self._settings.least_loss:
+            return not self.drafters.is_promising(req.context)
+        return self._loses(stats)
+
     def _loses(self, stats: RequestStats) -> bool:
         return stats.speedup.value < self._settings.losing
 
@@ -212,12 +237,15 @@ class Planner:
         speedup = sum(self._stats_of(req).speedup.value for req in reqs) / len(reqs)
         return max(speedup, 1.0) * sequences / self.costs.curve()[sequences]
 
+    def _save_up(self, drafter: DrafterStats, plain_s: float) -> None:
+        drafter.exploration_budget += self._settings.exploration_share * plain_s
+
     def _ready(
         self, drafter: DrafterStats, drafts: Drafts, tokens_per_s: float, plain_s: float
     ) -> _ByScope:
         """Returns the drafts that a drafter can add to now, after catching up where that pays."""
         settings, index = self._settings, drafter.index
-        drafter.exploration_budget += settings.exploration_share * plain_s
+        self._save_up(drafter, plain_s)
         ready: _ByScope = {}
         for req, draft in drafts.items():
             if (backlog := self.drafters.backlog(index, req.context)) > settings.small_backlog:
@@ -293,3 +321,8 @@ class Planner:
             scope.efficiency[drafter].add(added, stakes[scope])
             gained[scope] = added - tokens_per_s * drafter.call_s.value * len(own) / len(drafts)
         return gained
+
+
+def _gain(drafts: Drafts, chosen: Chosen) -> float:
+    """Returns the draft tokens that are expected to be accepted."""
+    return sum(drafts[req].tree.nodes[i].path_prob for req, nodes in chosen.items() for i in nodes)

@@ -11,6 +11,8 @@ class Settings:
     min_path_prob: float = 0.02
     # Rows. The price of one more row is its least mean over this many, since costs rise in steps.
     rows_ahead: int = 8
+    # Rows. A lone request's larger plan is priced again at its own speed, which shortens a gamble.
+    long_draft: int = 12
 
     # Passes. If a batch's rows or its plan are dear and drafting gains little, these follow with no
     # planning, whose own time grows with the batch.
@@ -21,6 +23,9 @@ class Settings:
     # match, and only while planning itself slows it, as it can where a pass takes a millisecond.
     lone_rest: int = 5
     losing: float = 0.95
+    # Tokens for each pass. If plans that no drafter has asked for lose more, as where rows are
+    # dear, a lone request takes the longer rest, which ends as soon as a drafter is promising.
+    least_loss: float = 0.01
 
     # A share of decoding time. An idle drafter's exploration budget grows at this rate.
     exploration_share: float = 0.012
@@ -45,3 +50,4 @@ class Settings:
     usual_min_path_prob: Average = (0.1, 1, 4)
     efficiency: Average = (0.8, 1, 12)
     profit: Average = (1, 2, 64)
+    blind_profit: Average = (0.1, 2, 24)
