@@ -89,6 +89,7 @@ def _keys(config, architecture):
     }
     if full.get("rope_type") == "yarn":
         keys["rope.scaling.original_context_length"] = full["original_max_position_embeddings"]
+        keys["rope.scaling.yarn_truncate"] = full.get("truncate") or None  # older files lack it
     if architecture in ("gemma3", "gpt-oss", "phi3"):
         keys["attention.sliding_window"] = config.sliding_window or 0
     keys |= {key: getattr(config, option, None) for key, option in _GRANITES.items()}

@@ -26,7 +26,8 @@ IDS = random_ids(40)
 CASES = {family: (family, 256, {}) for family in FAMILIES}
 CASES["narrow llama 3"] = "llama", 192, {"rope_parameters": LLAMA_3, "tie_word_embeddings": True}
 CASES |= {family: (family, 256, {}) for family in tiny_families.FAMILIES}
-# llama.cpp ignores Phi's window, and has a context of 512.
+# llama.cpp ignores Phi's window, always truncates YaRN's range, and has a context of 512.
+CASES["gpt-oss"] = "gpt-oss", 256, {"rope_parameters": tiny_families.YARN | {"truncate": True}}
 CASES["phi 3"] = "phi 3", 256, {"sliding_window": None}
 CASES["phi 4 mini"] = "phi 4 mini", 256, tiny_families.long_rope(24, 0.75, original=32)
 # The converter knows only published tokenizers, whose large vocabularies would take minutes.
@@ -94,7 +95,10 @@ def test_the_other_tests_files_are_laid_out_as_the_converters(converted, case):
         )
     for key, value in keys.items():
         if value is not None and not key.endswith(("key_length", "value_length")):
-            assert theirs.fields[key].contents() == pytest.approx(value), key
+            # Granite 4.0 has its KV heads by layer.
+            assert set(np.ravel(theirs.fields[key].contents()).tolist()).pop() == pytest.approx(
+                value
+            ), key
 
 
 @pytest.mark.parametrize("case", CASES)
