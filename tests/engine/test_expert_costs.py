@@ -19,6 +19,7 @@ from forerun.engine.loop import Engine
 from forerun.engine.planner.cost_model import MeasuredCosts
 from forerun.engine.planner.expert_reads import ExpertReads
 from forerun.engine.planner.planner import Planner
+from forerun.engine.planner.settings import Settings
 
 SPARSITY = Sparsity(chosen=8 / 128, weight=0.6)
 
@@ -105,7 +106,11 @@ def run_with_dear_rows(folder, stretch, planning_s, confidence=0.95):
     costs, looks, passes = FreeRows(), count(), [0.0]
     costs._curve = [0.7 + 0.3 * rows for rows in range(len(costs._curve))]
     planner = Planner(
-        target.model, [drafter], costs=costs, clock=lambda: passes[0] + planning_s * next(looks)
+        target.model,
+        [drafter],
+        costs=costs,
+        settings=Settings(losing=0),
+        clock=lambda: passes[0] + planning_s * next(looks),
     )
     forward = target.model.forward
 
@@ -114,7 +119,7 @@ def run_with_dear_rows(folder, stretch, planning_s, confidence=0.95):
         return forward(batch, layers)
 
     target.model.forward = timed_forward
-    planner._loses, plans, grow = lambda stats: False, [], planner._grow
+    plans, grow = [], planner._grow
     planner._grow = lambda *arguments: plans.append(None) or grow(*arguments)
     llm = LLM(Service(Engine(target.target, planner), None, target.generation_config), "")
     return llm.generate([1], **options), len(plans)

@@ -7,7 +7,6 @@ decoding. docs/architecture.md states the rules for calling a drafter, catching 
 """
 
 import time
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
 
@@ -19,10 +18,12 @@ from forerun.engine.planner.chains import grow_chains
 from forerun.engine.planner.cost_model import MAX_ROWS, Costs, MeasuredCosts
 from forerun.engine.planner.drafter_stats import DrafterStats, RequestStats, ScopeStats
 from forerun.engine.planner.expert_reads import ExpertReads
+from forerun.engine.planner.rests import Rests
 from forerun.engine.planner.selection import (
     Chosen,
     Drafts,
     PlannedDraft,
+    expected_gain,
     row_price,
     select,
     take_turn,
@@ -36,7 +37,6 @@ from forerun.sampling.options import MAX_DRAFT_TOKENS
 DEFAULT_CHAIN = 4  # for accept rules that bypass planning
 _DEAR_ROW = 0.4  # tokens
 _DEAR_PLAN = 0.02  # as a share of a plain pass, which on a GPU is short
-_MOST_LOSS = 0.1  # tokens. A plan that loses more had a hiccup or an exploration call.
 # A drafter on another thread is waited for this share of a plain pass. Waiting longer gains little,
 # since the rest of a late draft serves the next pass.
 _PATIENCE = 0.25
@@ -66,6 +66,7 @@ class Planner:
         self._drafter_stats = [DrafterStats(i, self._settings) for i in range(len(drafters))]
         self._scope_stats = PerScope(partial(ScopeStats, self._settings, self._drafter_stats))
         self._request_stats: dict[RequestState, RequestStats] = {}
+        self._rests = Rests(self._settings, self.drafters, self._stats_of)
         self._plain_measured = costs is not None
         self.catch_up_s = 0.0  # all the time that drafters have spent on prefill
 
@@ -77,8 +78,7 @@ class Planner:
         for req in reqs if self.drafters.all and self._model.verifies_drafts else ():
             if self._chain is not None or req.fixed_chain:
                 chained[req] = self._new_draft(req)
-            elif (stats := self._stats_of(req)).resting and (reqs[1:] or self._rests(req)):
-                stats.resting -= 1
+            elif self._rests.skips(req, alone=not reqs[1:]):
                 for drafter in () if reqs[1:] else self._drafter_stats:
                     self._save_up(drafter, self.costs.curve()[1])
             elif self._depth(req) and self._plain_measured:
@@ -186,7 +186,7 @@ class Planner:
                     (chosen, min_path_prob), asking = choose(), True
         if sequences == 1 and (count := sum(map(len, chosen.values()))) > self._settings.long_draft:
             # The next pass could verify the rest as quickly, so time is worth this plan's own rate.
-            dearer = max(1.0, (1 + _gain(drafts, chosen)) / prices[count])
+            dearer = max(1.0, (1 + expected_gain(drafts, chosen)) / prices[count])
             repriced = [dearer * price for price in prices]
             chosen = select(drafts, repriced, self._model.takes_trees, self._settings)[0]
         for drafter, scopes in ready.items():
@@ -197,40 +197,11 @@ class Planner:
         seconds = self.clock() - self.catch_up_s - started
         is_dear = seconds > _DEAR_PLAN * curve[sequences]
         if may_rest and (is_dear or row_price(prices, 0, self._settings) > _DEAR_ROW):
-            self._rest(drafts, chosen, prices)
+            self._rests.after_batch(drafts, chosen, prices)
         for req, nodes in chosen.items() if sequences == 1 else ():
             price = prices[len(nodes)] - prices[0] + tokens_per_s * seconds
-            self._rest_alone(req, _gain(drafts, chosen) - price)
+            self._rests.after_lone_plan(req, expected_gain(drafts, chosen) - price)
         return chosen
-
-    def _rest(self, drafts: Drafts, chosen: Chosen, prices: list[float]) -> None:
-        """Stops planning for a while for the requests of each scope that this plan gains little."""
-        count = sum(map(len, chosen.values()))
-        price = (prices[count] - prices[0]) / max(count, 1)
-        margins: defaultdict[ScopeStats, float] = defaultdict(float)
-        for req, nodes in chosen.items():
-            gain = sum(drafts[req].tree.nodes[i].path_prob - price for i in nodes)
-            margins[self._stats_of(req).scope] += gain - self._settings.least_batch_gain
-        for stats in map(self._stats_of, drafts):
-            stats.resting = self._settings.rest if margins[stats.scope] < 0 else 0
-
-    def _rest_alone(self, req: RequestState, profit: float) -> None:
-        """Stops planning for a lone request for a while, if plans cost more than they gain."""
-        stats, settings = self._stats_of(req), self._settings
-        if not self.drafters.is_promising(req.context):
-            stats.scope.blind_profit.add(max(profit, -_MOST_LOSS))
-        unpaid = profit < 0 and stats.scope.blind_profit.value < -settings.least_loss
-        stats.resting = settings.rest if unpaid else settings.lone_rest * self._loses(stats)
-
-    def _rests(self, req: RequestState) -> bool:
-        """Returns whether a lone request's rest goes on. One from a batch does not."""
-        stats = self._stats_of(req)
-        if stats.scope.blind_profit.value < -self._settings.least_loss:
-            return not self.drafters.is_promising(req.context)
-        return self._loses(stats)
-
-    def _loses(self, stats: RequestStats) -> bool:
-        return stats.speedup.value < self._settings.losing
 
     def _tokens_per_s(self, reqs: list[RequestState], sequences: int) -> float:
         """Returns R, the price of a second."""
@@ -321,8 +292,3 @@ class Planner:
             scope.efficiency[drafter].add(added, stakes[scope])
             gained[scope] = added - tokens_per_s * drafter.call_s.value * len(own) / len(drafts)
         return gained
-
-
-def _gain(drafts: Drafts, chosen: Chosen) -> float:
-    """Returns the draft tokens that are expected to be accepted."""
-    return sum(drafts[req].tree.nodes[i].path_prob for req, nodes in chosen.items() for i in nodes)

@@ -105,6 +105,11 @@ def select(
     return chosen, max(needed, settings.min_path_prob)
 
 
+def expected_gain(drafts: Drafts, chosen: Chosen) -> float:
+    """Returns how many of the chosen draft tokens are expected to be accepted."""
+    return sum(drafts[req].tree.nodes[i].path_prob for req, nodes in chosen.items() for i in nodes)
+
+
 def row_price(curve: Sequence[float], rows: int, settings: Settings) -> float:
     """Returns the least mean cost of a further row, for a pass that has this many."""
     ahead = enumerate(curve[rows + 1 : rows + 1 + settings.rows_ahead], 1)
