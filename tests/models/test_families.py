@@ -33,6 +33,7 @@ from transformers import (
 import forerun
 from forerun import _native
 from forerun.api.loading import load_target
+from forerun.backends.native.program import NativeProgram
 
 
 def rope(kind, **settings):
@@ -195,6 +196,23 @@ def test_an_adapter_may_change_attention_beside_experts_but_no_expert(tmp_path):
     save_file({n.replace("self_attn.q", "mlp.experts.0.up"): t for n, t in tensors.items()}, file)
     with pytest.raises(forerun.ForerunError, match="LoRA on the expert"):
         load_target(tmp_path)
+
+
+def test_a_row_that_rounding_sends_to_another_expert_costs_no_f32_cache(tmp_path, monkeypatch):
+    folder, run = save_tiny(tmp_path, "qwen3_moe", **QWEN3_MOE), NativeProgram.run
+
+    def bytes_per_token(strays):
+        def straying(program, batch):
+            outputs = run(program, batch)
+            if next(iter(batch[0].sequence.tables)).page_bytes == half_page:
+                outputs[0].logits[strays] *= -1
+            return outputs
+
+        monkeypatch.setattr(NativeProgram, "run", straying)
+        return load_target(folder, "bf16").model.bytes_per_token
+
+    half_page = load_target(folder, "bf16", cache_type="f16").model.pools[0].page_bytes
+    assert bytes_per_token([]) == bytes_per_token([0, -1]) == bytes_per_token(slice(None)) / 2
 
 
 @pytest.mark.parametrize("text_type", ["ministral3", "mistral"])

@@ -120,19 +120,22 @@ def _suits_an_f16_cache(graph: Graph, weights: Weights, config: ModelConfig) -> 
 
     bf16 has f32's range, so a sound model's keys and values can be too large or too small for f16.
     """
-    tokens = probe_tokens(config.vocab_size)[:_PROBE_TOKENS]
+    # Any rounding can send a row to another expert, so there one of several rows must agree.
+    tokens = probe_tokens(config.vocab_size)[: None if graph.experts else _PROBE_TOKENS]
+    tokens = tokens[: config.context_length]
+    compared = max(1, len(tokens) - _PROBE_TOKENS + 1)
     logits = []
     for cache_type in ("f16", "f32"):
         model = NativeGraph(graph, weights, cache_type)
         sequence = model.new_sequence()
-        rows = ForwardInput.chain(sequence, tokens[: config.context_length], 1)
-        logits.append(model.forward([rows])[0].logits[0])
+        rows = ForwardInput.chain(sequence, tokens, compared)
+        logits.append(np.asarray(model.forward([rows])[0].logits))
         if sequence.clamped:
             return False
     with np.errstate(all="ignore"):
         coarse = weights.format in ("int4", *QUANTISED_TYPES)
         most = _MOST_WITH_8_BIT_INPUTS if coarse else _MOST_CACHE_ERROR
-        return not (logits[0] - logits[1]).std() > most * logits[1].std()
+        return not all((logits[0] - logits[1]).std(axis=1) > most * logits[1].std(axis=1))
 
 
 @contextmanager
