@@ -227,7 +227,7 @@ def check(name: str, table: Table) -> tuple[Table, list[str]]:
             continue
         value = table.cells(label)[-1]
         high = table.cells(high)[-1] if isinstance(high, str) else high
-        rows[label][-1] = f"at least {low:g}" if high is None else f"at most {float(f'{high:.3g}'):g}"
+        rows[label][-1] = f"at least {low:g}" if high is None else f"at most {high:.4g}"
         if not (value >= low if high is None else value <= high):
             misses.append(label)
             rows[label][-1] += f": MISSED. {reason}".rstrip()
