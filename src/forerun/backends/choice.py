@@ -9,7 +9,6 @@ from forerun.backends.native.machine import Machine
 from forerun.backends.placement import (
     QUANTISED,
     Placement,
-    graph_refusal,
     has_torch_extra,
     notice_native,
     suits_triton,
@@ -49,7 +48,7 @@ def choose_placement(
             return Placement(machine, None)
         if device is None and weights not in QUANTISED and _sees_a_gpu():
             return _at_its_best(Placement(machine, "cuda", optional=True), source)
-        elif (refusal := graph_refusal(source)) is None:
+        elif (refusal := source.graph_refusal) is None:
             if device is None and weights in QUANTISED:
                 _notice_idle_gpu(f"{weights} weights")
             return Placement(machine, None)
@@ -94,7 +93,7 @@ def _for_triton(machine: Machine, source: Source, device: str | None, weights: s
 
 def _is_native_alone(source: Source) -> bool:
     """The torch back end reads no quantised checkpoint."""
-    return bool(method_of(source.config)) and not (graph_refusal(source) or suits_triton(source))
+    return bool(method_of(source.config)) and not (source.graph_refusal or suits_triton(source))
 
 
 def _at_its_best(chosen: Placement, source: Source) -> Placement:

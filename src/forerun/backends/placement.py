@@ -23,7 +23,6 @@ from forerun.common.errors import (
     is_out_of_memory,
     log,
 )
-from forerun.formats.config import UnsupportedModelError
 from forerun.formats.tensors import Tensors
 from forerun.models.decoder import decoder_graph
 from forerun.models.describe import describe
@@ -103,7 +102,7 @@ class Placement:
         own = replace(self, cache_type="auto", optional=False)
         if source and source.gguf:
             return own.native(), weights or ("stored" if source.is_quantised else "int8")
-        native = source is None or graph_refusal(source) is None
+        native = source is None or source.graph_refusal is None
         on_cpu = self.device in (None, "cpu") and not self.triton
         weights = weights or ("int8" if on_cpu and native else "stored")
         if weights in QUANTISED:
@@ -218,16 +217,8 @@ def has_torch_extra(transformers: tuple[int, int] = (5, 17)) -> bool:
     return find_spec("torch") is not None and release(version("transformers")) >= transformers
 
 
-def graph_refusal(source: Source) -> str | None:
-    try:
-        describe(source.config)
-    except UnsupportedModelError as error:
-        return str(error)
-    return None
-
-
 def suits_triton(source: Source) -> bool:
-    return graph_refusal(source) is None and has_kernels_for(describe(source.config))
+    return source.graph_refusal is None and has_kernels_for(describe(source.config))
 
 
 def notice_native(what: str) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 from forerun.backends.resources import WORKING_BYTES, available_memory
 from forerun.common.errors import ForerunError, log
 from forerun.common.textfiles import read_json_object
-from forerun.formats.config import Config
+from forerun.formats.config import Config, UnsupportedModelError
 from forerun.formats.gguf import Gguf
 from forerun.formats.gguf_generation import read_generation_config
 from forerun.formats.gguf_hub import Limits
@@ -20,6 +20,7 @@ from forerun.formats.quantisation import method_of
 from forerun.formats.stores import StoredModel
 from forerun.formats.tensors import Tensors, tensor_from_torch
 from forerun.models import gguf_config, gguf_tensors
+from forerun.models.describe import describe
 from forerun.tokenizer.gguf_vocabulary import GgufVocabulary
 from forerun.tokenizer.tokenizer import Tokenizer
 
@@ -71,6 +72,15 @@ class Source:
     @property
     def is_quantised(self) -> bool:
         return bool(self.gguf and any(t.is_quantised for t in self.gguf.tensors.values()))
+
+    @property
+    def graph_refusal(self) -> str | None:
+        """Why the back ends that run graphs cannot run it, if they cannot."""
+        try:
+            describe(self.config)
+        except UnsupportedModelError as error:
+            return str(error)
+        return None
 
     @property
     def stored_format(self) -> str:

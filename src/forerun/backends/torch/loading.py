@@ -8,7 +8,6 @@ import torch
 import transformers
 
 from forerun.backends.model import probe_tokens
-from forerun.backends.placement import graph_refusal
 from forerun.backends.source import Source
 from forerun.backends.torch.device import DTYPES, lacks_bf16, require_memory
 from forerun.backends.torch.wrapping import check_architecture
@@ -32,7 +31,7 @@ def check_module(source: Source, weights: str, device: str, option: str) -> Any:
     assert source.checkpoint
     dtype, name = dtype_for(weights, option), source.name
     if kind := method_of(source.config):
-        native = "give --backend native, " * (graph_refusal(source) is None)
+        native = "give --backend native, " * (source.graph_refusal is None)
         raise ForerunError(
             f"{name} is quantised ({kind!r:.40}): {native}use {original_of(name)}, or load it with "
             "transformers yourself and pass the model to forerun.load"
