@@ -66,7 +66,7 @@ class Planner:
         self._drafter_stats = [DrafterStats(i, self._settings) for i in range(len(drafters))]
         self._scope_stats = PerScope(partial(ScopeStats, self._settings, self._drafter_stats))
         self._request_stats: dict[RequestState, RequestStats] = {}
-        self._rests = Rests(self._settings, self.drafters, self._stats_of)
+        self._rests = Rests(self._settings, self.drafters, self._request_stats)
         self._plain_measured = costs is not None
         self.catch_up_s = 0.0  # all the time that drafters have spent on prefill
 

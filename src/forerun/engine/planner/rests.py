@@ -1,7 +1,7 @@
 """Decides for which passes a request gets no plan, since planning itself takes time."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from forerun.engine.drafter_runner import DrafterRunner
@@ -17,13 +17,14 @@ _MOST_LOSS = 0.1  # tokens. A plan that loses more had a hiccup or an exploratio
 class Rests:
     settings: Settings
     drafters: DrafterRunner
-    stats_of: Callable[[RequestState], RequestStats]
+    stats: Mapping[RequestState, RequestStats]  # the planner's, of each request that it has seen
 
     def skips(self, req: RequestState, alone: bool) -> bool:
         """Returns whether the request rests in this pass. A batch's rest ends with the batch."""
-        stats = self.stats_of(req)
-        rests = stats.resting > 0
-        if rests and alone:
+        if not ((stats := self.stats.get(req)) and stats.resting):
+            return False
+        rests = True
+        if alone:
             unpaid = self._is_unpaid(stats.scope)
             rests = not self.drafters.is_promising(req.context) if unpaid else self._loses(stats)
         stats.resting -= rests
@@ -36,13 +37,13 @@ class Rests:
         margins: defaultdict[ScopeStats, float] = defaultdict(float)
         for req, nodes in chosen.items():
             gain = sum(drafts[req].tree.nodes[i].path_prob - price for i in nodes)
-            margins[self.stats_of(req).scope] += gain - self.settings.least_batch_gain
-        for stats in map(self.stats_of, drafts):
+            margins[self.stats[req].scope] += gain - self.settings.least_batch_gain
+        for stats in (self.stats[req] for req in drafts):
             stats.resting = self.settings.rest if margins[stats.scope] < 0 else 0
 
     def after_lone_plan(self, req: RequestState, profit: float) -> None:
         """Starts a rest if plans cost more than they gain. `profit` is this one's, in tokens."""
-        stats, settings = self.stats_of(req), self.settings
+        stats, settings = self.stats[req], self.settings
         if not self.drafters.is_promising(req.context):
             stats.scope.blind_profit.add(max(profit, -_MOST_LOSS))
         unpaid = profit < 0 and self._is_unpaid(stats.scope)
