@@ -37,6 +37,7 @@ struct Setting {
   int prompt = 58;
   int window = 40;
   int threads = 3;
+  bool experts = false;  // with sinks and a partial RoPE, in place of the activations
 };
 
 // One layer with every kind of operation.
@@ -63,29 +64,36 @@ class Network {
     const auto table = matrix(kVocabulary);
     const View query{qkv.reg, 0, kWidth}, key{qkv.reg, kWidth, kKeys};
     const View value{qkv.reg, kWidth + kKeys, kKeys};
-    const View routes = fresh(kExperts);
     program_.add("embed", {x, {}, {0}, {}, {table}});
-    program_.add("embed", {routes, {}, {0}, {}, {routers(kernels)}});
-    program_.add("route", {routes, {routes}, {2, 1}});
     program_.add("layer_norm", {y, {x}, {1e-5f}, {std::vector<float>(kWidth, 1)}});
     program_.add("linear",
                  {qkv, {y}, {}, {std::vector<float>(qkv.width, 0.1f)}, {matrix(qkv.width)}});
-    program_.add("rope", {rotated, {rotated}, {1, 2, 0.1f, 20}, {{1, .5f, .2f, .1f, .05f}}});
-    program_.add("attend", {y, {query, key, value}, {0, 0, 0.3f}, {{1, -1, 0, 2, 3, -2}}});
-    program_.add("add", {x, {x, y}, {1}});
-    for (const char* activation : {"silu", "gelu", "gelu_tanh"}) {
-      program_.add(activation, {y, {x, y}});
+    if (setting.experts) {
+      program_.add("rope", {rotated, {rotated}, {1, 2, 0.1f, 20}, {{1, .5f, .2f, .1f, .05f}}});
+      program_.add("attend", {y, {query, key, value}, {0, 0, 0.3f}, {{1, -1, 0, 2, 3, -2}}});
       program_.add("add", {x, {x, y}, {1}});
+      const View routes = fresh(kExperts);
+      const int inner = kExperts * round_up(kInner, kGroup),
+                outer = kExperts * round_up(kWidth, kGroup);
+      const std::vector<float> bias(kExperts * kInner, 0.2f), last_bias(kExperts * kWidth, 0.1f);
+      program_.add("embed", {routes, {}, {0}, {}, {routers(kernels)}});
+      program_.add("route", {routes, {routes}, {2, 1}});
+      program_.add("experts_clamped_swiglu",
+                   {y,
+                    {x, routes},
+                    {1.7f, 1},
+                    {bias, bias, last_bias},
+                    {matrix(inner), matrix(inner), matrix(outer, kInner)}});
+      program_.add("add", {x, {x, y}, {1}});
+    } else {
+      program_.add("rope", {rotated, {rotated}, {1, 0, 0, 1}, {{1, .5f, .2f, .1f, .05f, .01f}}});
+      program_.add("attend", {y, {query, key, value}, {0, 0, 0.3f}});
+      program_.add("add", {x, {x, y}, {1}});
+      for (const char* activation : {"silu", "gelu", "gelu_tanh"}) {
+        program_.add(activation, {y, {x, y}});
+        program_.add("add", {x, {x, y}, {1}});
+      }
     }
-    const int inner = kExperts * round_up(kInner, kGroup),
-              outer = kExperts * round_up(kWidth, kGroup);
-    const std::vector<float> bias(kExperts * kInner, 0.2f), last_bias(kExperts * kWidth, 0.1f);
-    program_.add("experts_clamped_swiglu", {y,
-                                            {x, routes},
-                                            {1.7f, 1},
-                                            {bias, bias, last_bias},
-                                            {matrix(inner), matrix(inner), matrix(outer, kInner)}});
-    program_.add("add", {x, {x, y}, {0.3f}});
     program_.add("scale", {x, {x}, {0.7f}});
     program_.add("linear", {logits, {x}, {}, {}, {table}});
     program_.add("output", {logits});
@@ -281,11 +289,16 @@ void check_unequal_cores(int fast) {
 void check(const Kernels& kernels) {
   // The Python tests tie the portable f32 kernels to transformers.
   const Kernels& portable = *instruction_sets().back().kernels;
-  static const auto exact = check_identity(portable, {Format::f32});
   constexpr double kErrors[] = {1e-5, 3e-3, 2e-2, 2e-2, 3e-2, 0.35};
-  for (int format = 0; format < int(Format::first_block_type); ++format) {
-    const auto logits = check_identity(kernels, {Format(format)});
-    expect(relative_error(logits, exact) < kErrors[format], "accuracy");
+  static const std::vector<float> exacts[] = {
+      check_identity(portable, {Format::f32}),
+      check_identity(portable, {.format = Format::f32, .experts = true})};
+  for (const bool experts : {false, true}) {
+    const auto& exact = exacts[experts];
+    for (int format = 0; format < int(Format::first_block_type); ++format) {
+      const auto logits = check_identity(kernels, {.format = Format(format), .experts = experts});
+      expect(relative_error(logits, exact) < kErrors[format], "accuracy");
+    }
   }
   check_sampling(kernels);
 }
