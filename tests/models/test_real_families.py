@@ -1,15 +1,17 @@
 """Real checkpoints match transformers and hold a chat, also as Q4_K_M from llama.cpp's tools."""
 
 import gc
+import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from huggingface_hub import snapshot_download
 from llama_cpp_source import llama_cpp_source
-from support import logits_of, slow
+from support import ROOT, logits_of, slow
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import forerun
@@ -72,7 +74,7 @@ def test_a_checkpoint_matches_transformers_and_holds_a_chat(name):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", MODELS)
-def test_q4_k_m_stays_near_its_checkpoint_and_holds_a_chat(name, tmp_path):
+def test_q4_k_m_stays_near_its_checkpoint_and_holds_a_chat(name, tmp_path, monkeypatch):
     folder = snapshot_download(name, allow_patterns=["*.json", "*.safetensors", "*.jinja", "*.txt"])
     whole, path = tmp_path / "BF16.gguf", tmp_path / "Q4_K_M.gguf"
     convert = sys.executable, llama_cpp_source() / "convert_hf_to_gguf.py", folder, "--outtype=bf16"
@@ -82,10 +84,21 @@ def test_q4_k_m_stays_near_its_checkpoint_and_holds_a_chat(name, tmp_path):
     texts = [original.with_draft("none").encode(chat, think=False) for chat in CHATS]
     expected = np.concatenate([logits_of(original.model, ids) for ids in texts])
     del original
-    for file, least in ((whole, 0.95), (path, 0.7)):
+    errors = {}
+    for file in (whole, path):
         loaded = load_target(file)
-        found = np.concatenate([logits_of(loaded.model, ids) for ids in texts])
-        assert (found.argmax(1) == expected.argmax(1)).mean() > least
+        errors[file] = (
+            np.concatenate([logits_of(loaded.model, ids) for ids in texts]) - expected
+        ).std()
+    assert errors[whole] < 0.01 * expected.std()
+    # How much Q4_K_M loses depends on the model, so the measure is llama.cpp on the same file.
+    monkeypatch.syspath_prepend(ROOT)
+    from benchmarks import libllama
+
+    library = libllama.library_of(Path(shutil.which("llama-quantize")))
+    theirs = np.concatenate(libllama.logits(library, path, texts, threads=2))
+    assert errors[path] < 1.1 * (theirs - expected).std()
+    for file in (whole, path):
         file.unlink()
     llm = loaded.with_draft("auto")
     assert [llm.encode(chat, think=False) for chat in CHATS] == texts
