@@ -87,7 +87,7 @@ Matrix::Matrix(const Kernels& kernels, Format format, int outputs, int inputs)
       inputs_(checked_dimension(inputs)),
       blocks_(divide_up(inputs, kernels_.block_length)),
       stream_bytes_(kernels_.block_bytes * blocks_ * divide_up(outputs, kGroup)),
-      data_(Buffer::lasting(kGroupPanels * stream_bytes_)) {}
+      data_(Buffer::lasting(group_panels() * stream_bytes_)) {}
 
 bool Matrix::fill(int first, const Source& source) {
   require(first >= 0 && first % kPanel == 0 && source.outputs >= 0 &&
@@ -103,7 +103,9 @@ bool Matrix::fill(int first, const Source& source) {
   for (int output = 0; output < source.outputs; output += kPanel) {
     for (int index = 0; index < blocks_; ++index) {
       gather_block(source, output, index * kBlock, values);
-      if (!kernels_.pack(values, block((first + output) / kPanel, index))) return false;
+      for (int lane = 0; lane < kPanel; lane += kernels_.panel) {
+        if (!kernels_.pack(values + lane, block(first + output + lane, index))) return false;
+      }
     }
   }
   return true;
@@ -117,14 +119,14 @@ void Matrix::fill_blocks(int first, int outputs, std::span<const uint8_t> stored
               inputs_ % kernels_.block_length == 0 && stored.size() == outputs * row_bytes,
           "the weights do not fit the matrix");
   static constexpr uint8_t kZeros[kLongestBlock] = {};  // a scale of 0 in every type
-  for (int output = 0; output < outputs; output += kPanel) {
+  for (int output = 0; output < outputs; output += kernels_.panel) {
     for (int index = 0; index < blocks_; ++index) {
       const uint8_t* lanes[kPanel];
-      for (int lane = 0; lane < kPanel; ++lane) {
+      for (int lane = 0; lane < kernels_.panel; ++lane) {
         const size_t at = (output + lane) * row_bytes + index * block_bytes;
         lanes[lane] = output + lane < outputs ? &stored[at] : kZeros;
       }
-      kernels_.repack(lanes, block((first + output) / kPanel, index));
+      kernels_.repack(lanes, block(first + output, index));
     }
   }
 }
@@ -133,7 +135,7 @@ void Matrix::read(int output, float* values) const {
   const int length = kernels_.block_length;
   for (int index = 0; index < blocks_; ++index) {
     float part[kLongestBlock];
-    kernels_.unpack(block(output / kPanel, index), output % kPanel, part);
+    kernels_.unpack(block(output, index), output % kernels_.panel, part);
     std::copy_n(part, std::min(length, inputs_ - index * length), values + index * length);
   }
 }
@@ -150,7 +152,7 @@ void Matrix::prepare(const float* values, int first, int end, int row, int rows,
 
 int Matrix::slabs(int rows) const {
   const size_t block_bytes =
-      std::max(rows * kernels_.input_bytes, kGroupPanels * kernels_.block_bytes);
+      std::max(rows * kernels_.input_bytes, group_panels() * kernels_.block_bytes);
   const int fitting = int(slab_bytes(rows) / block_bytes);
   return divide_up(blocks_, std::max(fitting, kLongestBlock / kernels_.block_length));
 }
@@ -179,7 +181,7 @@ void Matrix::multiply(const Piece& piece, const uint8_t* prepared, int rows, Row
   const int first = piece.first_group, end = piece.end_group, count = piece.slabs;
   const size_t stride = rows * kernels_.input_bytes;
   const auto start_of = [&](int slab) { return int(int64_t{blocks_} * slab / count); };
-  const auto weights = [&](int group, int at) { return block(group * kGroupPanels, at); };
+  const auto weights = [&](int group, int at) { return block(group * kGroup, at); };
   for (int slab = 0; slab < count; ++slab) {
     const int begin = start_of(slab), stop = start_of(slab + 1);
     const uint8_t* after = stop < blocks_ ? weights(first, stop) : piece.next;

@@ -55,7 +55,7 @@ class Matrix {
   int inputs() const { return inputs_; }
   size_t bytes() const { return data_.size(); }
   Format format() const { return format_; }
-  const uint8_t* group(int index) const { return block(index * kGroupPanels, 0); }
+  const uint8_t* group(int index) const { return block(index * kGroup, 0); }
 
   // Packs the outputs from `first`, a multiple of kPanel, on. Threads may fill separate panels.
   // False if the format cannot hold the values, which only happens to compressed_bf16.
@@ -80,11 +80,13 @@ class Matrix {
   void multiply(const Piece&, const uint8_t* prepared, int rows, Rows out) const;
 
  private:
-  // The first panels of all groups lie in a row, and then the second ones. A thread thus reads two
-  // long streams, however short a panel is, and the processor's prefetchers can follow them.
-  uint8_t* block(int panel, int index) const {
-    const size_t blocks_before = size_t(panel / kGroupPanels) * blocks_ + index;
-    return data_.data() + panel % kGroupPanels * stream_bytes_ +
+  int group_panels() const { return kGroup / kernels_.panel; }
+
+  // The first panels of all groups lie in a row, then the second ones, and so on. A thread thus
+  // reads long streams, however short a panel is, and the processor's prefetchers can follow them.
+  uint8_t* block(int output, int index) const {
+    const size_t blocks_before = size_t(output / kGroup) * blocks_ + index;
+    return data_.data() + output % kGroup / kernels_.panel * stream_bytes_ +
            blocks_before * kernels_.block_bytes;
   }
 

@@ -11,6 +11,7 @@ namespace forerun {
 
 // A matrix is stored as panels of 16 outputs, one per vector lane. A panel is a run of blocks,
 // each covering 32 inputs or a multiple. Two panels make a group, the least work for one thread.
+// A format may have narrower panels, and then more of them in a group.
 constexpr int kPanel = 16;
 constexpr int kBlock = 32;
 constexpr int kGroupPanels = 2;
@@ -43,12 +44,14 @@ struct Matmul {
 };
 
 struct FormatKernels {
+  int panel;         // in outputs
   int block_length;  // in inputs
   size_t block_bytes;
   size_t input_bytes;  // of one row, for a block
-  // values: [kBlock inputs][kPanel outputs]. False if the format cannot hold them.
+  // values: [kBlock inputs][kPanel outputs], of which it takes a panel's. False if the format
+  // cannot hold them.
   bool (*pack)(const float* values, uint8_t* block);
-  // In place of `pack` for a BlockType: takes a stored block for each of kPanel outputs.
+  // In place of `pack` for a BlockType: takes a stored block for each output of a panel.
   void (*repack)(const uint8_t* const* stored, uint8_t* block);
   // One output's weights in a block.
   void (*unpack)(const uint8_t* block, int lane, float* values);

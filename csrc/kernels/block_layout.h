@@ -11,16 +11,20 @@ constexpr uint32_t byte_mask(int bits) { return ((1u << bits) - 1) * 0x01010101u
 
 template <const BlockType& T>
 struct BlockLayout {
+  // With a panel for each of AVX2's vectors, a thread reads four streams and not two. That gives
+  // one row a tenth more bandwidth on a Zen 3.
+  static constexpr int kOutputs = kLanes == 8 ? kLanes : kPanel;
+  static constexpr int kStripe = 4 * kOutputs;  // the bytes of a line
   static constexpr int kLength = T.length, kGroups = T.length / T.group;
   static constexpr bool kHasMinimum = T.m >= 0;
   static constexpr int kLevelBits = T.low.bits + T.high.bits;
   static constexpr int kFieldBits = T.scale_low.bits + T.scale_high.bits;
   static constexpr int kFields = kFieldBits ? kGroups * (1 + kHasMinimum) : 0;
 
-  static constexpr int kMinimumAt = kPanel * (T.kind == Scale::power_of_two ? 1 : 2);
-  static constexpr int kFieldsAt = kMinimumAt + 2 * kPanel * kHasMinimum;
-  static constexpr int kLevelsAt = kFieldsAt + (kFields * kFieldBits + 31) / 32 * kLine;
-  static constexpr int kRunBytes = kLevelBits * kLine;  // 32 inputs' levels
+  static constexpr int kMinimumAt = kOutputs * (T.kind == Scale::power_of_two ? 1 : 2);
+  static constexpr int kFieldsAt = kMinimumAt + 2 * kOutputs * kHasMinimum;
+  static constexpr int kLevelsAt = kFieldsAt + (kFields * kFieldBits + 31) / 32 * kStripe;
+  static constexpr int kRunBytes = kLevelBits * kStripe;  // 32 inputs' levels
   static constexpr int kBytes = kLevelsAt + kLength / kBlock * kRunBytes;
 
   // Levels that need a whole byte take other instructions, which may want them unsigned.
@@ -34,12 +38,12 @@ struct BlockLayout {
   static INLINE Ints levels(At at, int run, int quad) {
     const auto part = LAMBDA(int offset, int bits, int place) {
       const int from = quad % (8 / bits) * bits;
-      const Bits line = load<Bits>(at(offset + quad / (8 / bits) * kLine, 4));
+      const Bits line = load<Bits>(at(offset + quad / (8 / bits) * kStripe, 4));
       const Bits moved = from >= place ? line >> (from - place) : line << (place - from);
       return moved & byte_mask(bits) << place;
     };
     Bits bits = part(run, T.low.bits, 0);
-    if constexpr (T.high.bits) bits |= part(run + T.low.bits * kLine, T.high.bits, T.low.bits);
+    if constexpr (T.high.bits) bits |= part(run + T.low.bits * kStripe, T.high.bits, T.low.bits);
     if constexpr (T.table != nullptr) return look_up(kTable.bytes, (Ints)bits);
     return (Ints)bits;
   }
@@ -79,17 +83,17 @@ struct BlockLayout {
   }
 
   static void repack(const uint8_t* const* stored, uint8_t* block) {
-    constexpr int kScaleBytes = kMinimumAt / kPanel;
-    for (int lane = 0; lane < kPanel; ++lane) {
+    constexpr int kScaleBytes = kMinimumAt / kOutputs;
+    for (int lane = 0; lane < kOutputs; ++lane) {
       __builtin_memcpy(block + lane * kScaleBytes, stored[lane] + T.d, kScaleBytes);
       if constexpr (kHasMinimum)
         __builtin_memcpy(block + kMinimumAt + 2 * lane, stored[lane] + T.m, 2);
     }
-    for (int lane = 0; lane < kPanel; lane += kLanes) {
+    for (int lane = 0; lane < kOutputs; lane += kLanes) {
       if constexpr (kFields) repack_fields(stored + lane, block + kFieldsAt + 4 * lane);
       uint8_t* lines = block + kLevelsAt + 4 * lane;
       repack_levels<T.low>(stored + lane, lines);
-      if constexpr (T.high.bits) repack_levels<T.high>(stored + lane, lines + T.low.bits * kLine);
+      if constexpr (T.high.bits) repack_levels<T.high>(stored + lane, lines + T.low.bits * kStripe);
     }
   }
 
@@ -105,9 +109,9 @@ struct BlockLayout {
   template <class At>
   static INLINE Ints field(At at, int index) {
     const int word = index * kFieldBits / 32, shift = index * kFieldBits % 32;
-    Bits bits = load<Bits>(at(kFieldsAt + word * kLine, 4)) >> shift;
+    Bits bits = load<Bits>(at(kFieldsAt + word * kStripe, 4)) >> shift;
     if (shift + kFieldBits > 32)
-      bits |= load<Bits>(at(kFieldsAt + (word + 1) * kLine, 4)) << (32 - shift);
+      bits |= load<Bits>(at(kFieldsAt + (word + 1) * kStripe, 4)) << (32 - shift);
     return (Ints)(bits & ((1u << kFieldBits) - 1));
   }
 
@@ -147,7 +151,7 @@ struct BlockLayout {
           if constexpr (P.run == 1) quad = (quad & 15) * 0x00204081;  // four bits to four bytes
           word |= (quad & byte_mask(P.bits)) << i * P.bits;
         }
-        store(lines + line * kLine, P.bits == 8 ? word ^ kByteZero * byte_mask(1) : word);
+        store(lines + line * kStripe, P.bits == 8 ? word ^ kByteZero * byte_mask(1) : word);
       }
     }
   }
@@ -155,7 +159,7 @@ struct BlockLayout {
   static INLINE void repack_fields(const uint8_t* const* stored, uint8_t* lines) {
     constexpr Plane kLow = T.scale_low, kHigh = T.scale_high;
     const Transposed<kFields * kLow.bits / 8> low(stored, kLow.offset);
-    Bits fields[kFields], words[(kLevelsAt - kFieldsAt) / kLine + 1] = {};
+    Bits fields[kFields], words[(kLevelsAt - kFieldsAt) / kStripe + 1] = {};
     UNROLL for (int i = 0; i < kFields; ++i) {
       if constexpr (kLow.bits == 6) {
         // The first four s and t have a byte each. The others take its top bits, and a nibble.
@@ -176,6 +180,6 @@ struct BlockLayout {
       words[word] |= fields[i] << shift;
       if (shift + kFieldBits > 32) words[word + 1] |= fields[i] >> (32 - shift);
     }
-    for (int i = 0; i * kLine < kLevelsAt - kFieldsAt; ++i) store(lines + i * kLine, words[i]);
+    for (int i = 0; i * kStripe < kLevelsAt - kFieldsAt; ++i) store(lines + i * kStripe, words[i]);
   }
 };

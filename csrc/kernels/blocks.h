@@ -34,9 +34,9 @@ struct Quantized : BlockLayout<T> {
 
   static INLINE void prepare(const float* x, Input& input) { Arithmetic::prepare(x, input); }
 
-  static constexpr int kVectors = kGroupPanels * kPanelVectors;
+  static constexpr int kVectors = kGroup / kLanes, kPanels = kGroup / Layout::kOutputs;
 
-  struct Block : PanelBlocks {
+  struct Block : PanelBlocks<Layout::kOutputs> {
     INLINE auto vector(int v) const {
       return [*this, v](int offset, int lane_bytes)
                  __attribute__((always_inline)) { return this->at(v, offset, lane_bytes); };
@@ -76,7 +76,7 @@ struct Quantized : BlockLayout<T> {
   template <class Body>
   static INLINE void for_each_group(const Matmul& task, Body body) {
     constexpr int kRuns = T.length / kBlock, kRunLines = (kBytes / kRuns + kLine - 1) / kLine;
-    constexpr int kLead = prefetch_lead(kGroupPanels, kBytes);
+    constexpr int kLead = prefetch_lead(kPanels, kBytes);
     const int lead = min(kLead, task.blocks), input_rows = task.input_rows;
     const uint8_t* ahead = task.weights + lead * kBytes;
     const Input* in = reinterpret_cast<const Input*>(task.input) + task.first_row;
@@ -86,7 +86,7 @@ struct Quantized : BlockLayout<T> {
       const Scales own(block);
       _Pragma("GCC unroll 1") for (int run = 0; run < kRuns; ++run, ahead += kBytes / kRuns) {
         UNROLL for (int line = 0; line < kRunLines; ++line) {
-          UNROLL for (int p = 0; p < kGroupPanels; ++p) {
+          UNROLL for (int p = 0; p < kPanels; ++p) {
             prefetch_line(ahead + p * block.panel_stride + line * kLine);
           }
         }

@@ -5,20 +5,20 @@
 #pragma once
 
 // One block in each of some panels.
+template <int Outputs = kPanel>
 struct PanelBlocks {
   const uint8_t* first;
   size_t panel_stride;
 
   // Vector v's part of the stripe at `offset`, in which each output has `lane_bytes` bytes.
   INLINE const uint8_t* at(int v, int offset, int lane_bytes) const {
-    return first + v / kPanelVectors * panel_stride + offset +
-           v % kPanelVectors * kLanes * lane_bytes;
+    return first + v * kLanes / Outputs * panel_stride + offset + v * kLanes % Outputs * lane_bytes;
   }
 };
 
 // Those of a tile.
 template <int V>
-struct Blocks : PanelBlocks {
+struct Blocks : PanelBlocks<> {
   static constexpr int kPanels = V / kPanelVectors;
   const uint8_t* ahead;  // what to prefetch
   size_t ahead_step;     // how far `ahead` moves for each cache line that is read

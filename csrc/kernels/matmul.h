@@ -104,6 +104,8 @@ void prepare(const float* values, int width, uint8_t* prepared, int row, int row
 template <class Format>
 constexpr FormatKernels format_kernels() {
   FormatKernels kernels{};
+  kernels.panel = kPanel;
+  if constexpr (requires { Format::kOutputs; }) kernels.panel = Format::kOutputs;
   kernels.block_length = Format::kLength;
   kernels.block_bytes = Format::kBytes;
   kernels.input_bytes = sizeof(typename Format::Input) * (Format::kLength / Format::kInputLength);

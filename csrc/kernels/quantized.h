@@ -51,7 +51,7 @@ struct Rounded : Quantized<T, Precise> {
     using Layout = BlockLayout<T>;
     constexpr int kBits = T.low.bits, kPerLine = 32 / kBits;
     constexpr float kDivisors[] = {Divisors / 10.0f ...};
-    for (int lane = 0; lane < kPanel; lane += kLanes) {
+    for (int lane = 0; lane < Layout::kOutputs; lane += kLanes) {
       Ints levels[kBlock];
       quantize_weights(values + lane, -T.zero, T.zero - 1, kDivisors, levels, block + 2 * lane);
       for (int line = 0; line < kBits; ++line) {
@@ -60,7 +60,7 @@ struct Rounded : Quantized<T, Precise> {
           const Bits level = (Bits)levels[kPerLine * line + k] + Layout::kZero;
           word |= (level & ((1u << kBits) - 1)) << (k % 4 * 8 + k / 4 * kBits);
         }
-        store(block + Layout::kLevelsAt + line * kLine + lane * 4, word);
+        store(block + Layout::kLevelsAt + line * Layout::kStripe + lane * 4, word);
       }
     }
     return true;
