@@ -68,6 +68,7 @@ class Planner:
         self._request_stats: dict[RequestState, RequestStats] = {}
         self._rests = Rests(self._settings, self.drafters, self._request_stats)
         self._plain_measured = costs is not None
+        self._lone_pass_s = 0.0  # as of the last plan, since a fresh curve would slow each rest
         self.catch_up_s = 0.0  # all the time that drafters have spent on prefill
 
     def plan(self, reqs: list[RequestState], prefill_rows: int) -> list[VerifyTree]:
@@ -80,7 +81,7 @@ class Planner:
                 chained[req] = self._new_draft(req)
             elif self._rests.skips(req, alone=not reqs[1:]):
                 for drafter in () if reqs[1:] else self._drafter_stats:
-                    self._save_up(drafter, self.costs.curve()[1])
+                    self._save_up(drafter, self._lone_pass_s)
             elif self._depth(req) and self._plain_measured:
                 planned[req] = self._new_draft(req)
         chosen |= grow_chains(self.drafters, chained, self._caught_up)
@@ -170,6 +171,7 @@ class Planner:
         """Calls the drafters in turn, the cheapest first, until no call pays. `rows` is r."""
         started = self.clock() - self.catch_up_s
         curve, tokens_per_s = self.costs.curve(), self._tokens_per_s(list(drafts), sequences)
+        self._lone_pass_s = curve[1]
         most = MAX_DRAFT_TOKENS * len(drafts) + self._settings.rows_ahead
         prices = [tokens_per_s * seconds for seconds in curve[rows : rows + most + 1]]
         choose = partial(select, drafts, prices, self._model.takes_trees, self._settings)
