@@ -1,39 +1,27 @@
 """The native back end computes what transformers does, or refuses."""
 
-import json
-import shutil
-
 import numpy as np
-import peft
 import pytest
 import torch
 from devices import load_on, on_triton
-from safetensors import safe_open
-from safetensors.torch import load_file, save_file
+from references import IDS, edited, expected_logits
 from support import (
     GEMMA,
     GPT2,
-    SIZES,
     SMOL,
     logits_of,
-    random_ids,
-    randomised,
-    save_adapter,
     save_tiny,
     tiny_model,
 )
-from tiny_families import FAMILIES, GPT_OSS, GRANITE, GRANITE_4, MINISTRAL, QWEN3_MOE, long_rope
+from tiny_families import FAMILIES, GEMMA_ROPES, GPT_OSS, GRANITE, GRANITE_4, QWEN3_MOE, long_rope
 from transformers import (
-    AutoConfig,
     AutoModelForCausalLM,
-    AutoModelForImageTextToText,
     AutoTokenizer,
 )
 
 import forerun
 from forerun import _native
 from forerun.api.loading import load_target
-from forerun.backends.native.program import NativeProgram
 
 
 def rope(kind, **settings):
@@ -41,10 +29,6 @@ def rope(kind, **settings):
 
 
 ORIGINAL = {"original_max_position_embeddings": 64, "factor": 8.0}
-GEMMA_ROPES = {
-    "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 5000.0},
-    "sliding_attention": {"rope_type": "default", "rope_theta": 70.0},
-}
 VARIANTS = {
     "llama": ("llama", {}),
     "llama tied": ("llama", {"tie_word_embeddings": True, "num_key_value_heads": 6}),
@@ -90,18 +74,6 @@ VARIANTS = {
     "phi 3.5": ("phi3", long_rope(6)),
 }
 NOT_ON_TRITON = ("granite 4 experts", "granite moe", "qwen3 moe", "gpt-oss", "phi 4", "ministral")
-IDS = random_ids(150)
-
-
-def expected_logits(model, ids=IDS):
-    return model(torch.tensor([ids])).logits[0].detach().float().numpy()
-
-
-def edited(source, folder, **changes):
-    shutil.copytree(source, folder / "model")
-    config = folder / "model/config.json"
-    config.write_text(json.dumps(json.loads(config.read_text()) | changes))
-    return folder / "model"
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
@@ -142,93 +114,6 @@ def test_torch_runs_what_triton_has_no_kernels_for(variant, tmp_path, caplog):
     assert model.backend.startswith("torch")
     assert "the Triton one lacks" in caplog.text
     np.testing.assert_allclose(logits_of(model, IDS), expected_logits(reference), atol=1e-3, rtol=0)
-
-
-@pytest.mark.parametrize("variant", ["granite moe", "granite 4 experts", "qwen3 moe", "gpt-oss"])
-def test_experts_are_read_in_each_form_that_transformers_has(variant, tmp_path, caplog):
-    reference = tiny_model(FAMILIES[variant][0], **FAMILIES[variant][1])
-    reference.save_pretrained(tmp_path / "published")
-    reference.save_pretrained(tmp_path / "module's", save_original_format=False)
-    sources = tmp_path / "published", tmp_path / "module's", reference
-    found = {logits_of(load_target(at, backend="native").model, IDS).tobytes() for at in sources}
-    assert len(found) == 1
-    assert "does not use" not in caplog.text
-
-
-@pytest.mark.parametrize("spelling", [None, "su", "yarn"])
-def test_phis_rope_follows_the_context_length(tmp_path, spelling):
-    reference = tiny_model("phi3", **long_rope(6, original=64))
-    reference.save_pretrained(folder := tmp_path / "saved")
-    if spelling:  # as the first checkpoints have it
-        factors = {
-            k: v for k, v in long_rope(6)["rope_parameters"].items() if "t_f" in k or "g_f" in k
-        }
-        old = {"rope_parameters": None, "rope_theta": 5000, "rope_scaling": {"type": spelling}}
-        old["rope_scaling"] |= factors
-        old["auto_map"] = {"AutoModelForCausalLM": "microsoft/Phi--modeling_phi3.Phi3ForCausalLM"}
-        old["auto_map"] |= {"AutoConfig": "configuration_phi3.Phi3Config", "AutoTokenizer": "a/b"}
-        folder = edited(folder, tmp_path, **old)
-    short, long = expected_logits(reference, IDS[:60]), expected_logits(reference)
-    assert np.abs(short - long[:60]).max() > 0.1
-    for given, length, expected in ((None, 64, short), (62, 62, short), (200, 200, long)):
-        model = load_target(folder, backend="native", context_length=given).model
-        assert model.context_length == length
-        np.testing.assert_allclose(logits_of(model, IDS[: len(expected)]), expected, atol=1e-4)
-    with pytest.raises(forerun.ForerunError, match="context_length of up to 512"):
-        forerun.load(folder).generate(IDS)
-    with pytest.raises(forerun.ForerunError, match="made for 512"):
-        load_target(folder, context_length=513)
-
-
-def test_a_jury_of_phis_has_one_context_length(tmp_path):
-    first, second = (save_tiny(tmp_path / f"{n}", "phi3", n, **long_rope(6)) for n in (0, 1))
-    assert forerun.load(first, jurors=[second], context_length=300).context_length == 300
-
-
-def test_an_adapter_may_change_attention_beside_experts_but_no_expert(tmp_path):
-    base = save_tiny(tmp_path / "base", "qwen3_moe", **QWEN3_MOE)
-    save_adapter(tmp_path, base, target_modules=["q_proj"], layers_to_transform=None)
-    adapted = peft.PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(base), tmp_path)
-    found = logits_of(load_target(tmp_path).model, IDS)
-    np.testing.assert_allclose(found, expected_logits(adapted), atol=1e-4, rtol=0)
-    assert load_target(base, jurors=[tmp_path]).model.sparsity.chosen == 3 / 7
-    tensors = load_file(file := tmp_path / "adapter_model.safetensors")
-    save_file({n.replace("self_attn.q", "mlp.experts.0.up"): t for n, t in tensors.items()}, file)
-    with pytest.raises(forerun.ForerunError, match="LoRA on the expert"):
-        load_target(tmp_path)
-
-
-def test_a_row_that_rounding_sends_to_another_expert_costs_no_f32_cache(tmp_path, monkeypatch):
-    folder, run = save_tiny(tmp_path, "qwen3_moe", **QWEN3_MOE), NativeProgram.run
-
-    def bytes_per_token(strays):
-        def straying(program, batch):
-            outputs = run(program, batch)
-            if next(iter(batch[0].sequence.tables)).page_bytes == half_page:
-                outputs[0].logits[strays] *= -1
-            return outputs
-
-        monkeypatch.setattr(NativeProgram, "run", straying)
-        return load_target(folder, "bf16").model.bytes_per_token
-
-    half_page = load_target(folder, "bf16", cache_type="f16").model.pools[0].page_bytes
-    assert bytes_per_token([]) == bytes_per_token([0, -1]) == bytes_per_token(slice(None)) / 2
-
-
-@pytest.mark.parametrize("text_type", ["ministral3", "mistral"])
-def test_mistrals_text_model_comes_out_of_a_multimodal_checkpoint(tmp_path, caplog, text_type):
-    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "head_dim": 8}
-    text = SIZES | {"model_type": text_type} | (MINISTRAL if text_type == "ministral3" else {})
-    config = AutoConfig.for_model(
-        "mistral3", text_config=text, vision_config=vision | {"num_attention_heads": 2}
-    )
-    torch.manual_seed(0)
-    reference = randomised(AutoModelForImageTextToText.from_config(config))
-    reference.save_pretrained(tmp_path)
-    model = load_target(tmp_path).model
-    assert model.backend.startswith("native")
-    np.testing.assert_allclose(logits_of(model, IDS), expected_logits(reference), atol=1e-4, rtol=0)
-    assert "does not use" not in caplog.text
 
 
 @pytest.mark.parametrize("family", ["gpt_oss", "ministral3", "smollm3"])
@@ -275,66 +160,6 @@ def test_an_older_config_reads_the_same(tmp_path):
     scaling = {"type": "linear", "factor": 4.0}
     old = edited(source, tmp_path, rope_parameters=None, rope_theta=5000, rope_scaling=scaling)
     assert np.array_equal(*(logits_of(load_target(at).model, IDS) for at in (source, old)))
-
-
-@pytest.fixture(scope="module")
-def multimodal(tmp_path_factory):
-    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
-    vision |= {"num_attention_heads": 2, "image_size": 28, "patch_size": 14}
-    text = SIZES | GEMMA | {"rope_parameters": GEMMA_ROPES}
-    config = AutoConfig.for_model(
-        "gemma3", text_config=text, vision_config=vision, mm_tokens_per_image=4
-    )
-    torch.manual_seed(0)
-    reference = randomised(AutoModelForCausalLM.from_config(config))
-    reference.save_pretrained(folder := tmp_path_factory.mktemp("multimodal"))
-    return reference, folder
-
-
-@pytest.mark.parametrize("source", ["published names", "module's names", "loaded"])
-def test_gemma_3s_text_model_comes_out_of_a_multimodal_checkpoint(
-    multimodal, tmp_path, caplog, source
-):
-    reference, folder = multimodal
-    if source == "module's names":
-        reference.save_pretrained(folder := tmp_path, save_original_format=False)
-    with safe_open(folder / "model.safetensors", "np") as file:
-        published = "language_model.model.norm.weight" in set(file.keys())
-    assert published == (source != "module's names")
-    given = {"model": reference, "backend": "native"} if source == "loaded" else {"model": folder}
-    model = load_target(**given, weights="f32", device="cpu").model
-    assert model.backend.startswith("native")
-    np.testing.assert_allclose(logits_of(model, IDS), expected_logits(reference), atol=1e-4, rtol=0)
-    assert "does not use" not in caplog.text
-
-
-@pytest.mark.parametrize("thetas", [{}, {"rope_theta": 5000, "rope_local_base_freq": 70}])
-def test_a_published_gemma_3_config_leaves_out_its_defaults(multimodal, tmp_path, thetas):
-    text = {key: value for key, value in (SIZES | GEMMA).items() if key != "query_pre_attn_scalar"}
-    text |= {"rope_scaling": {"rope_type": "linear", "factor": 8.0}, **thetas}
-    folder = edited(multimodal[1], tmp_path, text_config=text | {"model_type": "gemma3_text"})
-    expected = expected_logits(AutoModelForCausalLM.from_pretrained(folder))
-    assert np.abs(expected - expected_logits(multimodal[0])).max() > 0.1
-    found = logits_of(load_target(folder, backend="native").model, IDS)
-    np.testing.assert_allclose(found, expected, atol=1e-4, rtol=0)
-
-
-@pytest.mark.parametrize("backend", ["native", "torch"])
-@pytest.mark.parametrize("prefix", ["model.language_model.", "language_model.model."])
-def test_an_adapter_of_a_multimodal_model_applies_to_its_text_model(
-    multimodal, tmp_path, backend, prefix
-):
-    reference, folder = multimodal
-    save_adapter(tmp_path, folder, layers_to_transform=None)  # the vision tower has q_proj too
-    adapted = peft.PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(folder), tmp_path)
-    expected = expected_logits(adapted)
-    assert np.abs(expected - expected_logits(reference)).max() > 0.1
-    tensors = load_file(file := tmp_path / "adapter_model.safetensors")
-    save_file(
-        {name.replace("model.language_model.", prefix): t for name, t in tensors.items()}, file
-    )
-    found = logits_of(load_target(tmp_path, backend=backend, device="cpu").model, IDS)
-    np.testing.assert_allclose(found, expected, atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("name", [SMOL, GPT2])

@@ -16,7 +16,6 @@ from forerun.api.loading import load_target
 from forerun.backends.native.weights import weight_bytes
 from forerun.backends.source import Source
 from forerun.models.decoder import decoder_graph
-from forerun.models.describe import describe
 
 IDS = random_ids(40)
 
@@ -57,8 +56,7 @@ def test_gpt_osss_mxfp4_experts_match_transformers(tmp_path, caplog, monkeypatch
     # Whether it will fit is judged by the config, before any download.
     source = Source.of(tmp_path, "model")
     assert (
-        weight_bytes(decoder_graph(describe(source.config)), source, "stored", None)
-        < kept.weight_bytes
+        weight_bytes(decoder_graph(source.model_config), source, "stored", None) < kept.weight_bytes
     )
 
 
