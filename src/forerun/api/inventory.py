@@ -7,12 +7,11 @@ from dataclasses import dataclass, replace
 from forerun.api.siblings import Siblings
 from forerun.backends.source import Source, read_stored
 from forerun.common.errors import ForerunError
-from forerun.formats.config import Config, UnsupportedModelError
+from forerun.formats.config import Config
 from forerun.formats.gguf import Gguf
 from forerun.formats.heads import head_kind
 from forerun.formats.stores import StoredModel
 from forerun.formats.tensors import FLOAT_TYPES, Tensors
-from forerun.models.describe import describe
 from forerun.models.families import FAMILIES, MULTIMODAL
 
 
@@ -47,11 +46,7 @@ def _entry(model: StoredModel, siblings: Siblings) -> Entry | None:
             if not _writes_text(source.config):
                 return None
             entry = replace(entry, weights=_main_type(source.tensors()))
-        try:
-            describe(source.config)
-            entry = replace(entry, native=True)
-        except UnsupportedModelError as error:
-            entry = replace(entry, problem=str(error))
+        entry = replace(entry, native=source.graph_refusal is None, problem=source.graph_refusal)
         draft = next(siblings.drafts(source), None)
     except (ForerunError, OSError) as error:
         return replace(entry, native=False, problem=str(error))

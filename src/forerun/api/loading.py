@@ -27,7 +27,6 @@ from forerun.jury.drafter import drafted_by
 from forerun.jury.ensemble import Member
 from forerun.jury.loading import jury_of_functions, load_jury
 from forerun.jury.target import FunctionTarget, Jury, Rule
-from forerun.models.describe import describe
 from forerun.sampling.generation_config import GenerationConfig
 from forerun.sampling.options import MAX_DRAFT_TOKENS
 from forerun.tokenizer.gguf_vocabulary import end_markers
@@ -137,7 +136,7 @@ def load_target(
     source = Source.of(model, "model", tokenizer, revision).for_context(context_length)
     placement = choose_placement(source, backend, device, weights, threads)
     if context_length and placement.runs_graphs:  # before the weights are fetched or packed
-        _require_context(source.name, describe(source.config).longest_context, context_length)
+        _require_context(source.name, source.model_config.longest_context, context_length)
     words, generation = source.tokenizer, GenerationConfig.read(source.generation_config())
     words, generation = _with_template(template, source.name, words, generation)
 

@@ -130,10 +130,14 @@ def conversation_of(record: Record, raw: bool = False) -> Prompt:
     return [{"role": "system", "content": systems[0]}, *prompt] if len(prompt) else []
 
 
+def known_keys(record: Record) -> set[str]:
+    """Returns the keys that shape the record's request. The others are data."""
+    return record.keys() & KEYS | {key for key in _SWITCHES if isinstance(record.get(key), bool)}
+
+
 def options_of(record: Record) -> dict[str, Any]:
-    options = {key: record[key] for key in OPTIONS if record.get(key) is not None}
-    if not isinstance(options.get("think"), bool):
-        options.pop("think", None)
+    given = known_keys(record) & OPTIONS.keys()
+    options = {key: record[key] for key in OPTIONS if key in given and record[key] is not None}
     limits = [record[key] for key in MAX_TOKENS_KEYS if record.get(key) is not None]
     if any(limit != limits[0] for limit in limits):
         raise ForerunError("max_tokens is given twice, under two names: give one")

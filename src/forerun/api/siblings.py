@@ -20,7 +20,6 @@ from forerun.formats.config import UnsupportedModelError
 from forerun.formats.gguf import peek_architecture
 from forerun.formats.stores import StoredModel, models_in, stored_models
 from forerun.models.decoder import decoder_graph
-from forerun.models.describe import describe
 from forerun.models.families import FAMILIES
 from forerun.models.options import text_config
 from forerun.models.pairs import pair_for
@@ -55,7 +54,7 @@ class Profile:
     @cached_property
     def parameters(self) -> int:
         """Those that a token needs, which in a mixture of experts are few of all."""
-        return decoder_graph(describe(self.source.config)).active_parameters
+        return decoder_graph(self.source.model_config).active_parameters
 
     @cached_property
     def bits(self) -> float:
@@ -216,7 +215,7 @@ def _suits(target: Profile, draft: Profile) -> bool:
 def _rank(target: Profile, draft: Profile, size: int) -> tuple[Any, ...]:
     """Prefers a sound mix, the smallest model, a name like the target's (such as Coder), 8 bits,
     and the quickest to load."""
-    config = describe(draft.source.config)
+    config = draft.source.model_config
     body = len(config.layers) * config.hidden_size**2  # the same in every format
     unlike = (target.words ^ draft.words) & _SPECIALITIES
     bits = min(round(draft.bits, 1), _INT8_BITS)

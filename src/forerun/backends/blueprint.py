@@ -9,12 +9,9 @@ from forerun.backends.source import Source
 from forerun.common.errors import ForerunError
 from forerun.formats.adapting import Base, adapt
 from forerun.formats.lora import Adapter, unimplemented
-from forerun.formats.quantisation import readable
-from forerun.formats.tensors import Tensor, Tensors, notice_unused, same_values, text_model
+from forerun.formats.tensors import Tensor, Tensors, notice_unused, same_values
 from forerun.models.config import ModelConfig
 from forerun.models.decoder import decoder_graph, update_tensors
-from forerun.models.describe import describe
-from forerun.models.expert_tensors import stacked_experts
 from forerun.models.graph import Graph
 from forerun.models.operations import Matrix, Operation, Vectors
 
@@ -33,14 +30,8 @@ class Blueprint:
 
     @classmethod
     def of_base(cls, source: Source) -> "Blueprint":
-        config = describe(source.config)
-        stored = readable(source.config, text_model(source.tensors().by_name))
-        if not source.gguf and (
-            experts := next(filter(None, (n.experts for n in config.layers)), None)
-        ):
-            stored = stacked_experts(stored, experts.interleaved)
-        tensors = Tensors(source.name, stored)
-        config = _with_real_tie(config, tensors)
+        tensors = source.graph_tensors()
+        config = _with_real_tie(source.model_config, tensors)
         used = decoder_graph(config).tensor_shapes()
         notice_unused(source.name, tensors.unused([*used, f"{config.names.head}.weight"]))
         return cls(source, config, tensors, partial(decoder_graph, config))

@@ -25,7 +25,6 @@ from forerun.common.errors import (
 )
 from forerun.formats.tensors import Tensors
 from forerun.models.decoder import decoder_graph
-from forerun.models.describe import describe
 from forerun.models.graph import Graph
 
 BACKENDS = ("auto", "native", "torch", "triton")
@@ -122,7 +121,7 @@ class Placement:
     def check(self, source: Source, weights: str, option: str) -> None:
         """Refuses a model by its config alone, before any large download."""
         if self.runs_graphs:
-            self._require_memory(decoder_graph(describe(source.config)), source, weights, option)
+            self._require_memory(decoder_graph(source.model_config), source, weights, option)
             if source.module is not None:
                 from forerun.backends.torch.hazards import hazard_in
 
@@ -141,7 +140,7 @@ class Placement:
     def open(self, source: Source, weights: str, option: str) -> Model:
         """Loads the model. `option` names the flag for its weights, in error messages."""
         if self.runs_graphs:
-            self._require_memory(decoder_graph(describe(source.config)), source, weights, option)
+            self._require_memory(decoder_graph(source.model_config), source, weights, option)
             return self._open_blueprint(Blueprint.of(source), weights, option)
         assert self.device
         from forerun.backends.torch.loading import load_module
@@ -218,7 +217,7 @@ def has_torch_extra(transformers: tuple[int, int] = (5, 17)) -> bool:
 
 
 def suits_triton(source: Source) -> bool:
-    return source.graph_refusal is None and has_kernels_for(describe(source.config))
+    return source.graph_refusal is None and has_kernels_for(source.model_config)
 
 
 def notice_native(what: str) -> None:

@@ -16,11 +16,13 @@ from forerun.formats.gguf_names import locate_gguf
 from forerun.formats.hub import Checkpoint, locate
 from forerun.formats.lora import Adapter, without_adapters
 from forerun.formats.ollama_layers import OllamaLayers
-from forerun.formats.quantisation import method_of
+from forerun.formats.quantisation import method_of, readable
 from forerun.formats.stores import StoredModel
-from forerun.formats.tensors import Tensors, tensor_from_torch
+from forerun.formats.tensors import Tensors, tensor_from_torch, text_model
 from forerun.models import gguf_config, gguf_tensors
+from forerun.models.config import ModelConfig
 from forerun.models.describe import describe
+from forerun.models.expert_tensors import stacked_experts
 from forerun.tokenizer.gguf_vocabulary import GgufVocabulary
 from forerun.tokenizer.tokenizer import Tokenizer
 
@@ -73,11 +75,16 @@ class Source:
     def is_quantised(self) -> bool:
         return bool(self.gguf and any(t.is_quantised for t in self.gguf.tensors.values()))
 
+    @cached_property
+    def model_config(self) -> ModelConfig:
+        """What its graph is built from. It raises for a model that no graph describes."""
+        return describe(self.config)
+
     @property
     def graph_refusal(self) -> str | None:
         """Why the back ends that run graphs cannot run it, if they cannot."""
         try:
-            describe(self.config)
+            _ = self.model_config
         except UnsupportedModelError as error:
             return str(error)
         return None
@@ -131,6 +138,15 @@ class Source:
             return Tensors.read(self.name, self.checkpoint.weight_files())
         state = without_adapters(self.module.state_dict())
         return Tensors(self.name, {name: tensor_from_torch(value) for name, value in state.items()})
+
+    def graph_tensors(self) -> Tensors:
+        """Returns the text model's tensors in the forms that its graph reads."""
+        if self.gguf:
+            return self.tensors()
+        stored = readable(self.config, text_model(self.tensors().by_name))
+        if experts := next(filter(None, (n.experts for n in self.model_config.layers)), None):
+            stored = stacked_experts(stored, experts.interleaved)
+        return Tensors(self.name, stored)
 
     @property
     def loaded_adapters(self) -> list[str]:

@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, fields
 from typing import IO, Any
 
-from forerun.api.prompt_files import KEYS, PROMPT_KEYS, Record, Records
+from forerun.api.prompt_files import KEYS, PROMPT_KEYS, Record, Records, known_keys
 from forerun.common.errors import ForerunError
 from forerun.engine.events import Reply
 from forerun.reasoning.scoring import Reasoning
@@ -41,8 +41,7 @@ class Line:
     @property
     def has_new_keys(self) -> bool:
         """Returns whether the line has keys that were skipped when format 1 was written."""
-        thinks = isinstance(self.record.get("think"), bool)
-        return thinks or bool(self.record.keys() & KEYS - _FORMAT_1_KEYS)
+        return bool(known_keys(self.record) - _FORMAT_1_KEYS)
 
     def result(self, outcome: dict[str, Any], reasons: bool) -> dict[str, Any]:
         taken = _RESULT_KEYS | _REASONING_KEYS if reasons else _RESULT_KEYS

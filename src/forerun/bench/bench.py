@@ -9,6 +9,7 @@ from forerun.api.llm import LLM
 from forerun.api.workload import Case
 from forerun.common.errors import ForerunError
 from forerun.engine.events import Pass, Reply
+from forerun.sampling.options import prompt_options
 
 PLAIN = "plain"
 DEFAULTS = {"max_tokens": 96, "temperature": 0, "seed": 0}
@@ -45,10 +46,9 @@ def run_cases(
     progress: Progress = lambda done, total: None,
 ) -> dict[str, list[Reply]]:
     names = list(engines)
-    variables, think = options.get("chat_template_kwargs"), options.get("think")
     for number, case in enumerate(cases, 1):  # a bad prompt should not waste the run before it
         try:
-            engines[names[0]].encode(case.prompt, chat_template_kwargs=variables, think=think)
+            engines[names[0]].encode(case.prompt, **prompt_options(options))
         except ForerunError as error:
             raise ForerunError(f"prompt {number}: {error}") from None
     replies: dict[str, list[Reply]] = {name: [] for name in names}

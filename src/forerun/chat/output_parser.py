@@ -100,13 +100,14 @@ class OutputParser:
         return bool(closed) and self._go(self._space_before(self._unwrap))
 
     def _unwrap(self) -> bool:
-        opening, closing = self._around_answer or ("", "")
-        if opening and self._unread.startswith(opening):
+        """Skips the markers that some models put around their answer."""
+        if not self._around_answer:
+            return self._go(self._answer)
+        opening, closing = self._around_answer
+        if self._unread.startswith(opening):
             self._ends_of_content[closing] = self._content
             return self._go(self._space_before(self._answer), self._unread.removeprefix(opening))
-        return (self._last or not opening or not opening.startswith(self._unread)) and self._go(
-            self._answer
-        )
+        return (self._last or not opening.startswith(self._unread)) and self._go(self._answer)
 
     def _answer(self) -> bool:
         if self._call_opening or not self._heads:
@@ -155,7 +156,8 @@ class OutputParser:
             self._unread = text[found.end() :]
             return found[0]
         sure = text
-        if not self._last and markers != [_OPEN]:  # which is rare, and comes whole
+        # Thoughts seldom start again, so plain content does not hold white space back for them.
+        if not self._last and markers != [_OPEN]:
             sure = text[: min(overlap_start(text, marker) for marker in markers)].rstrip()
         self._pieces.append(Piece(kind, self._take(len(sure))))
         return ""

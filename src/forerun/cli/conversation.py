@@ -8,18 +8,17 @@ from typing import Any
 from forerun.api.llm import LLM
 from forerun.api.records import seed_for
 from forerun.common.errors import log
+from forerun.sampling.options import prompt_options
 from forerun.tokenizer.messages import Messages
 from forerun.tokenizer.prompts import PromptTooLongError
 
-_SHAPING = ("chat_template_kwargs", "response_format", "think")  # options that change a prompt
 _REPLY_ROOM = 1024  # tokens, or a quarter of a short context
 
 
 class Conversation:
     def __init__(self, llm: LLM, system: str | None, request: Mapping[str, Any]) -> None:
         self._system = [] if system is None else [{"role": "system", "content": system}]
-        shaping: Any = {k: request.get(k) for k in _SHAPING}
-        self._encode: Callable[..., list[int]] = partial(llm.encode, **shaping)
+        self._encode: Callable[..., list[int]] = partial(llm.encode, **prompt_options(request))
         self._seed = request.get("seed")
         self._asked = 0
         room = min(request.get("max_tokens", _REPLY_ROOM), _REPLY_ROOM, llm.context_length // 4)

@@ -12,6 +12,7 @@ from forerun.chat.output_parser import OutputParser
 from forerun.cli.options import Given
 from forerun.cli.terminal import console, note, note_statistics, printable
 from forerun.engine.events import Event, Reply
+from forerun.sampling.options import prompt_options
 from forerun.tokenizer.prompts import Prompt
 from forerun.tokenizer.thoughts import Thoughts
 
@@ -31,8 +32,7 @@ class ReplyPrinter:
 
     def generate(self, llm: LLM, prompt: Prompt, raw: bool, request: Given) -> Reply | None:
         """Runs a request, and prints its reply."""
-        variables, think = request.get("chat_template_kwargs"), request.get("think")
-        ids = llm.encode(prompt, raw=raw, chat_template_kwargs=variables, think=think)
+        ids = llm.encode(prompt, raw=raw, **prompt_options(request))
         tokenizer = service_of(llm).tokenizer
         self._parser = OutputParser(thoughts_after(tokenizer, ids, has_grammar=False), tokenizer)
         with closing(llm.stream(prompt, raw=raw, drafts=self._show_drafts, **request)) as events:

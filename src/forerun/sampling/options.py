@@ -76,6 +76,11 @@ def resolve(given: Mapping[str, Any], defaults: Mapping[str, Any], vocab_size: i
     return Options(**{name: checked(name, value, vocab_size) for name, value in values.items()})
 
 
+def prompt_options(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns those of a request's options that change its prompt, for `LLM.encode`."""
+    return {key: given.get(key) for key in ("chat_template_kwargs", "response_format", "think")}
+
+
 def checked(name: str, value: Any, vocab_size: int) -> Any:
     if name == "logprobs" and isinstance(value, bool):
         return 0 if value else None

@@ -7,8 +7,10 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from itertools import groupby
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from forerun import _native
 from forerun.backends.blueprint import matrix_parts
@@ -133,22 +135,25 @@ def filled(
 
 
 def _slices(matrix: Matrix, kind: str, parts: list[Tensor]) -> Iterator[Slice]:
-    keeps_blocks = kind in QUANTISED_TYPES
     if matrix.transposed or any(part.shape[0] % _native.PANEL for part in parts[:-1]):
         # A panel would span the whole tensor, or two of them. Only small models are like this.
-        whole = [part.rows() if keeps_blocks else part.floats() for part in parts]
+        whole = [part.rows() if kind in QUANTISED_TYPES else part.floats() for part in parts]
         yield 0, whole[0].T if matrix.transposed else np.concatenate(whole)
         return
     step = max(1, _SLICE_VALUES // matrix.inputs // _native.PANEL) * _native.PANEL
     first = 0
     for part in parts:
-        read = part.floats if part.is_quantised and not keeps_blocks else part.rows
         for start in range(0, part.shape[0], step):
-            yield first + start, read(start, start + step)
+            yield first + start, _values(part, kind, start, start + step)
         first += part.shape[0]
 
 
 def _expert_slices(kind: str, stack: Tensor, stride: int) -> Iterator[Slice]:
-    read = stack.floats if stack.is_quantised and kind not in QUANTISED_TYPES else stack.rows
     for expert in range(stack.shape[0]):
-        yield expert * stride, read(expert, expert + 1)[0]
+        yield expert * stride, _values(stack, kind, expert, expert + 1)[0]
+
+
+def _values(tensor: Tensor, kind: str, start: int, stop: int) -> NDArray[Any]:
+    """Returns some rows as they are stored, unless they are blocks that `kind` does not keep."""
+    unpacks = tensor.is_quantised and kind not in QUANTISED_TYPES
+    return tensor.floats(start, stop) if unpacks else tensor.rows(start, stop)
