@@ -230,3 +230,18 @@ def test_a_failed_write_keeps_the_old_file(tmp_path):
     with pytest.raises(forerun.ForerunError, match="No space"):
         write_whole(tmp_path / "file", fill_the_disk)
     assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]
+
+
+@pytest.mark.parametrize("backend", ["native", "torch"])
+def test_a_head_learns_from_the_logits_that_the_target_has_scaled(tmp_path, backend):
+    reference = tiny_model("granite", max_position_embeddings=40, logits_scaling=6.0, **SIZES)
+    reference.save_pretrained(tmp_path)
+    loaded = load_target(tmp_path, backend=backend)
+    stream = Replies(loaded, (-1,), 0).write(None)
+    write_shard(tmp_path / "shard", list(islice(filter(None, stream), 9)), 0)
+    stream.close()
+    corpus = Corpus([tmp_path / "shard"])
+    batch = collate(corpus.training[:1], "cpu")
+    taught = Trainer("medusa", loaded.model, corpus, "cpu", 0)._teacher(batch, slice(None))
+    expected = reference(batch.tokens[:, :-1]).logits[batch.replying].detach()
+    np.testing.assert_allclose(taught, expected, atol=0.1 * float(expected.std()))

@@ -56,7 +56,7 @@ class GraphModel(Model):
     def _follow(self, blueprint: Blueprint) -> None:
         self._blueprint, config = blueprint, blueprint.config
         self.vocab_size, self.context_length = config.vocab_size, config.context_length
-        self.longest_context = config.longest_context
+        self.longest_context, self.logit_scale = config.longest_context, config.logit_scale
         self.hidden_size, self.layers = config.hidden_size, len(config.layers)
 
     def _forward(self, batch: list[ForwardInput], hidden_state_layers: Layers) -> list[Output]:

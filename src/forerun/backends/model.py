@@ -145,6 +145,7 @@ class Model(ABC):
     backend: str  # for people: what runs the model
     weights: str
     hidden_size = layers = 0  # of the hidden states, if it shows them
+    logit_scale = 1.0  # what follows its output matrix
     longest_context = 0  # that it could be loaded with, if the back end knows
     sparsity: Sparsity | None = None
     experts_read = 0.0  # by the last pass, as a share of all
@@ -205,7 +206,7 @@ class Model(ABC):
         self.backend, self.bytes_per_token = other.backend, other.bytes_per_token
         self.takes_trees, self.verifies_drafts = other.takes_trees, other.verifies_drafts
         self.prefill_rows, self.busy_rows = other.prefill_rows, other.busy_rows
-        self.shares_prefixes = other.shares_prefixes
+        self.shares_prefixes, self.logit_scale = other.shares_prefixes, other.logit_scale
 
     def tables(self) -> tuple[Tensor, Tensor]:
         """Returns the embedding and output matrices of a model that shows its hidden states."""

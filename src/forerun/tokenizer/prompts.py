@@ -134,12 +134,12 @@ class PromptEncoder:
         return self.tokenizer
 
     def _too_long(self, what: str, size: str) -> PromptTooLongError:
-        more = f", or load the model with a context_length of up to {self.longest_context}"
+        remedy = "shorten it"
+        if self.longest_context > self.context_length:
+            remedy += f", or load the model with a context_length of up to {self.longest_context}"
         return PromptTooLongError(
             f"{what} has {size}, which leaves no room for a reply in the model's context of "
-            f"{self.context_length} tokens: shorten it"
-            + more
-            * (self.longest_context > self.context_length)
+            f"{self.context_length} tokens: {remedy}"
         )
 
 

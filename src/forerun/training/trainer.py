@@ -40,6 +40,7 @@ class Trainer:
         sample = torch.cat([text.states[text.prompt_length :] for text in corpus.training[:32]])
         scales = sample.float().square().mean(0).sqrt()
         embedding, output = (torch.from_numpy(t.floats()).to(device) for t in target.tables())
+        output = output if target.logit_scale == 1 else output * target.logit_scale
         with torch.random.fork_rng([]):
             torch.manual_seed(seed)
             head = HEADS[kind](shape, (embedding, output), scales.clamp(scales.median()), counts)
