@@ -60,7 +60,7 @@ target_link_libraries(core PUBLIC Threads::Threads)
 
 add_kernels(portable kernels -DFORERUN_PORTABLE)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  set(avx2 -mavx2 -mfma -mf16c)
+  set(avx2 -mavx2 -mfma -mf16c -mprfchw)  # without PREFETCHW, Haswell skips it
   set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512vl -mavx512dq)
   set(vnni ${avx512} -mavx512vnni -DFORERUN_VNNI)
   add_kernels(avx512_bf16 kernels ${vnni} -mavx512bf16 -DFORERUN_BF16)

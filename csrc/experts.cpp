@@ -53,8 +53,7 @@ struct Program::Experts {
   void for_each_item(const Stack& stack, bool many_rows, const Body& body) const {
     const std::vector<Routing::Expert>& chosen = program.routing_.experts;
     const int count = int(chosen.size()), groups = stack.groups();
-    const int share = count * groups / (8 * program.pool_->size());
-    const int length = many_rows ? std::clamp(share, 1, kMostItemGroups) : 1;
+    const int length = stack.matrix->item_groups(count * groups, program.pool_->size(), many_rows);
     const int across = divide_up(groups, length);
     program.parallel(Work::matmul, count * across, [&](int item, int thread) {
       const int first = item % across * length, next = (item + 1) % (count * across);

@@ -157,13 +157,20 @@ int Matrix::slabs(int rows) const {
   return divide_up(blocks_, std::max(fitting, kLongestBlock / kernels_.block_length));
 }
 
+int Matrix::item_groups(int groups, int threads, bool share_rows) const {
+  constexpr size_t kLeastBytes = 32 << 10;  // with less, taking the item is a part of its time
+  const size_t group_bytes = group_panels() * kernels_.block_bytes * blocks_;
+  const int wanted = share_rows ? kMostItemGroups : int(divide_up(kLeastBytes, group_bytes));
+  return std::clamp(groups / (8 * threads), 1, std::min(wanted, kMostItemGroups));
+}
+
 Partition Matrix::partition(int rows, int threads) const {
   const int groups = divide_up(outputs_, kGroup);
   const int row_parts = threads > 1 ? divide_up(2 * threads, groups) : 1;
   const int own_rows = std::min(rows, round_up(divide_up(rows, row_parts), kManyRows));
   // A slab of many rows comes from far away, so several groups should use it.
   const bool shares = own_rows >= kManyRows && slabs(own_rows) > 1;
-  const int own_groups = shares ? std::clamp(groups / (8 * threads), 1, kMostItemGroups) : 1;
+  const int own_groups = item_groups(groups, threads, shares);
   return {rows, own_rows, own_groups, slabs(own_rows),
           divide_up(groups, own_groups) * divide_up(rows, own_rows)};
 }

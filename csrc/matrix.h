@@ -73,6 +73,8 @@ class Matrix {
   // `values` holds the inputs from `first` up to `end`, which are at the edges of blocks of 32.
   void prepare(const float* values, int first, int end, int row, int rows, uint8_t* prepared) const;
   int slabs(int rows) const;
+  // How many groups an item should have, out of `groups`, if they share many rows or only a few.
+  int item_groups(int groups, int threads, bool share_rows) const;
   Partition partition(int rows, int threads) const;
   // `out` needs room for the outputs rounded up to kGroup.
   void multiply(const Partition&, int item, const uint8_t* prepared, Rows out) const;

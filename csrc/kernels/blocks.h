@@ -76,15 +76,19 @@ struct Quantized : BlockLayout<T> {
   template <class Body>
   static INLINE void for_each_group(const Matmul& task, Body body) {
     constexpr int kRuns = T.length / kBlock, kRunLines = (kBytes / kRuns + kLine - 1) / kLine;
-    constexpr int kLead = prefetch_lead(kPanels, kBytes);
-    const int lead = min(kLead, task.blocks), input_rows = task.input_rows;
-    const uint8_t* ahead = task.weights + lead * kBytes;
+    static_assert(kBytes % kRuns == 0);
+    // In runs. With four streams, the processor's own prefetchers do the far work.
+    constexpr int kLead =
+        kPanels == 4 ? 1024 * kRuns / kBytes : prefetch_lead(kPanels, kBytes) * kRuns;
+    const int input_rows = task.input_rows;
+    const uint8_t* ahead = task.weights + min(kLead, task.blocks * kRuns) * (kBytes / kRuns);
+    const uint8_t* end = task.weights + task.blocks * kBytes;
     const Input* in = reinterpret_cast<const Input*>(task.input) + task.first_row;
     Block block{{task.weights, task.panel_stride}};
     for (int left = task.blocks; left > 0; --left, block.first += kBytes) {
-      if (left == lead) ahead = task.next;
       const Scales own(block);
       _Pragma("GCC unroll 1") for (int run = 0; run < kRuns; ++run, ahead += kBytes / kRuns) {
+        if (ahead == end) ahead = task.next;
         UNROLL for (int line = 0; line < kRunLines; ++line) {
           UNROLL for (int p = 0; p < kPanels; ++p) {
             prefetch_line(ahead + p * block.panel_stride + line * kLine);
@@ -142,6 +146,8 @@ struct Quantized : BlockLayout<T> {
     Floats sums[R][kVectors];
     const auto out = LAMBDA(int r, int v) { return task.out + r * task.out_stride + v * kLanes; };
     UNROLL for (int r = 0; r < R; ++r) {
+      // Another core has read these lines, and taking the next item would wait to get them back.
+      UNROLL for (int v = 0; v < kVectors; v += kPanelVectors) __builtin_prefetch(out(r, v), 1);
       UNROLL for (int v = 0; v < kVectors; ++v) sums[r][v] =
           task.resume ? load(out(r, v)) : Floats{};
     }
