@@ -23,11 +23,11 @@ def long_rope(pairs, share=1.0, original=160):
     return {"original_max_position_embeddings": original, "rope_parameters": rope}
 
 
-# One of each family, or two where its layers can be of quite different kinds.
 GEMMA_ROPES = {
     "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 5000.0},
     "sliding_attention": {"rope_type": "default", "rope_theta": 70.0},
 }
+# One of each family, or two where its layers can be of quite different kinds.
 FAMILIES = {
     "smollm3": ("smollm3", {"num_hidden_layers": 4}),
     "granite": ("granite", GRANITE),

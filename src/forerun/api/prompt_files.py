@@ -136,7 +136,7 @@ def known_keys(record: Record) -> set[str]:
 
 
 def options_of(record: Record) -> dict[str, Any]:
-    given = known_keys(record) & OPTIONS.keys()
+    given = known_keys(record)
     options = {key: record[key] for key in OPTIONS if key in given and record[key] is not None}
     limits = [record[key] for key in MAX_TOKENS_KEYS if record.get(key) is not None]
     if any(limit != limits[0] for limit in limits):
