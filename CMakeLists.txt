@@ -52,8 +52,8 @@ endfunction()
 find_package(Threads REQUIRED)
 add_library(core STATIC
   csrc/attention.cpp csrc/buffer.cpp csrc/cache.cpp csrc/dispatch.cpp csrc/experts.cpp
-  csrc/matrix.cpp csrc/operations.cpp csrc/pass.cpp csrc/program.cpp csrc/roofline.cpp
-  csrc/thread_pool.cpp)
+  csrc/lineage.cpp csrc/matrix.cpp csrc/operations.cpp csrc/page_store.cpp csrc/pass.cpp
+  csrc/program.cpp csrc/recurrent.cpp csrc/roofline.cpp csrc/thread_pool.cpp)
 target_include_directories(core PUBLIC csrc)
 target_compile_options(core PRIVATE -O3 ${warnings})
 target_link_libraries(core PUBLIC Threads::Threads)

@@ -27,13 +27,15 @@ struct Split {
 
 struct Program::Attention {
   Program& program;
-  View out, query, key, value;
+  View out, query;
+  std::vector<View> stored;  // the keys and the values, unless an earlier layer has stored them
   int group, layer;
   float scale;
   std::vector<float> sinks;  // by query head, or none
 
   const Cache& cache() const { return *program.caches_[group]; }
-  int fan_out() const { return query.width / key.width; }  // query heads per KV head
+  // Query heads per KV head.
+  int fan_out() const { return query.width / (cache().heads() * cache().head_dim()); }
 
   HeadCache head_of(const Pass::Sequence& sequence, int head) const {
     return cache().head(sequence.pages[group].data(), layer, head);
@@ -65,13 +67,12 @@ struct Program::Attention {
       const int64_t queries = queries_of(sequence);
       int length = 0;
       for (int row = sequence.first_row; row < sequence.first_row + sequence.rows; ++row) {
-        length = std::max(length, pass.rows[row].position + 1);
+        length = std::max(length, pass.rows[row].last_seen + 1);
       }
-      const int first = cache().first_seen(sequence.committed) / kSpan,
-                end = divide_up(length, kSpan);
+      const int first = cache().first_seen(sequence.common) / kSpan, end = divide_up(length, kSpan);
       // Cutting by span reads nothing twice, so it comes first. No cut lies past the committed
       // positions, which keeps the new ones in the last share.
-      const int spans = sequence.committed / kSpan + 1 - first;
+      const int spans = sequence.common / kSpan + 1 - first;
       const int by_span = queries && queries <= kMaxQueries ? std::min(wanted, spans) : 1;
       const int64_t least = std::max<int64_t>(1, divide_up<int64_t>(queries, kMaxQueries));
       const int64_t most = std::max(least, items * by_span < threads ? queries : queries / 3);
@@ -97,7 +98,7 @@ struct Program::Attention {
   // Keys and values are written first and read back rounded, so prefill equals decoding.
   void store(Run& run, const Pass::Sequence& sequence, int head) const {
     const HeadCache own = head_of(sequence, head);
-    const Rows keys = program.rows(key), values = program.rows(value);
+    const Rows keys = program.rows(stored[0]), values = program.rows(stored[1]);
     const int column = head * cache().head_dim();
     for (int row = sequence.first_row; row < sequence.first_row + sequence.rows; ++row) {
       const bool fits = program.kernels_.store_slot(own, run.pass.rows[row].slot,
@@ -119,10 +120,10 @@ struct Program::Attention {
     float* result = program.rows(out)[index];
     return {program.rows(query)[index] + column,
             result + column,
-            cache().first_seen(row.position),
+            cache().first_seen(row.last_seen),
             row.prefix_len,
             pass.branches.data() + row.branch_start,
-            row.position + 1 - row.prefix_len,
+            row.last_seen + 1 - row.prefix_len,
             out.width > query.width ? result + query.width + query_head : nullptr,
             sinks.empty() ? nullptr : &sinks[query_head]};
   }
@@ -133,6 +134,7 @@ struct Program::Attention {
     const Plan own = plan(pass);
     const int heads = cache().heads(), shares = int(own.shares.size());
     const bool stores_apart =
+        !stored.empty() &&
         size_t(std::ranges::count(own.shares, true, &Share::stores)) < pass.sequences.size();
     if (stores_apart) {
       const int sequences = int(pass.sequences.size());
@@ -151,7 +153,7 @@ struct Program::Attention {
     program.parallel(Work::attention, shares * heads, [&](int item, int thread) {
       const int head = item / shares;
       const Share& share = own.shares[item % shares];
-      if (share.stores && !stores_apart) store(run, *share.sequence, head);
+      if (share.stores && !stores_apart && !stored.empty()) store(run, *share.sequence, head);
       const int count = int(share.end - share.begin);
       if (count == 0) return;
       Query queries[kMaxQueries];
@@ -185,13 +187,14 @@ struct Program::Attention {
   }
 };
 
-// Stores every row's key and value, and attends. The operands are the query, key and value, and
-// the numbers are the cache, the layer within it, and the scale of the scores. If `out` has a
+// Attends with the first operand, after it has stored any other two as the keys and values. The
+// numbers are the cache, the layer within it, and the scale of the scores. If `out` has a
 // further column per head, that gets the entropy of the head's attention. A vector has each head's
 // sink.
 void Program::attend(const Arguments& a) {
-  require_counts(a, 3, 3);
-  const View out = a.out, query = a.operands[0], key = a.operands[1], value = a.operands[2];
+  require_counts(a, 1, 3);
+  const View out = a.out, query = a.operands[0];
+  const std::vector<View> stored(a.operands.begin() + 1, a.operands.end());
   const int group = index_below(a.numbers[0], caches_.size());
   const Cache& cache = *caches_[group];
   const int layer = index_below(a.numbers[1], cache.layers());
@@ -199,13 +202,14 @@ void Program::attend(const Arguments& a) {
   require(
       logit_rows_only(out) == logit_rows_only(query) && (extra == 0 || extra == query.width / dim),
       "attention's output does not fit its queries");
-  require(alike(key, value) && !logit_rows_only(key) && key.width == cache.heads() * dim &&
-              query.width % key.width == 0,
+  const auto fits = [&](View x) { return !logit_rows_only(x) && x.width == cache.heads() * dim; };
+  require((stored.empty() || stored.size() == 2) && std::ranges::all_of(stored, fits) &&
+              query.width % (cache.heads() * dim) == 0,
           "attention's operands do not fit the cache");
   const std::vector<float> sinks = a.vectors.empty() ? std::vector<float>() : a.vectors[0];
   require(sinks.empty() || sinks.size() == size_t(query.width / dim), "each head needs one sink");
   open_stage().for_all_rows =
-      Attention{*this, out, query, key, value, group, layer, a.numbers[2], sinks};
+      Attention{*this, out, query, stored, group, layer, a.numbers[2], sinks};
 }
 
 }  // namespace forerun

@@ -28,54 +28,26 @@ void move_slot(const HeadCache& cache, int from, int to) {
   }
 }
 
-// Of one head's key, or its value.
-size_t slot_bytes(CacheType type, size_t padded_dim) {
-  if (type == CacheType::int8) return padded_dim + sizeof(float);
-  return padded_dim * (type == CacheType::f16 ? 2 : 4);
+// Of one head's keys in a page, or its values.
+size_t block_bytes(CacheType type, int head_dim) {
+  const size_t padded_dim = round_up(checked_dimension(head_dim), kPanel);
+  if (type == CacheType::int8) return kPageSlots * (padded_dim + sizeof(float));
+  return kPageSlots * padded_dim * (type == CacheType::f16 ? 2 : 4);
 }
 
 }  // namespace
 
 Cache::Cache(int layers, int heads, int head_dim, int window, CacheType type)
-    : layers_(checked_dimension(layers)),
+    : PageStore(2 * block_bytes(type, head_dim) * heads * layers),
+      layers_(checked_dimension(layers)),
       heads_(checked_dimension(heads)),
-      head_dim_(checked_dimension(head_dim)),
+      head_dim_(head_dim),
       padded_dim_(round_up(head_dim, kPanel)),
       window_(window),
       type_(type),
-      block_bytes_(kPageSlots * slot_bytes(type, padded_dim_)) {
+      block_bytes_(block_bytes(type, head_dim)) {
   require(double(layers) * heads * head_dim <= kMaxDimension, "a position's cache is too large");
   require(window >= 0, "a window is negative");
-}
-
-int Cache::allocate() {
-  const auto guard = lock();
-  Buffer memory(page_bytes());
-  if (released_.empty()) {
-    pages_.push_back(std::move(memory));
-    return int(pages_.size()) - 1;
-  }
-  const int page = released_.back();
-  released_.pop_back();
-  pages_[page] = std::move(memory);
-  return page;
-}
-
-void Cache::release(int page) {
-  const auto guard = lock();
-  address(page);
-  released_.push_back(page);
-  pages_[page] = Buffer();
-}
-
-void Cache::copy(int from, int to) {
-  const auto guard = lock();
-  std::memmove(address(to), address(from), page_bytes());
-}
-
-void Cache::fill(int page, uint8_t byte) {
-  const auto guard = lock();
-  std::memset(address(page), byte, page_bytes());
 }
 
 void Cache::move_slots(std::span<const int> pages, std::span<const int> from, int to) {
@@ -93,11 +65,6 @@ void Cache::move_slots(std::span<const int> pages, std::span<const int> from, in
       for (size_t i = 0; i < from.size(); ++i) move(cache, from[i], to + int(i));
     }
   }
-}
-
-uint8_t* Cache::address(int page) const {
-  require(page >= 0 && size_t(page) < pages_.size() && pages_[page].data(), "no such page");
-  return pages_[page].data();
 }
 
 std::vector<uint8_t*> Cache::addresses(std::span<const int> pages, int first_slot) const {

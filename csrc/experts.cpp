@@ -137,8 +137,8 @@ struct Program::Experts {
 };
 
 // Adds up each row's experts, which are gated MLPs. The operands are the input and the result of
-// `route`. The matrices are the stacked gates, ups and downs, and any vectors are their biases. The
-// numbers are the activation's.
+// a router. The matrices are the stacked gates, ups and downs, and any vectors are their biases.
+// The numbers are the activation's.
 void Program::experts(const RowKernel& activation, const Arguments& a) {
   require_counts(a, 2, activation.numbers);
   const View out = a.out, x = a.operands[0], weights = a.operands[1];

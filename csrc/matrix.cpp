@@ -151,15 +151,14 @@ void Matrix::prepare(const float* values, int first, int end, int row, int rows,
 }
 
 int Matrix::slabs(int rows) const {
-  const size_t block_bytes =
-      std::max(rows * kernels_.input_bytes, group_panels() * kernels_.block_bytes);
+  const size_t block_bytes = std::max(rows * kernels_.input_bytes, group_block_bytes());
   const int fitting = int(slab_bytes(rows) / block_bytes);
   return divide_up(blocks_, std::max(fitting, kLongestBlock / kernels_.block_length));
 }
 
 int Matrix::item_groups(int groups, int threads, bool share_rows) const {
   constexpr size_t kLeastBytes = 32 << 10;  // with less, taking the item is a part of its time
-  const size_t group_bytes = group_panels() * kernels_.block_bytes * blocks_;
+  const size_t group_bytes = group_block_bytes() * blocks_;
   const int wanted = share_rows ? kMostItemGroups : int(divide_up(kLeastBytes, group_bytes));
   return std::clamp(groups / (8 * threads), 1, std::min(wanted, kMostItemGroups));
 }

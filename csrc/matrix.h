@@ -83,6 +83,7 @@ class Matrix {
 
  private:
   int group_panels() const { return kGroup / kernels_.panel; }
+  size_t group_block_bytes() const { return group_panels() * kernels_.block_bytes; }
 
   // The first panels of all groups lie in a row, then the second ones, and so on. A thread thus
   // reads long streams, however short a panel is, and the processor's prefetchers can follow them.

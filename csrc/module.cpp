@@ -2,6 +2,7 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
@@ -25,6 +26,8 @@ using In = nb::ndarray<const T, nb::ndim<Dimensions>, nb::c_contig, nb::device::
 using Unlocked = nb::call_guard<nb::gil_scoped_release>;
 using SegmentTuple =
     std::tuple<std::vector<std::vector<int>>, int, std::vector<int>, std::vector<int>, int>;
+using StateTuple =
+    std::tuple<int, std::vector<int>, int, std::vector<int>, std::vector<std::pair<int, int>>>;
 
 constexpr int kMaxTopK = 1024;  // an insertion sort is the wrong tool for more
 
@@ -79,11 +82,17 @@ bool fill(Matrix& matrix, int first, nb::ndarray<nb::ro, nb::ndim<2>, nb::device
 }
 
 auto run(Program& program, std::vector<SegmentTuple> tuples, std::vector<In<float, 2>> arrays,
-         std::optional<nb::list> clamped) {
+         std::optional<nb::list> clamped, std::vector<StateTuple> states) {
   std::vector<Segment> segments;
   for (auto& [pages, committed, parents, tokens, num_logits] : tuples) {
     segments.push_back(
         {std::move(pages), committed, std::move(parents), std::move(tokens), num_logits});
+  }
+  require(states.size() <= segments.size(), "a state has no sequence");
+  for (size_t i = 0; i < states.size(); ++i) {
+    auto& [state, replayed, absorbed, records, snapshots] = states[i];
+    segments[i].state = {state, std::move(replayed), absorbed, std::move(records),
+                         std::move(snapshots)};
   }
   std::vector<InputTable> inputs;
   for (const auto& a : arrays) inputs.push_back({aligned_data(a), a.shape(0), a.shape(1)});
@@ -128,15 +137,22 @@ void bind_storage(nb::module_& m) {
       .value("f16", CacheType::f16)
       .value("int8", CacheType::int8);
 
-  nb::class_<Cache>(m, "Cache")
+  nb::class_<PageStore>(m, "PageStore")
+      .def(nb::new_([](size_t page_bytes) { return std::make_shared<PageStore>(page_bytes); }))
+      .def_prop_ro("page_bytes", &PageStore::page_bytes)
+      .def("allocate", &PageStore::allocate)
+      .def("release", &PageStore::release)
+      .def("copy", &PageStore::copy, Unlocked())
+      .def("fill", &PageStore::fill)
+      .def("read", [](PageStore& store, int page) {
+        const auto guard = store.lock();
+        return nb::bytes(store.address(page), store.page_bytes());
+      });
+
+  nb::class_<Cache, PageStore>(m, "Cache")
       .def(nb::new_([](int layers, int heads, int head_dim, int window, CacheType type) {
         return std::make_shared<Cache>(layers, heads, head_dim, window, type);
       }))
-      .def_prop_ro("page_bytes", &Cache::page_bytes)
-      .def("allocate", &Cache::allocate)
-      .def("release", &Cache::release)
-      .def("copy", &Cache::copy, Unlocked())
-      .def("fill", &Cache::fill)
       .def("move_slots", [](Cache& cache, std::vector<int> pages, std::vector<int> from, int to) {
         cache.move_slots(pages, from, to);
       });
@@ -157,10 +173,13 @@ void bind_program(nb::module_& m) {
   nb::class_<View>(m, "View").def(nb::init<int, int, int>());
 
   nb::class_<Program>(m, "Program")
-      .def(
-          nb::new_([](const std::string& kernels, std::shared_ptr<ThreadPool> pool, Caches caches) {
-            return std::make_shared<Program>(kernels_named(kernels), pool, caches);
-          }))
+      .def(nb::new_([](const std::string& kernels, std::shared_ptr<ThreadPool> pool, Caches caches,
+                       std::shared_ptr<PageStore> states, std::shared_ptr<PageStore> records) {
+             return std::make_shared<Program>(kernels_named(kernels), pool, caches,
+                                              StateStores{states, records});
+           }),
+           nb::arg(), nb::arg(), nb::arg(), nb::arg("states") = nb::none(),
+           nb::arg("records") = nb::none())
       .def("seconds", &Program::seconds, Unlocked())
       .def("regions", &Program::regions, Unlocked())
       .def("experts_read", &Program::experts_read, Unlocked())
@@ -168,7 +187,8 @@ void bind_program(nb::module_& m) {
       .def("add", add, nb::arg(), nb::arg(), nb::arg("operands") = nb::tuple(),
            nb::arg("numbers") = nb::tuple(), nb::arg("vectors") = nb::tuple(),
            nb::arg("matrices") = nb::tuple())
-      .def("run", run, nb::arg(), nb::arg(), nb::arg("clamped") = nb::none());
+      .def("run", run, nb::arg(), nb::arg(), nb::arg("clamped") = nb::none(),
+           nb::arg("states") = nb::tuple());
 }
 
 void bind_sampling(nb::module_& m) {
@@ -215,6 +235,8 @@ NB_MODULE(_native, m) {
   m.attr("PANEL") = kPanel;
   m.attr("GROUP") = kGroup;
   m.attr("MAX_CHOSEN") = kMaxChosen;
+  m.attr("MAX_TAPS") = kMaxTaps;
+  m.attr("STATE_STRIP") = kStateStrip;
   m.attr("PAGE_SLOTS") = kPageSlots;
   m.attr("MAX_TOP_K") = kMaxTopK;
   m.attr("MAX_THREADS") = ThreadPool::kMaxThreads;

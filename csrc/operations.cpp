@@ -1,6 +1,7 @@
-// The operations of a program, but for attention and experts. Each checks its arguments, and adds
-// what a pass runs.
+// The operations of a program, but for attention, recurrent layers and experts. Each checks its
+// arguments, and adds what a pass runs.
 #include <algorithm>
+#include <cmath>
 #include <cstring>
 #include <utility>
 
@@ -16,9 +17,17 @@ void Program::require_counts(const Arguments& a, size_t operands, size_t numbers
 
 void Program::add(std::string_view name, const Arguments& arguments) {
   static constexpr std::pair<std::string_view, void (Program::*)(const Arguments&)> kNamed[] = {
-      {"input", &Program::input},   {"output", &Program::output}, {"embed", &Program::embed},
-      {"linear", &Program::linear}, {"rope", &Program::rope},     {"attend", &Program::attend},
+      {"input", &Program::input},
+      {"output", &Program::output},
+      {"embed", &Program::embed},
+      {"linear", &Program::linear},
+      {"rope", &Program::rope},
+      {"attend", &Program::attend},
       {"copy", &Program::copy},
+      {"repeat", &Program::repeat},
+      {"convolve", &Program::convolve},
+      {"scan", &Program::scan},
+      {"clustered_linear", &Program::clustered_linear},
   };
   const std::lock_guard guard(mutex_);
   const auto check = [&](View view) {
@@ -133,16 +142,7 @@ void Program::linear(const Arguments& a) {
               (a.vectors.empty() || a.vectors[0].size() == size_t(out.width)),
           "a matmul's operands do not fit");
 
-  prepared_.resize(std::max(prepared_.size(), a.matrices.size()));
-  for (size_t i = 0; i < a.matrices.size(); ++i) {
-    const std::shared_ptr<Matrix> matrix = a.matrices[i];
-    for_each_row(
-        x,
-        [=, this](Run& run, int row) {
-          matrix->prepare(rows(x)[row], 0, x.width, row, count(x, run.pass), prepared_[i].data());
-        },
-        [=, this](Run& run) { prepared_[i].reserve(matrix->prepared_bytes(count(x, run.pass))); });
-  }
+  prepare_inputs(x, a.matrices);
   open_stage().for_all_rows = [=, this, matrices = a.matrices](Run& run) {
     if (const int n = count(x, run.pass)) multiply(matrices, rows(out), n);
   };
@@ -151,6 +151,64 @@ void Program::linear(const Arguments& a) {
     const float one = 1;
     add({rows(out)[row], out.width, {rows(out)[row], bias.data()}, {}, &one});
   });
+}
+
+// Multiplies the first operand by only some clusters of the matrix's outputs, and gives the others
+// -infinity. The second operand has a value for each cluster, which is kNotChosen for those others.
+// The number is the size of a cluster.
+void Program::clustered_linear(const Arguments& a) {
+  require_counts(a, 2, 1);
+  const View out = a.out, x = a.operands[0], chosen = a.operands[1];
+  const int size = index_below(a.numbers[0], kMaxDimension);
+  require(a.matrices.size() == 1 && a.matrices[0]->inputs() == x.width &&
+              a.matrices[0]->outputs() == out.width && size > 0 &&
+              chosen.width == divide_up(out.width, size) &&
+              logit_rows_only(out) == logit_rows_only(x) &&
+              logit_rows_only(chosen) == logit_rows_only(x),
+          "a matmul's operands do not fit");
+  const auto end_of = [=](int cluster) { return std::min((cluster + 1) * size, out.width); };
+
+  prepare_inputs(x, a.matrices);
+  open_stage().for_all_rows = [=, this, matrix = a.matrices[0]](Run& run) {
+    const int n = count(x, run.pass);
+    std::vector<std::pair<int, int>> runs;  // of the groups that any row needs
+    for (int cluster = 0, done = 0; cluster < chosen.width; ++cluster) {
+      bool needed = false;
+      for (int row = 0; row < n; ++row) needed |= rows(chosen)[row][cluster] != kNotChosen;
+      for (done = std::max(done, cluster * size / kGroup);
+           needed && done * kGroup < end_of(cluster);) {
+        const int first = done;
+        done = std::min(first + kMostItemGroups, divide_up(end_of(cluster), kGroup));
+        runs.emplace_back(first, done);
+      }
+    }
+    if (runs.empty()) return;
+    parallel(Work::matmul, int(runs.size()), [&](int item, int) {
+      const auto [first, end] = runs[item];
+      const uint8_t* next = matrix->group(runs[(item + 1) % runs.size()].first);
+      matrix->multiply({0, n, first, end, matrix->slabs(n), next}, prepared_[0].data(), n,
+                       {rows(out).data + first * kGroup, rows(out).stride});
+    });
+  };
+  for_each_row(out, [=, this](Run&, int row) {
+    for (int cluster = 0; cluster < chosen.width; ++cluster) {
+      if (rows(chosen)[row][cluster] != kNotChosen) continue;
+      std::fill(rows(out)[row] + cluster * size, rows(out)[row] + end_of(cluster), -INFINITY);
+    }
+  });
+}
+
+void Program::prepare_inputs(View x, const std::vector<std::shared_ptr<Matrix>>& matrices) {
+  prepared_.resize(std::max(prepared_.size(), matrices.size()));
+  for (size_t i = 0; i < matrices.size(); ++i) {
+    const std::shared_ptr<Matrix> matrix = matrices[i];
+    for_each_row(
+        x,
+        [=, this](Run& run, int row) {
+          matrix->prepare(rows(x)[row], 0, x.width, row, count(x, run.pass), prepared_[i].data());
+        },
+        [=, this](Run& run) { prepared_[i].reserve(matrix->prepared_bytes(count(x, run.pass))); });
+  }
 }
 
 // The matrices share a region, unless one would overwrite the first columns of the next.
@@ -216,6 +274,15 @@ void Program::copy(const Arguments& a) {
       to += x.width;
     }
   });
+}
+
+// Fills `out` with the operand's first value.
+void Program::repeat(const Arguments& a) {
+  require_counts(a, 1, 0);
+  const View out = a.out, x = a.operands[0];
+  require(logit_rows_only(out) == logit_rows_only(x), "a copy lacks rows");
+  for_each_row(out,
+               [=, this](Run&, int row) { std::fill_n(rows(out)[row], out.width, *rows(x)[row]); });
 }
 
 }  // namespace forerun

@@ -8,11 +8,19 @@ namespace forerun {
 // With fewer values than this to work through, an item is not worth handing to another thread.
 constexpr int64_t kItemValues = 4096;
 
-Program::Program(const Kernels& kernels, std::shared_ptr<ThreadPool> pool, Caches caches)
-    : kernels_(kernels), pool_(std::move(pool)), caches_(std::move(caches)) {
-  std::set<Cache*> distinct;
+Program::Program(const Kernels& kernels, std::shared_ptr<ThreadPool> pool, Caches caches,
+                 StateStores stores)
+    : kernels_(kernels),
+      pool_(std::move(pool)),
+      caches_(std::move(caches)),
+      stores_(std::move(stores)) {
+  std::set<PageStore*> distinct;
   for (const auto& cache : caches_) {
     require(cache && distinct.insert(cache.get()).second, "a cache is missing or given twice");
+  }
+  for (PageStore* store : {stores_.states.get(), stores_.records.get()}) {
+    require(stores_.states ? store && distinct.insert(store).second : !store,
+            "states and records each need a store of their own");
   }
   lock_order_.assign(distinct.begin(), distinct.end());
 }
@@ -111,10 +119,10 @@ std::vector<Table> Program::run(const std::vector<Segment>& segments,
                                 const std::vector<InputTable>& inputs, std::set<int>* clamped) {
   const std::lock_guard guard(mutex_);
   std::vector<std::unique_lock<std::mutex>> locks;
-  for (Cache* cache : lock_order_) locks.push_back(cache->lock());
+  for (PageStore* store : lock_order_) locks.push_back(store->lock());
   require(inputs.size() == input_count_, "the number of inputs is wrong");
   const FloatMode mode;
-  const Pass pass(segments, caches_);
+  const Pass pass(segments, caches_, stores_);
   for (Register& reg : registers_) {
     const size_t n = reg.logit_rows_only ? pass.logit_rows.size() : pass.rows.size();
     reg.memory.reserve(std::max<size_t>(n, 1) * reg.stride * sizeof(float));

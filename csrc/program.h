@@ -52,7 +52,7 @@ struct Arguments {
   std::vector<std::shared_ptr<Matrix>> matrices = {};
 };
 
-enum class Work { rows, matmul, attention };
+enum class Work { rows, matmul, attention };  // which includes recurrent layers
 
 // One call to the thread pool. With a single item, the caller does it alone.
 struct Region {
@@ -62,7 +62,8 @@ struct Region {
 
 class Program {
  public:
-  Program(const Kernels& kernels, std::shared_ptr<ThreadPool> pool, Caches caches);
+  Program(const Kernels& kernels, std::shared_ptr<ThreadPool> pool, Caches caches,
+          StateStores stores = {});
 
   // A register has a row for every row of the pass, or only for those that need logits.
   int add_register(int width, bool logit_rows_only);
@@ -117,23 +118,36 @@ class Program {
     std::function<void(Run&)> for_all_rows;
   };
 
+  // Where a recurrent layer's part of a state and of a record starts, in floats.
+  struct StateOffsets {
+    size_t state, record;
+  };
+
   struct Attention;
+  struct Convolution;
   struct Experts;
+  struct Scan;
 
   void input(const Arguments&);
   void output(const Arguments&);
   void embed(const Arguments&);
   void linear(const Arguments&);
+  void clustered_linear(const Arguments&);
   void rope(const Arguments&);
   void attend(const Arguments&);
+  void convolve(const Arguments&);
+  void scan(const Arguments&);
   void experts(const RowKernel& activation, const Arguments&);
   void copy(const Arguments&);
+  void repeat(const Arguments&);
   void row_wise(const RowKernel&, const Arguments&);
 
   Stage& open_stage();
   void for_each_row(View like, std::function<void(Run&, int)> run,
                     std::function<void(Run&)> begin = {});
   void run_rows(const std::vector<RowOperation>&, Run&);
+  void prepare_inputs(View x, const std::vector<std::shared_ptr<Matrix>>&);
+  StateOffsets claim_state(double state_floats, double record_floats);
   void multiply(const std::vector<std::shared_ptr<Matrix>>&, Rows out, int rows);
 
   const RowKernel& row_kernel(std::string_view name) const;
@@ -156,7 +170,9 @@ class Program {
   const Kernels& kernels_;
   std::shared_ptr<ThreadPool> pool_;
   Caches caches_;
-  std::vector<Cache*> lock_order_;  // by address, since programs share caches
+  StateStores stores_;
+  StateOffsets claimed_ = {};
+  std::vector<PageStore*> lock_order_;  // by address, since programs share caches
   std::mutex mutex_;
   std::vector<Register> registers_;
   std::vector<Rope> ropes_;

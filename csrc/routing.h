@@ -24,14 +24,14 @@ struct Routing {
   std::vector<Choice> choices;    // row by row, and within a row in the order of the experts
   std::vector<int> first_choice;  // by row, with one more for the end
 
-  // A row has a weight for each expert, which is negative if it did not choose that one.
+  // A row has a weight for each expert, or kNotChosen.
   void group(Rows weights, int rows, int count) {
     next_.assign(count, 0);
     choices.clear();
     first_choice.assign(1, 0);
     for (int row = 0; row < rows; ++row) {
       for (int expert = 0; expert < count; ++expert) {
-        if (weights[row][expert] < 0) continue;
+        if (weights[row][expert] == kNotChosen) continue;
         choices.push_back({expert, weights[row][expert]});  // until the places are known
         ++next_[expert];
       }

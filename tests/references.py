@@ -10,11 +10,16 @@ IDS = random_ids(150)
 
 
 def expected_logits(model, ids=IDS):
-    return model(torch.tensor([ids])).logits[0].detach().float().numpy()
+    logits = model(torch.tensor([ids])).logits[0].detach().float().numpy()
+    assert logits.std() > 0.5  # or any tolerance would hide a fault
+    return logits
+
+
+def edit_config(folder, **changes):
+    config = folder / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | changes))
+    return folder
 
 
 def edited(source, folder, **changes):
-    shutil.copytree(source, folder / "model")
-    config = folder / "model/config.json"
-    config.write_text(json.dumps(json.loads(config.read_text()) | changes))
-    return folder / "model"
+    return edit_config(shutil.copytree(source, folder / "model"), **changes)

@@ -4,6 +4,7 @@ import json
 import math
 import os
 import random
+import re
 import time
 from collections import Counter
 from pathlib import Path
@@ -64,6 +65,15 @@ def randomised(model):
     for name, weight in model.requires_grad_(False).named_parameters():
         is_gain = weight.ndim == 1 and "bias" not in name
         weight.normal_(float(is_gain), 0.15)
+        if name.endswith("A_log"):  # some heads remember for dozens of tokens
+            weight.uniform_(-4, 0)
+        if "conv1d" in name:  # with small ones, a query times a key is near 0, and rounding decides
+            weight.normal_(0, 1)
+        if model.config.model_type.startswith("qwen3_5") and re.search("(?<!attn.)norm", name):
+            weight -= 1  # which these norms add again
+    for name, buffer in model.named_buffers():
+        if name.endswith(("layer_scalar", "expert_bias")):
+            buffer.normal_(float("scalar" in name), 0.15)
     return model.eval()
 
 
@@ -145,7 +155,8 @@ def eventually(condition):
 
 
 def held_pages(model):
-    return sum(len(pool.holders) for pool in model.pools)
+    states = vars(own).values() if (own := getattr(model, "state_pools", None)) else ()
+    return sum(len(pool.holders) for pool in (*model.pools, *states))
 
 
 def logits_of(model, tokens):

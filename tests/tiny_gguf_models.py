@@ -17,6 +17,10 @@ FAMILIES = {
     "gemma3_text": GEMMA_3,
     "gpt2": {},
 }
+# llama.cpp needs keys as wide as values.
+_QWEN_35 = {"head_dim": 64, "linear_key_head_dim": 64, "linear_value_head_dim": 64}
+_QWEN_35 |= {"linear_num_value_heads": 4}
+_GEMMA_4 = {"head_dim": 64, "global_head_dim": 128, "final_logit_softcapping": 10.0}
 # The settings of tiny_families.py, with sizes that blocks of 256 fit.
 WIDER = {
     "granite 4": {"shared_intermediate_size": 512},
@@ -25,6 +29,14 @@ WIDER = {
     "gpt-oss": {"head_dim": 64},
     "phi 4 mini": tiny_families.long_rope(24, 0.75),
     "ministral 3": {"head_dim": 64},
+    "qwen3.5": _QWEN_35,
+    "qwen3.5 moe": _QWEN_35
+    | {"moe_intermediate_size": 256, "shared_expert_intermediate_size": 256},
+    "lfm2": {"block_multiple_of": 256},
+    "lfm2 moe": {"moe_intermediate_size": 256},
+    "gemma 4": _GEMMA_4,
+    "gemma 4 small": _GEMMA_4 | {"hidden_size_per_layer_input": 256},
+    "gemma 4 moe": _GEMMA_4 | {"moe_intermediate_size": 256},
 }
 # What llama-quantize gives most matrices, the values and some down projections, and the head.
 MIXES = {
@@ -52,13 +64,18 @@ def wide_model(family, width=256, **settings):
     else:
         wider, (family, own) = WIDER.get(family, {}), tiny_families.FAMILIES[family]
         own = own | wider
+    if "vocab_size_per_layer_input" in own and "vocab_size" in settings:
+        own = own | {"vocab_size_per_layer_input": settings["vocab_size"]}
     sizes = {"hidden_size": width, "num_attention_heads": 4, **own, **inner}
     return calmed(tiny_model(family, **sizes | settings))
 
 
 def calmed(model):
-    """Gemma's random gains of 2 would blow any rounding up over its many layers."""
-    for name, weight in model.named_parameters() if "gemma" in model.config.model_type else ():
-        if "post_" in name or "_norm" in name:
+    """Random gains of 2, or scores without a scale, would blow any rounding up over many layers."""
+    kind = model.config.model_type
+    for name, weight in model.named_parameters():
+        if kind.startswith("gemma3") and ("post_" in name or "_norm" in name):
             weight -= 1.6 if "post_" in name else 1
+        if kind.startswith("gemma4") and ("q_norm" in name or "post_" in name):
+            weight *= 0.1 if "q_norm" in name else 0.4
     return model

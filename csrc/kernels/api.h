@@ -104,8 +104,26 @@ struct AttentionTask {
   size_t score_stride;  // at least kSpan, the pending rows, and two pages
 };
 
+constexpr int kMaxTaps = 16;     // of a convolution
+constexpr int kStateStrip = 32;  // values of a recurrent state that a step takes together
+
+// One row's step of the gated delta rule, for one strip of one head's state.
+struct DeltaStep {
+  int key_dim;
+  int columns;  // the values that the strip has
+  const float* key;
+  const float* value;
+  float decay, strength;
+  const float* query = nullptr;  // null if the row is only replayed
+  float* out = nullptr;
+  const float* from = nullptr;   // the strip as [key][kStateStrip]
+  float* to = nullptr;           // which may be `from`, or null if nothing follows the row
+  const float* ahead = nullptr;  // a strip to prefetch, if any
+};
+
 constexpr int kMaxRowArguments = 3;
-constexpr int kMaxChosen = 64;  // experts, for one row
+constexpr int kMaxChosen = 64;                   // experts, for one row
+constexpr float kNotChosen = -__builtin_inff();  // in place of an expert's weight
 
 // One row of a row-wise operation. Operands and vectors that were not given are null.
 struct Row {
@@ -132,6 +150,10 @@ struct Kernels {
   // task, and `merge_parts` writes the results when all are done. The bits are the same.
   void (*attend)(const AttentionTask&);
   void (*merge_parts)(const AttentionTask&);
+  // out = the sum of inputs[tap] * weights[tap], whose taps are `stride` apart.
+  void (*convolve)(const float* const* inputs, int taps, const float* weights, size_t stride,
+                   int width, float* out);
+  void (*delta_step)(const DeltaStep&);
   const RowKernel* row_kernels;  // the last has no name
   // Rotates dimension i with dimension half + i.
   void (*rotate)(const float* x, const float* cos, const float* sin, float* out, int half);

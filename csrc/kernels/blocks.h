@@ -77,9 +77,7 @@ struct Quantized : BlockLayout<T> {
   static INLINE void for_each_group(const Matmul& task, Body body) {
     constexpr int kRuns = T.length / kBlock, kRunLines = (kBytes / kRuns + kLine - 1) / kLine;
     static_assert(kBytes % kRuns == 0);
-    // In runs. With four streams, the processor's own prefetchers do the far work.
-    constexpr int kLead =
-        kPanels == 4 ? 1024 * kRuns / kBytes : prefetch_lead(kPanels, kBytes) * kRuns;
+    constexpr int kLead = prefetch_lead(kPanels, kBytes, kRuns);
     const int input_rows = task.input_rows;
     const uint8_t* ahead = task.weights + min(kLead, task.blocks * kRuns) * (kBytes / kRuns);
     const uint8_t* end = task.weights + task.blocks * kBytes;

@@ -31,10 +31,12 @@ struct Blocks : PanelBlocks<> {
   }
 };
 
-// Returns how many blocks ahead to prefetch in each of some panels.
-constexpr int prefetch_lead(int panels, int block_bytes) {
+// Returns how far ahead to prefetch in each of some panels, in parts of which a block has `parts`.
+constexpr int prefetch_lead(int panels, int block_bytes, int parts = 1) {
+  // With four streams, the processor's own prefetchers do the far work.
+  if (panels == 4) return 1024 * parts / block_bytes;
   constexpr int kBytesInFlight = 9216;
-  return (kBytesInFlight / panels + block_bytes - 1) / block_bytes;
+  return (kBytesInFlight / panels + block_bytes - 1) / block_bytes * parts;
 }
 
 // A full, wide tile has no registers left for all its weights, but has for its inputs.

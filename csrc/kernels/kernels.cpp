@@ -29,6 +29,7 @@ using CompressedBf16 = Bf16;
 #include "matmul.h"
 #include "pages.h"
 #include "attention.h"
+#include "recurrent.h"
 #include "rowwise.h"
 // clang-format on
 
@@ -58,6 +59,8 @@ constexpr Kernels all_kernels() {
             store_slot,
             attend,
             merge_parts,
+            convolve,
+            delta_step,
             kRowKernels,
             rotate,
             top_k,

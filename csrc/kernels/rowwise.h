@@ -48,6 +48,10 @@ INLINE Floats silu(Floats x) { return times_sigmoid(x, x); }
 
 INLINE Floats relu(Floats x) { return max(x, Floats{}); }
 
+INLINE Floats sigmoid(Floats x) { return times_sigmoid(splat(1), x); }
+
+INLINE Floats identity(Floats x) { return x; }
+
 // out = activation(x) * gate. The gate is optional.
 template <Floats (*activation)(Floats)>
 void activate(const Row& row) {
@@ -66,6 +70,25 @@ void clamped_swiglu(const Row& row) {
     const Floats gate = min(load_up_to(row.operands[0] + i, width - i), limit);
     const Floats up = max(min(load_up_to(row.operands[1] + i, width - i), limit), -limit);
     store_up_to(row.out + i, width - i, (up + 1.0f) * times_sigmoid(gate, slope * gate));
+  }
+}
+
+// out = cap * tanh(x / cap)
+void soft_cap(const Row& row) {
+  const float cap = row.numbers[0];
+  for (int i = 0, width = row.width; i < width; i += kLanes) {
+    const Floats x = load_up_to(row.operands[0] + i, width - i), e = exp(abs(x) * (-2 / cap));
+    const Floats size = (1.0f - e) / (1.0f + e) * cap;
+    store_up_to(row.out + i, width - i, x < 0.0f ? -size : size);
+  }
+}
+
+// out = exp(rate * softplus(x + bias)), for a few heads.
+void decay(const Row& row) {
+  for (int i = 0; i < row.width; ++i) {
+    const float x = row.operands[0][i] + row.vectors[1][i];
+    const float softplus = x > 20 ? x : __builtin_log1pf(__builtin_expf(x));
+    row.out[i] = __builtin_expf(row.vectors[0][i] * softplus);
   }
 }
 
@@ -145,17 +168,42 @@ double log_sum_exp(const float* x, int width) {
   return peak + __builtin_log(total);
 }
 
-// Gives the k experts with the largest logits their weights, and the others -1. The numbers are k,
-// and whether the softmax is over those k alone.
-void route(const Row& row) {
-  const float *logits = row.operands[0], wanted = row.numbers[0];
-  const int k = int(min(max(1.0f, wanted), float(min(row.width, kMaxChosen))));
-  int32_t chosen[kMaxChosen];
+// A router gives the k experts with the best scores their weights, and the others kNotChosen. Its
+// numbers are k, and whether the weights add up to 1 before the first vector scales each.
+struct Chosen {
+  int count;
+  int32_t experts[kMaxChosen];
   float values[kMaxChosen];
-  top_k(logits, row.width, k, chosen, values);
-  const double total = row.numbers[1] ? log_sum_exp(values, k) : log_sum_exp(logits, row.width);
-  for (int i = 0; i < row.width; ++i) row.out[i] = -1;
-  for (int i = 0; i < k; ++i) row.out[chosen[i]] = __builtin_expf(float(values[i] - total));
+
+  Chosen(const Row& row, const float* scores)
+      : count(int(min(max(1.0f, row.numbers[0]), float(min(row.width, kMaxChosen))))) {
+    top_k(scores, row.width, count, experts, values);
+  }
+
+  void write(const Row& row) const {
+    for (int i = 0; i < row.width; ++i) row.out[i] = kNotChosen;
+    for (int i = 0; i < count; ++i) row.out[experts[i]] = values[i] * row.vectors[0][experts[i]];
+  }
+};
+
+void softmax_route(const Row& row) {
+  const float* logits = row.operands[0];
+  Chosen own(row, logits);
+  const double total =
+      row.numbers[1] ? log_sum_exp(own.values, own.count) : log_sum_exp(logits, row.width);
+  for (int i = 0; i < own.count; ++i) own.values[i] = __builtin_expf(float(own.values[i] - total));
+  own.write(row);
+}
+
+// The second vector is added to the scores, only for choosing.
+void sigmoid_route(const Row& row) {
+  const auto score = [&](int expert) { return 1 / (1 + __builtin_expf(-row.operands[0][expert])); };
+  for (int i = 0; i < row.width; ++i) row.out[i] = score(i) + row.vectors[1][i];
+  Chosen own(row, row.out);
+  float total = 0;
+  for (int i = 0; i < own.count; ++i) total += own.values[i] = score(own.experts[i]);
+  for (int i = 0; row.numbers[1] && i < own.count; ++i) own.values[i] /= total + 1e-6f;
+  own.write(row);
 }
 
 // Each has a class in models/operations.py.
@@ -167,7 +215,12 @@ constexpr RowKernel kRowKernels[] = {
     {"gelu_tanh", activate<gelu_tanh>, 1, 0, 0},
     {"relu", activate<relu>, 1, 0, 0},
     {"clamped_swiglu", clamped_swiglu, 2, 0, 2},
-    {"route", route, 1, 0, 2},
+    {"sigmoid", activate<sigmoid>, 1, 0, 0},
+    {"multiply", activate<identity>, 2, 0, 0},
+    {"soft_cap", soft_cap, 1, 0, 1},
+    {"decay", decay, 1, 2, 0},
+    {"softmax_route", softmax_route, 1, 1, 2},
+    {"sigmoid_route", sigmoid_route, 1, 2, 2},
     {"add", add, 2, 0, 1},
     {"scale", scale, 1, 0, 1},
     {"affine", affine, 1, 2, 0},

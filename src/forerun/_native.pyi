@@ -8,10 +8,14 @@ from numpy.typing import NDArray
 _Floats = NDArray[np.float32]
 # A page table per cache, committed positions, all pending rows' parents, new tokens, num_logits.
 _Segment = tuple[list[list[int]], int, list[int], list[int], int]
+# See StatePages in csrc/lineage.h.
+_StatePages = tuple[int, list[int], int, list[int], list[tuple[int, int]]]
 
 PANEL: int
 GROUP: int
 MAX_CHOSEN: int
+MAX_TAPS: int
+STATE_STRIP: int
 PAGE_SLOTS: int
 MAX_TOP_K: int
 MAX_THREADS: int
@@ -38,16 +42,20 @@ class CacheType(enum.Enum):
     f16 = 1
     int8 = 2
 
-class Cache:
-    def __init__(
-        self, layers: int, heads: int, head_dim: int, window: int, type: CacheType, /
-    ) -> None: ...
+class PageStore:
+    def __init__(self, page_bytes: int, /) -> None: ...
     @property
     def page_bytes(self) -> int: ...
     def allocate(self) -> int: ...
     def release(self, page: int, /) -> None: ...
     def copy(self, source: int, to: int, /) -> None: ...
     def fill(self, page: int, byte: int, /) -> None: ...
+    def read(self, page: int, /) -> bytes: ...
+
+class Cache(PageStore):
+    def __init__(
+        self, layers: int, heads: int, head_dim: int, window: int, type: CacheType, /
+    ) -> None: ...
     def move_slots(self, pages: list[int], slots: list[int], to: int, /) -> None: ...
 
 class ThreadPool:
@@ -68,7 +76,15 @@ class View:
     def __init__(self, register: int, offset: int, width: int, /) -> None: ...
 
 class Program:
-    def __init__(self, kernels: str, pool: ThreadPool, caches: list[Cache], /) -> None: ...
+    def __init__(
+        self,
+        kernels: str,
+        pool: ThreadPool,
+        caches: list[Cache],
+        /,
+        states: PageStore | None = None,
+        records: PageStore | None = None,
+    ) -> None: ...
     def seconds(self, work: Work, /) -> float: ...
     def regions(self) -> list[Region]: ...
     def experts_read(self) -> int: ...
@@ -84,7 +100,12 @@ class Program:
         matrices: Sequence[Matrix] = (),
     ) -> None: ...
     def run(
-        self, segments: list[_Segment], inputs: list[_Floats], /, clamped: list[int] | None = None
+        self,
+        segments: list[_Segment],
+        inputs: list[_Floats],
+        /,
+        clamped: list[int] | None = None,
+        states: Sequence[_StatePages] = (),
     ) -> list[_Floats]: ...
 
 def instruction_sets() -> list[str]: ...

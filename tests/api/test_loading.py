@@ -1,9 +1,8 @@
 """Checkpoints that load, but could silently give another text."""
 
-import json
-
 import pytest
 import torch
+from references import edit_config
 from support import eager, random_ids, save_tiny, tiny_model
 
 import forerun
@@ -13,12 +12,6 @@ from forerun.backends.torch import device, loading, slots
 from forerun.drafters.function import FunctionDrafter
 
 GREEDY = {"temperature": 0, "max_tokens": 20}
-
-
-def edited(folder, **changes):
-    config = json.loads((folder / "config.json").read_text())
-    (folder / "config.json").write_text(json.dumps(config | changes))
-    return folder
 
 
 def rescaled(folder, up=None, down=None, power=0):
@@ -77,9 +70,11 @@ def test_the_caches_type_does_not_depend_on_the_weights(tiny_folder, tiny):
 def test_unused_tensors_are_named(tmp_path, caplog, backend):
     forerun.load(save_tiny(tmp_path / "sound", "gpt2"), backend=backend)
     assert not caplog.text
-    forerun.load(edited(save_tiny(tmp_path / "short"), num_hidden_layers=1), backend=backend)
+    forerun.load(edit_config(save_tiny(tmp_path / "short"), num_hidden_layers=1), backend=backend)
     assert "model.layers.1." in caplog.text
-    forerun.load(edited(save_tiny(tmp_path / "qwen", "qwen2"), model_type="llama"), backend=backend)
+    forerun.load(
+        edit_config(save_tiny(tmp_path / "qwen", "qwen2"), model_type="llama"), backend=backend
+    )
     assert "k_proj.bias" in caplog.text
 
 
@@ -89,7 +84,7 @@ def test_an_output_layer_that_differs_from_the_embedding_only_in_late_rows(tmp_p
     model.lm_head.weight[399] *= 50
     model.save_pretrained(tmp_path)
     expected = model.generate(torch.tensor([[1, 2]]), max_new_tokens=20)[0, 2:].tolist()
-    llm = forerun.load(edited(tmp_path, tie_word_embeddings=True))
+    llm = forerun.load(edit_config(tmp_path, tie_word_embeddings=True))
     assert llm.generate([1, 2], **GREEDY).token_ids == expected
     assert 399 in expected
 
@@ -99,7 +94,7 @@ def test_an_output_layer_that_differs_from_the_embedding_only_in_late_rows(tmp_p
 def test_yarn_stretches_the_context(tmp_path, backend, stated, original):
     rope = {"type": "yarn", "factor": 4.0}
     rope |= {"original_max_position_embeddings": original} if original else {}
-    folder = edited(save_tiny(tmp_path, max_position_embeddings=stated), rope_scaling=rope)
+    folder = edit_config(save_tiny(tmp_path, max_position_embeddings=stated), rope_scaling=rope)
     llm, prompt = forerun.load(folder, backend=backend), random_ids(100)
     theirs = (
         type(tiny_model())

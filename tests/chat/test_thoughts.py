@@ -19,6 +19,7 @@ GRANITE = "Here is my thought process:", "Here is my response:"
 FORMATS = {
     "gpt-oss": (HARMONY, "", ANALYSIS, BETWEEN + FINAL),
     "ministral": (MISTRAL, "", *MISTRAL),
+    "gemma 4": (["<|channel>", "<channel|>"], "", "<|channel>thought\n", "<channel|>"),
     "qwen": (THINK, "", *THINK),
     "granite 3.2": ([], f"Start with {GRANITE[0]} or not.", *GRANITE),
     "granite 3.3": ([], "Use <think></think> and <response></response>.", *THINK),
@@ -104,6 +105,14 @@ def test_our_instructions_do_not_replace_a_system_message_that_asks_for_thoughts
 def test_gpt_osss_headers_never_show(script, thought, content):
     texts, _ = parsed(scripted_model(script, HARMONY))
     assert (texts.get("thought"), texts.get("content")) == (thought, content)
+
+
+@pytest.mark.parametrize(
+    ("label", "thought"), [("thought\n", "thought"), ("", "thought"), ("", "Hm")]
+)
+def test_only_gemmas_label_is_dropped_from_its_thoughts(label, thought):
+    llm = scripted_model(f"<|channel>{label}{thought}.<channel|>Yes.", FORMATS["gemma 4"][0])
+    assert parsed(llm)[0] == {"thought": f"{thought}.", "content": "Yes."}
 
 
 def test_gpt_oss_may_give_json_with_no_thoughts():

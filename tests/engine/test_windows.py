@@ -42,7 +42,7 @@ def test_a_window_holds_no_more_pages_after_1000_tokens_than_after_100(gemma):
     assert pages_by_window(gemma.model) == {16: 2, 0: 2}
     gemma.model.prefill(sequence, random_ids(900))
     assert pages_by_window(gemma.model) == {16: 2, 0: 16}
-    with pytest.raises(ValueError, match="behind"):
+    with pytest.raises(ValueError, match="cannot go back"):
         sequence.fork(500)
 
 
@@ -53,8 +53,8 @@ def test_a_long_reply_adds_no_pages_to_a_window(gemma):
 
 
 def test_a_long_prompts_pages_behind_the_window_stay_within_the_idle_limit(gemma):
-    limits = [tokens * gemma.model.bytes_per_token for tokens in (0, 320)]
-    assert [pages_at_the_end(gemma, 999, 1000, limit)[16] for limit in limits] == [2, 6]
+    limits = [tokens * gemma.model.bytes_per_token for tokens in (0, 190, 900, 1000)]
+    assert [pages_at_the_end(gemma, 999, 1000, limit)[16] for limit in limits] == [2, 4, 5, 16]
 
 
 @pytest.mark.parametrize("jury", [False, True])

@@ -335,8 +335,8 @@ def test_with_no_gpu_or_no_triton_it_says_what_is_missing(small, refused, monkey
 def test_a_loaded_model_is_copied_and_a_head_shares_the_targets_tables(small):
     loaded = load_on("triton", tiny_model(num_hidden_layers=1))
     assert len(loaded.with_draft("none").generate([1], temperature=0, max_tokens=2).token_ids) == 2
-    graph = loaded.model._blueprint.graph(())
-    (other,) = loaded.placement.open_graphs([graph], loaded.model._blueprint.tensors, "stored")
+    graph = loaded.model.blueprint.graph(())
+    (other,) = loaded.placement.open_graphs([graph], loaded.model.blueprint.tensors, "stored")
     for matrix in graph.matrices:
         assert other._weights.matrices[matrix] is loaded.model._weights.matrices[matrix]
 

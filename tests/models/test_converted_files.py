@@ -14,6 +14,13 @@ import tiny_families
 import torch
 from gguf_files import dequantised, gguf_contents, is_quantisable, original_tensors
 from llama_cpp_source import llama_cpp_source
+from own_drafters import (
+    assistant_for,
+    assistant_gguf_contents,
+    mtp_for,
+    mtp_gguf_contents,
+    save_with_mtp,
+)
 from support import ROOT, logits_of, random_ids, typical_error
 from tiny_gguf_models import FAMILIES, LLAMA_3, wide_model
 from tokenizers import ByteLevelBPETokenizer, Tokenizer
@@ -38,8 +45,13 @@ sys.path[:0] = source, f"{source}/gguf-py"
 import conversion.base
 conversion.base.TextModel.get_vocab_base_pre = lambda *_: "gpt-2"
 from conversion.phi import Phi3MiniModel
-Phi3MiniModel.set_vocab = Phi3MiniModel._set_vocab_gpt2
+from conversion.gemma import Gemma4Model
+from conversion.qwen import Qwen3_5TextModel
+for kind in (Phi3MiniModel, Gemma4Model):
+    kind.set_vocab = kind._set_vocab_gpt2
+merges = Qwen3_5TextModel._SHARED_INPUT_MERGES  # which older builds of llama.cpp cannot read
 for file in files:
+    Qwen3_5TextModel._SHARED_INPUT_MERGES = merges if "merged" in file else ()
     sys.argv[1:] = os.path.dirname(file), "--outtype=f32", "--outfile", file
     runpy.run_path(f"{source}/convert_hf_to_gguf.py", run_name="__main__")
 """
@@ -69,36 +81,53 @@ def converted(tmp_path_factory):
     backend = ByteLevelBPETokenizer()
     backend.train_from_iterator(["the same text, sooner"] * 2, special_tokens=["<|endoftext|>"])
     tokenizer, models = TokenizersBackend(tokenizer_object=Tokenizer.from_str(backend.to_str())), {}
-    for name, (family, width, settings) in CASES.items():
+    for name, (family, width, settings) in (CASES | {"merged": CASES["qwen3.5"]}).items():
         model = wide_model(family, width, vocab_size=len(tokenizer), n_ctx=512, **settings)
         for part in (model, tokenizer):
             part.save_pretrained(folder := tmp_path_factory.getbasetemp() / f"converted {name}")
+        if model.config.model_type.startswith("qwen3_5"):
+            save_with_mtp(folder, model, mtp_for(model))
         if model.config.model_type == "granitemoehybrid":  # as the published configs spell it
             config = json.loads((folder / "config.json").read_text())
             (folder / "config.json").write_text(
                 json.dumps(config | {"layer_types": ["attention"] * 2})
             )
         models[name] = model, folder / "F32.gguf"
+    sizes = {"head_dim": 64, "global_head_dim": 128}
+    assistant = assistant_for(models["gemma 4 small"][0], **sizes)
+    for part in (assistant, tokenizer):
+        part.save_pretrained(folder := tmp_path_factory.getbasetemp() / "converted assistant")
+    models["assistant"] = assistant, folder / "F32.gguf"
     run(sys.executable, "-c", CONVERT, llama_cpp_source(), *(path for _, path in models.values()))
     return models
 
 
-@pytest.mark.parametrize("case", tiny_families.FAMILIES)
+def contents_of(case, model):
+    if case.startswith("qwen3.5"):
+        return mtp_gguf_contents(model, mtp_for(model))
+    return assistant_gguf_contents(model) if case == "assistant" else gguf_contents(model)
+
+
+@pytest.mark.parametrize("case", [*tiny_families.FAMILIES, "assistant"])
 def test_the_other_tests_files_are_laid_out_as_the_converters(converted, case):
     reference, path = converted[case]
-    (keys, tensors), theirs = gguf_contents(reference), gguf.GGUFReader(path)
+    (keys, tensors), theirs = contents_of(case, reference), gguf.GGUFReader(path)
     assert {tensor.name for tensor in theirs.tensors} == tensors.keys()
     for tensor in theirs.tensors:
         ours = tensors[tensor.name]
-        assert np.array_equal(tensor.data, ours[0] if isinstance(ours, tuple) else ours), (
-            tensor.name
-        )
+        ours = ours[0] if isinstance(ours, tuple) else ours
+        assert np.array_equal(tensor.data.squeeze(), ours.squeeze()), tensor.name
     for key, value in keys.items():
         if value is not None and not key.endswith(("key_length", "value_length")):
-            # Granite 4.0 has its KV heads by layer.
-            assert set(np.ravel(theirs.fields[key].contents()).tolist()).pop() == pytest.approx(
-                value
-            ), key
+            # A value that is the same in all layers may stand once, or once for each.
+            found, wanted = np.broadcast_arrays(theirs.fields[key].contents(), value)
+            assert found.tolist() == pytest.approx(wanted.tolist()), key
+
+
+def test_qwens_merged_projections_give_the_same_bits(converted):
+    paths = [converted[case][1] for case in ("merged", "qwen3.5")]
+    assert "blk.0.ssm_beta_alpha.weight" in {t.name for t in gguf.GGUFReader(paths[0]).tensors}
+    assert len({logits_of(load_target(path).model, IDS).tobytes() for path in paths}) == 1
 
 
 @pytest.mark.parametrize("case", CASES)

@@ -1,12 +1,14 @@
 """A GGUF file gives the logits that transformers gives with the same weights, or is refused."""
 
 import re
+from itertools import product
+from pathlib import Path
 
 import numpy as np
 import pytest
 import tiny_families
-import torch
 from gguf_files import gguf_contents, save_gguf, write_gguf
+from references import expected_logits
 from support import logits_of, random_ids, slow, tiny_model, typical_error
 from tiny_gguf_models import FAMILIES, GEMMA_3, LLAMA_3, MIXES, SCALED, calmed, mix, wide_model
 
@@ -26,18 +28,13 @@ VARIANTS = {
 }
 
 
-def expected_logits(model):
-    logits = model(torch.tensor([IDS])).logits[0].numpy()
-    assert logits.std() > 0.5
-    return logits
-
-
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_float_files_match_transformers(variant, tmp_path, caplog):
     reference = tiny_model(VARIANTS[variant][0], **VARIANTS[variant][1])
+    expected = expected_logits(reference, IDS)
     caplog.clear()
     model = load_target(save_gguf(tmp_path / "m.gguf", reference)).model
-    np.testing.assert_allclose(logits_of(model, IDS), expected_logits(reference), atol=1e-4, rtol=0)
+    np.testing.assert_allclose(logits_of(model, IDS), expected, atol=1e-4, rtol=0)
     assert (model.weights, caplog.text) == ("f32", "")
 
 
@@ -46,7 +43,7 @@ def test_float_files_match_transformers(variant, tmp_path, caplog):
 def test_mixes_match_transformers(family, name, width, tmp_path):
     reference = wide_model(family, width)
     path = save_gguf(tmp_path / "m.gguf", reference, mix(name))
-    expected = expected_logits(reference)
+    expected = expected_logits(reference, IDS)
     widened, kept = (load_target(path, weights).model for weights in ("f32", "stored"))
     np.testing.assert_allclose(logits_of(widened, IDS), expected, atol=2e-4, rtol=0)
     assert (logits_of(kept, IDS) - expected).std() < 0.05 * expected.std()
@@ -58,7 +55,7 @@ def test_mixes_match_transformers(family, name, width, tmp_path):
 def test_mixes_of_the_families_with_further_parts_match_transformers(family, name, tmp_path):
     reference = wide_model(family)
     path = save_gguf(tmp_path / "m.gguf", reference, mix(name))
-    expected = expected_logits(reference)
+    expected = expected_logits(reference, IDS)
     widened, kept = (load_target(path, weights).model for weights in ("f32", "stored"))
     np.testing.assert_allclose(logits_of(widened, IDS), expected, atol=2e-4, rtol=0)
     assert typical_error(logits_of(kept, IDS), expected) < 0.05
@@ -75,7 +72,7 @@ def test_an_experts_parts_may_differ_in_type_and_end_within_a_panel(tmp_path, mo
     for kernels in _native.instruction_sets():
         monkeypatch.setenv("FORERUN_KERNELS", kernels)
         assert (
-            typical_error(logits_of(load_target(path).model, IDS), expected_logits(reference))
+            typical_error(logits_of(load_target(path).model, IDS), expected_logits(reference, IDS))
             < 0.01
         )
 
@@ -117,7 +114,9 @@ def test_ollamas_own_spellings_read_the_same(tmp_path, family, spellings):
     keys, tensors = ({respelt(k): v for k, v in own.items()} for own in gguf_contents(reference))
     keys["general.architecture"] = respelt(keys["general.architecture"])
     model = load_target(write_gguf(tmp_path / "m.gguf", keys, tensors)).model
-    np.testing.assert_allclose(logits_of(model, IDS), expected_logits(reference), atol=1e-4, rtol=0)
+    np.testing.assert_allclose(
+        logits_of(model, IDS), expected_logits(reference, IDS), atol=1e-4, rtol=0
+    )
 
 
 def test_phis_long_factors_come_with_a_long_context(tmp_path):
@@ -125,7 +124,7 @@ def test_phis_long_factors_come_with_a_long_context(tmp_path):
     path = save_gguf(tmp_path / "m.gguf", reference)
     assert load_target(path).model.context_length == 40
     found = logits_of(load_target(path, context_length=100).model, IDS)
-    np.testing.assert_allclose(found, expected_logits(reference), atol=1e-4, rtol=0)
+    np.testing.assert_allclose(found, expected_logits(reference, IDS), atol=1e-4, rtol=0)
 
 
 def test_parts_of_different_types_keep_their_columns_and_biases(tmp_path, monkeypatch):
@@ -135,7 +134,7 @@ def test_parts_of_different_types_keep_their_columns_and_biases(tmp_path, monkey
     path = save_gguf(
         tmp_path / "m.gguf", reference, lambda n, _: types.get(n.split(".")[-2], "F16")
     )
-    expected = expected_logits(reference)
+    expected = expected_logits(reference, IDS)
     for kernels in _native.instruction_sets():
         monkeypatch.setenv("FORERUN_KERNELS", kernels)
         assert (logits_of(load_target(path).model, IDS) - expected).std() < 0.02 * expected.std()
@@ -176,7 +175,9 @@ def test_ollamas_gemma_3_gives_the_published_models_logits(tmp_path, caplog):
     keys |= {"gemma3.attention.head_count_kv": [2] * 7, "gemma3.final_logit_softcapping": 30.0}
     tensors["v.blk.0.attn_q.weight"] = np.ones((4, 4), np.float16)
     model = load_target(write_gguf(tmp_path / "m.gguf", keys, tensors)).model
-    np.testing.assert_allclose(logits_of(model, IDS), expected_logits(reference), atol=1e-4, rtol=0)
+    np.testing.assert_allclose(
+        logits_of(model, IDS), expected_logits(reference, IDS), atol=1e-4, rtol=0
+    )
     assert not caplog.text
 
 
@@ -184,7 +185,7 @@ def test_the_largest_gemma_3_scales_its_scores_by_its_width(tmp_path):
     sizes = GEMMA_3 | {"num_hidden_layers": 62, "query_pre_attn_scalar": 72 // 6}
     reference = calmed(tiny_model("gemma3_text", **sizes))
     found = logits_of(load_target(save_gguf(tmp_path / "m.gguf", reference)).model, IDS)
-    np.testing.assert_allclose(found, expected_logits(reference), atol=1e-3, rtol=0)
+    np.testing.assert_allclose(found, expected_logits(reference, IDS), atol=1e-3, rtol=0)
 
 
 @pytest.mark.parametrize(
@@ -246,4 +247,60 @@ def test_yarns_attention_factor_is_ignored_as_llama_cpp_and_transformers_do(tmp_
         tmp_path / "m.gguf", reference, keys={"qwen3.rope.scaling.yarn_attn_factor": 0.878}
     )
     found = logits_of(load_target(path).model, IDS)
-    np.testing.assert_allclose(found, expected_logits(reference), atol=1e-4, rtol=0)
+    np.testing.assert_allclose(found, expected_logits(reference, IDS), atol=1e-4, rtol=0)
+
+
+def ollamas_qwen(keys, tensors):
+    keys |= {"qwen35.rope.dimension_sections": [11, 11, 10], "qwen35.ssm.v_head_reordered": True}
+    keys |= {"qwen35.attention.head_count_kv": [0, 0, 0, 2], "qwen35.full_attention_interval": None}
+    return keys, {name.replace("ssm_dt.bias", "ssm_dt"): x for name, x in tensors.items()}
+
+
+def ollamas_gemma_4(keys, tensors):
+    for layer in range(2):
+        halves = np.split(tensors.pop(f"blk.{layer}.ffn_gate_up_exps.weight")[0], 2, axis=1)
+        for part, half in zip(("gate", "up"), halves, strict=True):
+            tensors[f"blk.{layer}.ffn_{part}_exps.weight"] = half.copy()
+        scales = tensors.pop(f"blk.{layer}.ffn_down_exps.scale")
+        tensors[f"blk.{layer}.ffn_gate_inp.per_expert_scale"] = scales
+    return keys, tensors | {"model.vision_tower.std_bias": np.ones(4, "f")}
+
+
+def ollamas_lfm2(keys, tensors):
+    tensors["output_norm.weight"] = tensors.pop("token_embd_norm.weight")
+    return keys | {"lfm2.feed_forward_length": 100}, tensors
+
+
+@pytest.mark.parametrize(
+    ("family", "change"),
+    [("qwen3.5", ollamas_qwen), ("gemma 4 moe", ollamas_gemma_4), ("lfm2", ollamas_lfm2)],
+)
+def test_ollamas_own_layouts_give_the_ordinary_files_bits(family, change, tmp_path, caplog):
+    keys, tensors = gguf_contents(tiny_model(VARIANTS[family][0], **VARIANTS[family][1]))
+    ordinary = load_target(write_gguf(tmp_path / "ordinary.gguf", keys, tensors)).model
+    keys, tensors = change(keys, tensors | {"v.blk.0.attn_q.weight": np.ones((4, 4), np.float16)})
+    found = logits_of(load_target(write_gguf(tmp_path / "m.gguf", keys, tensors)).model, IDS)
+    assert (found.tobytes(), caplog.text) == (logits_of(ordinary, IDS).tobytes(), "")
+
+
+def test_gemmas_per_layer_embeddings_stay_in_their_file(tmp_path):
+    path = save_gguf(tmp_path / "m.gguf", wide_model("gemma 4 small"), mix("Q4_K_M"))
+    model = load_target(path).model
+    assert not any("embed_tokens_per_layer" in str(matrix) for matrix in model._weights.matrices)
+    assert str(path) in Path("/proc/self/maps").read_text()
+    before = logits_of(model, IDS)
+    path.unlink()  # as an update of the model does
+    assert logits_of(model, IDS).tobytes() == before.tobytes()
+
+
+@pytest.mark.parametrize("family", ["qwen3.5 moe", "lfm2 moe", "gemma 4 moe", "gemma 4 small"])
+def test_any_key_of_these_families_may_be_damaged(family, tmp_path):
+    keys, tensors = gguf_contents(tiny_model(VARIANTS[family][0], **VARIANTS[family][1]))
+    refusals = 0
+    for key, value in product(list(keys)[1:], (None, 0, 1 << 30, "many", [1, 2], ["a"] * 9, 0.5)):
+        if keys[key] is not None:
+            try:
+                load_target(write_gguf(tmp_path / "m.gguf", keys | {key: value}, tensors))
+            except forerun.ForerunError:
+                refusals += 1
+    assert refusals > 70

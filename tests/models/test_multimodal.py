@@ -14,7 +14,7 @@ from support import (
     randomised,
     save_adapter,
 )
-from tiny_families import GEMMA_ROPES, MINISTRAL
+from tiny_families import FAMILIES, GEMMA_ROPES, MINISTRAL
 from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
@@ -98,3 +98,34 @@ def test_an_adapter_of_a_multimodal_model_applies_to_its_text_model(
     )
     found = logits_of(load_target(tmp_path, backend=backend, device="cpu").model, IDS)
     np.testing.assert_allclose(found, expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("family", ["qwen3.5", "qwen3.5 moe", "gemma 4 small"])
+def test_the_newer_families_text_models_come_out_of_multimodal_checkpoints(
+    family, tmp_path, caplog
+):
+    kind, settings = FAMILIES[family]
+    vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2}
+    towers = {"vision_config": vision | {"out_hidden_size": 72}} if "qwen" in kind else {}
+    settings = settings | {"pad_token_id": 0}
+    config = AutoConfig.for_model(
+        kind.removesuffix("_text"), text_config=SIZES | settings, **towers
+    )
+    torch.manual_seed(0)
+    reference = randomised(AutoModelForImageTextToText.from_config(config))
+    reference.save_pretrained(tmp_path / "saved")
+    # The published configs state layers and sizes in these older ways.
+    text = (
+        SIZES | settings | ({"layer_types": None, "full_attention_interval": 4} if towers else {})
+    )
+    folder = edited(tmp_path / "saved", tmp_path, text_config=text)
+    tensors = load_file(file := folder / "model.safetensors")
+    if not towers:  # and have keys for layers that share them
+        spare = tensors["model.language_model.layers.0.self_attn.k_proj.weight"].clone()
+        save_file(tensors | {"model.language_model.layers.3.self_attn.k_proj.weight": spare}, file)
+    for model in (load_target(at).model for at in (tmp_path / "saved", folder)):
+        assert model.backend.startswith("native")
+        np.testing.assert_allclose(
+            logits_of(model, IDS), expected_logits(reference), atol=2e-4, rtol=0
+        )
+    assert "does not use" not in caplog.text

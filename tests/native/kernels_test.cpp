@@ -10,6 +10,7 @@
 #include <numeric>
 #include <random>
 #include <thread>
+#include <utility>
 
 #include "dispatch.h"
 #include "program.h"
@@ -77,7 +78,8 @@ class Network {
                 outer = kExperts * round_up(kWidth, kGroup);
       const std::vector<float> bias(kExperts * kInner, 0.2f), last_bias(kExperts * kWidth, 0.1f);
       program_.add("embed", {routes, {}, {0}, {}, {routers(kernels)}});
-      program_.add("route", {routes, {routes}, {2, 1}});
+      program_.add("softmax_route",
+                   {routes, {routes}, {2, 1}, {std::vector<float>(routes.width, 1)}});
       program_.add("experts_clamped_swiglu",
                    {y,
                     {x, routes},
@@ -157,6 +159,87 @@ double relative_error(const std::vector<float>& found, const std::vector<float>&
     size += std::pow(exact[i], 2);
   }
   return std::sqrt(error / size);
+}
+
+// A convolution, a scan, and an output layer of which each row computes some clusters.
+class Recurrent {
+ public:
+  static constexpr int kHeads = 4, kKeyDim = 10, kValueDim = 35, kClusters = 5;
+  static constexpr int kKeyWidth = 2 * kKeyDim, kValues = kHeads * kValueDim;
+  static constexpr int kChannels = 2 * kKeyWidth + kValues + 2 * kHeads;
+
+  Recurrent(const Kernels& kernels, int threads)
+      : stores_{
+            std::make_shared<PageStore>(4 * (3 * kChannels + kHeads * kKeyDim * 2 * kStateStrip)),
+            std::make_shared<PageStore>(4 * (kChannels + kHeads * (kKeyDim + kValueDim + 2)))},
+        program_(kernels, std::make_shared<ThreadPool>(threads), {}, stores_),
+        state_(stores_.states->allocate()) {
+    std::mt19937 random(1);
+    const auto values = [&](int count) {
+      std::vector<float> own(count);
+      for (float& value : own) value = (float(random() % 2001) - 1000) / 2000;
+      return own;
+    };
+    const auto matrix = [&](int outputs, int inputs) {
+      auto packed = std::make_shared<Matrix>(kernels, Format::f32, outputs, inputs);
+      expect(packed->fill(
+                 0, {values(outputs * inputs).data(), Format::f32, outputs, inputs, inputs, 1}),
+             "fill");
+      return packed;
+    };
+    const auto fresh = [&](int width) {
+      return View{program_.add_register(width, false), 0, width};
+    };
+    const View x = fresh(kChannels), y = fresh(kChannels), out = fresh(kValues);
+    const View chosen = fresh(kClusters), logits = fresh(kVocabulary);
+    const View decay{y.reg, kChannels - 2 * kHeads, kHeads},
+        strength{y.reg, kChannels - kHeads, kHeads};
+    program_.add("embed", {x, {}, {0}, {}, {matrix(kVocabulary, kChannels)}});
+    program_.add("convolve", {y, {x}, {}, {values(4 * kChannels)}});
+    program_.add("decay", {decay, {decay}, {}, {std::vector(kHeads, -0.1f), values(kHeads)}});
+    program_.add("sigmoid", {strength, {strength}});
+    program_.add("scan", {out,
+                          {{y.reg, 0, kKeyWidth},
+                           {y.reg, kKeyWidth, kKeyWidth},
+                           {y.reg, 2 * kKeyWidth, kValues},
+                           decay,
+                           strength},
+                          {kKeyDim, 0}});
+    program_.add("sigmoid_route",
+                 {chosen, {{x.reg, 0, kClusters}}, {2, 1}, {values(kClusters), values(kClusters)}});
+    program_.add(
+        "clustered_linear",
+        {logits, {out, chosen}, {kVocabulary / kClusters}, {}, {matrix(kVocabulary, kValues)}});
+    program_.add("soft_cap", {logits, {logits}, {0.5f}});
+    program_.add("output", {logits});
+  }
+
+  // The first rows go into the state. The next pass replays the others that are `accepted`.
+  std::vector<float> run(std::vector<int> parents, std::vector<int> tokens, int absorbed,
+                         const std::vector<int>& accepted = {}) {
+    StatePages pages{state_, std::exchange(replayed_, {}), absorbed, {}, {}};
+    for (size_t i = absorbed; i < tokens.size(); ++i)
+      pages.records.push_back(stores_.records->allocate());
+    for (int row : accepted) replayed_.push_back(pages.records[row - absorbed]);
+    const auto tables = program_.run({{{}, 0, parents, tokens, int(tokens.size()), pages}}, {});
+    return {tables[0].data.get(), tables[0].data.get() + tokens.size() * kVocabulary};
+  }
+
+ private:
+  StateStores stores_;
+  Program program_;
+  int state_;
+  std::vector<int> replayed_;
+};
+
+// Returns the logits after a prompt and a path through a tree, having checked them against a chain.
+std::vector<float> check_recurrent(const Kernels& kernels) {
+  Recurrent tree(kernels, 3), chain(kernels, 1);
+  tree.run({-1, 0, 1, 2, 2, 3, 4, 4, 7}, {1, 2, 3, 4, 5, 6, 7, 8, 9}, 2, {2, 4, 7});
+  for (int token : {1, 2, 3, 5, 8}) chain.run({-1}, {token}, 1);
+  const std::vector<float> logits = tree.run({-1}, {10}, 0);
+  expect(logits == chain.run({-1}, {10}, 1), "replay");
+  return logits;
 }
 
 constexpr int kOutputs = 70, kRows = 40, kStride = 3 * kGroup;
@@ -300,6 +383,8 @@ void check(const Kernels& kernels) {
       expect(relative_error(logits, exact) < kErrors[format], "accuracy");
     }
   }
+  static const std::vector<float> recurrent = check_recurrent(portable);
+  expect(relative_error(check_recurrent(kernels), recurrent) < 1e-5, "accuracy of a scan");
   check_sampling(kernels);
 }
 

@@ -124,7 +124,23 @@ segments = st.tuples(st.lists(numbers, max_size=2), small, numbers, numbers, sma
 
 
 OPERATIONS = ["embed", "linear", "rope", "attend", "copy", "output", "layer_norm", "rms_norm"]
-OPERATIONS += ["gelu", "add", "scale", "route", "clamped_swiglu", "experts_silu", "other", ""]
+OPERATIONS += [
+    "gelu",
+    "add",
+    "scale",
+    "softmax_route",
+    "sigmoid_route",
+    "repeat",
+    "convolve",
+    "scan",
+    "clustered_linear",
+    "decay",
+    "soft_cap",
+    "clamped_swiglu",
+    "experts_silu",
+    "other",
+    "",
+]
 
 
 def test_no_program_can_crash():

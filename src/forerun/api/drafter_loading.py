@@ -9,9 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from forerun.api import vocabularies
+from forerun.api.own_drafters import own_drafters
 from forerun.api.siblings import Siblings, is_sibling, place_draft
 from forerun.backends.callables import Caller
 from forerun.backends.model import Model
+from forerun.backends.native.model import NativeModel
 from forerun.backends.placement import Placement
 from forerun.backends.source import Source, is_function
 from forerun.common.errors import ForerunError, first_line, log
@@ -19,6 +21,7 @@ from forerun.drafters.function import FunctionDrafter
 from forerun.drafters.heads import head_drafter
 from forerun.drafters.lookup import LookupDrafter
 from forerun.drafters.model import ModelDrafter
+from forerun.drafters.own import has_mtp, only_drafts, own_drafter
 from forerun.drafters.recycle import RecycleDrafter
 from forerun.drafters.retokenizing import RetokenizingDrafter
 from forerun.engine.drafter import Drafter
@@ -29,7 +32,7 @@ from forerun.models.head_graphs import TargetShape, check_config
 from forerun.tokenizer.tokenizer import Tokenizer
 
 _BUILT_IN = {"lookup": LookupDrafter, "recycle": RecycleDrafter}
-DRAFT_WORDS = ("auto", "none", *_BUILT_IN, "juror")  # any other is a name or a path
+DRAFT_WORDS = ("auto", "none", *_BUILT_IN, "juror", "mtp")  # any other is a name or a path
 
 Named = dict[str, Drafter]  # by the names that the user is shown
 
@@ -64,6 +67,8 @@ class Drafting:
             return {}
         if choice == "auto":
             return self._automatic()
+        if choice == "mtp":
+            return self._mtp()
         if isinstance(choice, str) and choice in _BUILT_IN:
             return {choice: _BUILT_IN[choice]()}
         if isinstance(choice, str) and choice.partition(":")[0] == "juror":
@@ -80,6 +85,8 @@ class Drafting:
         if isinstance(choice, Head):
             return self._head(choice)
         source = Source.of(choice, "draft", self.draft_tokenizer)
+        if only_drafts(source):
+            return self._own(source)
         if source.checkpoint and self.model.layers and (kind := head_kind(source.config)):
             shape = TargetShape(self.model.vocab_size, self.model.hidden_size, self.model.layers)
             check_config(kind, source.config, shape)
@@ -95,6 +102,16 @@ class Drafting:
         drafter, weights = head_drafter(head, self.model, self.placement, self.weights)
         return {f"{head.name} ({head.kind}, {weights})": drafter}
 
+    def _own(self, source: Source) -> Named:
+        drafter, kind = own_drafter(source, self.model, self.weights)
+        return {f"{'its own' if source is self.source else source.name} ({kind})": drafter}
+
+    def _mtp(self) -> Named:
+        if self.source is None:
+            raise ForerunError("a function has no MTP layer: choose another draft")
+        found = next(own_drafters(self.source, chats=False), self.source)
+        return self._own(Source.of(found, "draft") if isinstance(found, str) else found)
+
     def _automatic(self) -> Named:
         target, problem = self.source, None
         own = target and target.checkpoint
@@ -104,6 +121,13 @@ class Drafting:
             except ForerunError as error:
                 log.warning(f"going on without the model's Medusa heads: {error}")
         chats = bool(self.tokenizer and self.tokenizer.template)
+        is_native = isinstance(self.model, NativeModel)
+        for own_draft in own_drafters(target, chats) if target and is_native else ():
+            try:
+                source = Source.of(own_draft, "draft") if isinstance(own_draft, str) else own_draft
+                return self._own(source) | {"lookup": LookupDrafter()}
+            except ForerunError as error:
+                log.warning(f"going on without the drafter that was made for the model: {error}")
         pays = not self.placement.is_launch_bound
         for draft in Siblings().drafts(target, chats) if target and pays else ():
             try:
@@ -116,6 +140,9 @@ class Drafting:
                 problem = f"the usual draft cannot be had: {error}"
         if not problem and target and target.gguf:
             problem = f"no much smaller model with the vocabulary of {target.name} was found"
+            problem += (
+                ", and it has no MTP layer" if target.may_have_mtp and not has_mtp(target) else ""
+            )
         if problem:
             log.warning(f"drafting by lookup, since {problem}")
         return {"lookup": LookupDrafter(), "recycle": RecycleDrafter()}

@@ -3,10 +3,13 @@
 import re
 from collections import Counter
 from dataclasses import dataclass, replace
+from itertools import chain
 
+from forerun.api.own_drafters import own_drafters
 from forerun.api.siblings import Siblings
 from forerun.backends.source import Source, read_stored
 from forerun.common.errors import ForerunError
+from forerun.drafters.own import only_drafts
 from forerun.formats.config import Config
 from forerun.formats.gguf import Gguf
 from forerun.formats.heads import head_kind
@@ -42,16 +45,18 @@ def _entry(model: StoredModel, siblings: Siblings) -> Entry | None:
             weights = gguf.recipe or _main_type(Tensors(model.name, gguf.tensors))
             entry = replace(entry, weights=weights.lower() if weights in FLOAT_TYPES else weights)
         source = read_stored(model, gguf)
+        if only_drafts(source):
+            return None
         if source.checkpoint:
             if not _writes_text(source.config):
                 return None
             entry = replace(entry, weights=_main_type(source.tensors()))
         entry = replace(entry, native=source.graph_refusal is None, problem=source.graph_refusal)
-        draft = next(siblings.drafts(source), None)
+        draft = next(chain(own_drafters(source), siblings.drafts(source)), None)
     except (ForerunError, OSError) as error:
         return replace(entry, native=False, problem=str(error))
     if isinstance(draft, Source):
-        return replace(entry, draft=draft.name, draft_on_disk=True)
+        return replace(entry, draft="mtp" if draft is source else draft.name, draft_on_disk=True)
     on_disk = any(each.name == draft for each in siblings.stored) if draft else None
     return replace(entry, draft=draft, draft_on_disk=on_disk)
 

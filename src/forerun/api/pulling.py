@@ -5,12 +5,14 @@ from collections.abc import Iterator, Sequence
 
 from forerun.api.drafter_loading import DRAFT_WORDS
 from forerun.api.loading import WEIGHTS
+from forerun.api.own_drafters import own_drafters
 from forerun.api.siblings import Siblings, is_sibling, place_draft
 from forerun.backends.choice import choose_placement
 from forerun.backends.placement import Placement
 from forerun.backends.source import Source, download_limits
 from forerun.common.errors import ForerunError
 from forerun.common.validation import check_choice
+from forerun.drafters.own import only_drafts
 from forerun.formats.gguf_names import is_local, locate_gguf
 from forerun.formats.heads import read_head
 from forerun.formats.hub import HubName, newest_commit
@@ -38,6 +40,13 @@ def pull(
 
 def _pull_draft(target: Source, weights: str, placement: Placement, choice: str) -> str | None:
     name = choice
+    own = own_drafters(target) if choice in ("auto", "mtp") and placement.device is None else ()
+    for found in own:
+        if not isinstance(found, str):
+            return "its own MTP layer" if found is target else found.name
+        with _newest(found, "draft") as source:
+            _fetch_weights(source)
+        return found
     if choice == "auto":
         if placement.is_launch_bound or (best := next(Siblings().drafts(target), None)) is None:
             return None
@@ -47,9 +56,11 @@ def _pull_draft(target: Source, weights: str, placement: Placement, choice: str)
     with _newest(name, "draft") as source:
         if choice == "auto" and not is_sibling(target, source):
             return None
-        if not (source.checkpoint and read_head(source.checkpoint, source.config)):
-            own, draft_weights = place_draft(target, weights, placement, source)
-            own.check(source, draft_weights, "--draft-weights")
+        if only_drafts(source):
+            _fetch_weights(source)
+        elif not (source.checkpoint and read_head(source.checkpoint, source.config)):
+            placed, draft_weights = place_draft(target, weights, placement, source)
+            placed.check(source, draft_weights, "--draft-weights")
             _fetch_rest(source)
     return name
 
@@ -63,6 +74,11 @@ def _newest(name: str, option: str, revision: str | None = None) -> Iterator[Sou
     parsed = HubName.parse(name, revision)
     with newest_commit(parsed) as commit:
         yield Source.of(parsed.repository, option, None, commit)
+
+
+def _fetch_weights(source: Source) -> None:
+    if source.checkpoint:
+        source.checkpoint.weight_files()
 
 
 def _fetch_rest(source: Source) -> None:

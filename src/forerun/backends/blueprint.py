@@ -10,10 +10,12 @@ from forerun.common.errors import ForerunError
 from forerun.formats.adapting import Base, adapt
 from forerun.formats.lora import Adapter, unimplemented
 from forerun.formats.tensors import Tensor, Tensors, notice_unused, same_values
+from forerun.models.builder import update_tensors
 from forerun.models.config import ModelConfig
-from forerun.models.decoder import decoder_graph, update_tensors
+from forerun.models.decoder import decoder_graph, spare_tensors
 from forerun.models.graph import Graph
 from forerun.models.operations import Matrix, Operation, Vectors
+from forerun.models.recurrent import DELTA_NET
 
 
 @dataclass(frozen=True)
@@ -33,7 +35,7 @@ class Blueprint:
         tensors = source.graph_tensors()
         config = _with_real_tie(source.model_config, tensors)
         used = decoder_graph(config).tensor_shapes()
-        notice_unused(source.name, tensors.unused([*used, f"{config.names.head}.weight"]))
+        notice_unused(source.name, tensors.unused([*used, *spare_tensors(config)]))
         return cls(source, config, tensors, partial(decoder_graph, config))
 
     def with_adapter(self, adapter: Adapter | None) -> "Blueprint":
@@ -42,6 +44,11 @@ class Blueprint:
         config, names, name = self.config, self.config.names, self.source.name
         if on_experts := [module for module in adapter.updates if ".experts." in module]:
             raise unimplemented(adapter.name, f"LoRA on the expert {on_experts[0]:.100}")
+        if self.source.gguf and (moved := [n for n in adapter.updates if f".{DELTA_NET}" in n]):
+            raise ForerunError(
+                f"the adapter {adapter.name} changes {moved[0]:.100}, whose heads the GGUF file "
+                f"{name} has in another order: give its base as safetensors"
+            )
         base = Base(self.tensors, names.embedding, names.head, config.tied, config.transposed)
         adapted, tables = (
             adapt(adapter, base),

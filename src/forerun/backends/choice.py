@@ -43,8 +43,8 @@ def choose_placement(
 
         device = str(device_of(source.module))
     elif backend == "auto" and device in (None, "cpu"):
-        if device is None and _is_native_alone(source):
-            _notice_idle_gpu("this quantised checkpoint")
+        if device is None and (feature := _native_alone(source)):
+            _notice_idle_gpu(feature)
             return Placement(machine, None)
         if device is None and weights not in QUANTISED and _sees_a_gpu():
             return _at_its_best(Placement(machine, "cuda", optional=True), source)
@@ -91,9 +91,13 @@ def _for_triton(machine: Machine, source: Source, device: str | None, weights: s
     return chosen.for_source(source)
 
 
-def _is_native_alone(source: Source) -> bool:
-    """The torch back end reads no quantised checkpoint."""
-    return bool(method_of(source.config)) and not (source.graph_refusal or suits_triton(source))
+def _native_alone(source: Source) -> str | None:
+    """Names what the model has that neither the torch back end nor the Triton one runs."""
+    if source.graph_refusal or suits_triton(source):
+        return None
+    if source.model_config.is_hybrid:
+        return "recurrent layers"
+    return "this quantised checkpoint" if method_of(source.config) else None
 
 
 def _at_its_best(chosen: Placement, source: Source) -> Placement:

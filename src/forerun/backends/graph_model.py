@@ -40,11 +40,11 @@ class GraphModel(Model):
         return sum(pages_for(min(tokens, n)) * pool.page_bytes for pool, n in slots.items())
 
     def tables(self) -> tuple[Tensor, Tensor]:
-        return self._blueprint.tables()
+        return self.blueprint.tables()
 
     def prepare(self, hidden_state_layers: Layers) -> None:
         if hidden_state_layers not in self._programs:
-            graph = self._blueprint.graph(hidden_state_layers)
+            graph = self.blueprint.graph(hidden_state_layers)
             self._programs[hidden_state_layers] = self._compile(graph)
 
     def _start(self, graph: Graph) -> None:
@@ -54,10 +54,11 @@ class GraphModel(Model):
         self._programs: dict[Layers, Program] = {(): self._compile(graph)}
 
     def _follow(self, blueprint: Blueprint) -> None:
-        self._blueprint, config = blueprint, blueprint.config
+        self.blueprint, config = blueprint, blueprint.config
         self.vocab_size, self.context_length = config.vocab_size, config.context_length
         self.longest_context, self.logit_scale = config.longest_context, config.logit_scale
         self.hidden_size, self.layers = config.hidden_size, len(config.layers)
+        self.logit_cap = config.logit_cap
 
     def _forward(self, batch: list[ForwardInput], hidden_state_layers: Layers) -> list[Output]:
         self.prepare(hidden_state_layers)

@@ -15,8 +15,9 @@ from forerun.common.errors import ForerunError
 from forerun.formats.tensors import Tensor
 from forerun.models.graph import ATTENTION as ATTENTION
 from forerun.models.graph import FINAL as FINAL
+from forerun.models.graph import FINAL_WITH_LOGITS as FINAL_WITH_LOGITS
 
-Layers = tuple[int, ...]  # hidden states: i for those that enter layer i, FINAL or ATTENTION
+Layers = tuple[int, ...]  # hidden states: i for those that enter layer i, or FINAL and its like
 
 
 # A sequence frees no page that a fork within this many tokens of its end would need, since a chat
@@ -29,6 +30,9 @@ class KVSequence(ABC):
 
     Pending rows are numbered in the order they were appended, over any number of passes. Each has
     an earlier one as its parent, or -1 if it follows the committed tokens.
+
+    A chain of rows without logits at their start is a prompt's. Recurrent layers take such rows in
+    at once, so a sequence that does not commit them all can only be forked or released.
     """
 
     def __init__(self, tokens: list[int]) -> None:
@@ -37,6 +41,8 @@ class KVSequence(ABC):
         self.parents: list[int] = []
         # Spans of prefix lengths, shortest to longest, that stay forkable behind a sliding window.
         self.fork_points: list[tuple[int, int]] = []
+        # Prefix lengths at which recurrent layers must keep a snapshot of their state.
+        self.snapshot_points: set[int] = set()
 
     def commit(self, path: list[int]) -> None:
         """Commits these pending rows, each a child of the one before, and drops the others."""
@@ -49,6 +55,13 @@ class KVSequence(ABC):
     def longest_fork(self, length: int) -> int:
         """Returns the length of the longest prefix, up to this one, that `fork` can restore."""
         return length
+
+    def narrow(self) -> None:
+        """Frees what it holds only in case a later text branches off at an unknown place."""
+        spans = self.fork_points
+        self.fork_points = [(max(first, last - FORK_SLACK), last) for first, last in spans]
+        if not self.pending:
+            self.commit([])
 
     @abstractmethod
     def fork(self, length: int) -> "KVSequence":
@@ -145,7 +158,7 @@ class Model(ABC):
     backend: str  # for people: what runs the model
     weights: str
     hidden_size = layers = 0  # of the hidden states, if it shows them
-    logit_scale = 1.0  # what follows its output matrix
+    logit_scale, logit_cap = 1.0, 0.0  # what follows its output matrix. A cap of 0 is none.
     longest_context = 0  # that it could be loaded with, if the back end knows
     sparsity: Sparsity | None = None
     experts_read = 0.0  # by the last pass, as a share of all
@@ -207,6 +220,7 @@ class Model(ABC):
         self.takes_trees, self.verifies_drafts = other.takes_trees, other.verifies_drafts
         self.prefill_rows, self.busy_rows = other.prefill_rows, other.busy_rows
         self.shares_prefixes, self.logit_scale = other.shares_prefixes, other.logit_scale
+        self.logit_cap = other.logit_cap
 
     def tables(self) -> tuple[Tensor, Tensor]:
         """Returns the embedding and output matrices of a model that shows its hidden states."""

@@ -6,7 +6,7 @@ pool. Forks share pages until one of them writes.
 
 from collections import Counter
 from collections.abc import Hashable
-from typing import Protocol
+from typing import Generic, Protocol, TypeVar
 
 from forerun.backends.model import FORK_SLACK, PAGE_SLOTS, KVSequence, pages_for
 from forerun.common.errors import ForerunError
@@ -17,8 +17,8 @@ _FREED = -1  # in a page table, for a page that the window has left behind
 _SPARE_PAGES, _SPARE_BYTES = 32, 256 << 20
 
 
-class PageStorage(Protocol):
-    """A back end's memory for one group of layers. It names each page by a number from 0 up."""
+class Pages(Protocol):
+    """A back end's memory, in pages of one size that it names by numbers from 0 up."""
 
     @property
     def page_bytes(self) -> int: ...
@@ -29,14 +29,21 @@ class PageStorage(Protocol):
 
     def copy(self, source: int, destination: int, /) -> None: ...
 
+
+class PageStorage(Pages, Protocol):
+    """The KV cache of one group of layers."""
+
     def move_slots(self, pages: list[int], sources: list[int], first: int, /) -> None:
         """Moves these slots of a sequence, in order, to those from `first` on."""
 
 
-class PagePool:
-    """Allocates the pages of one group of layers, and counts the sequences that hold each."""
+Storage = TypeVar("Storage", bound=Pages)
 
-    def __init__(self, cache: PageStorage, window: int) -> None:
+
+class PagePool(Generic[Storage]):
+    """Allocates pages, and counts the sequences that hold each."""
+
+    def __init__(self, cache: Storage, window: int = 0) -> None:
         self.cache, self.window, self.page_bytes = cache, window, cache.page_bytes
         self.holders: Counter[int] = Counter()
         self._spare: list[int] = []
@@ -46,6 +53,14 @@ class PagePool:
         page = self._spare.pop() if self._spare else self.cache.allocate()
         self.holders[page] = 1
         return page
+
+    def own(self, page: int) -> int:
+        """Returns a page that its holder may write: this one, or a copy if others hold it too."""
+        if self.holders[page] == 1:
+            return page
+        self.cache.copy(page, copy := self.take())
+        self.give_back([page])
+        return copy
 
     def give_back(self, pages: list[int]) -> None:
         for page in filter(_FREED.__ne__, pages):
@@ -65,7 +80,7 @@ class PagePool:
 class PagedSequence(KVSequence):
     """A sequence whose slot i holds committed token i. Pending rows follow in their order."""
 
-    def __init__(self, tokens: list[int], tables: dict[PagePool, list[int]]) -> None:
+    def __init__(self, tokens: list[int], tables: dict[PagePool[PageStorage], list[int]]) -> None:
         super().__init__(tokens)
         self.tables = tables
         self.clamped: set[int] = set()  # pending rows whose keys or values overflowed the cache
@@ -75,10 +90,8 @@ class PagedSequence(KVSequence):
         used = len(self.tokens) + len(self.pending)
         for pool, table in self.tables.items():
             last = used // PAGE_SLOTS
-            if last < len(table) and pool.holders[shared := table[last]] > 1:
-                table[last] = pool.take()
-                pool.cache.copy(shared, table[last])
-                pool.give_back([shared])
+            if last < len(table):
+                table[last] = pool.own(table[last])
             while len(table) < pages_for(used + rows):
                 table.append(pool.take())
 
@@ -100,7 +113,7 @@ class PagedSequence(KVSequence):
     def fork(self, length: int) -> "PagedSequence":
         tokens = self.tokens[:length]
         if self.longest_fork(len(tokens)) < len(tokens):
-            raise ValueError(f"the window has left the first {length} tokens behind")
+            raise ValueError(f"the sequence cannot go back to its first {length} tokens")
         tables = {pool: table[: pages_for(len(tokens))] for pool, table in self.tables.items()}
         for pool, table in tables.items():
             pool.holders.update(filter(_FREED.__ne__, table))

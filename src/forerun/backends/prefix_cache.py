@@ -15,6 +15,7 @@ _BYTES_PER_TOKEN, _BYTES_PER_SEQUENCE = 40, 1024
 _SHARE_EVICTED = 8  # one eviction frees one in this many of a sequence's pages, and at least one
 _MAX_BRANCH_POINTS = 2  # for each sequence, since each one holds a window's pages
 _WIDER_SEARCH = 16  # neighbours on each side to try, if the nearest have freed the window's pages
+_LAST_QUESTION = 256  # tokens at the end of a long prompt, which may follow a shared document
 _TOKENS = attrgetter("tokens")
 
 
@@ -49,8 +50,13 @@ class PrefixCache:
         self._idle_pages: Counter[Hashable] = Counter()
         self._idle_size, self._random = 0, Random(0)
 
-    def open(self, tokens: list[int], origin: Hashable, limit: int | None = None) -> KVSequence:
-        """Starts a sequence that reuses at most `limit` of these tokens, and never the last."""
+    def open(
+        self, tokens: list[int], origin: Hashable, limit: int | None = None, header: int = 0
+    ) -> KVSequence:
+        """Starts a sequence that reuses at most `limit` of these tokens, and never the last.
+
+        `header` is where the reply's header starts, up to which the next turn will be the same.
+        """
         wanted = tokens[:-1][:limit] if self.model.shares_prefixes else []
         common = _matches(wanted, self._live_of(origin) + self._neighbours(wanted, origin))
         longest = max(common.values(), default=0)
@@ -67,6 +73,9 @@ class PrefixCache:
         if PAGE_SLOTS <= longest <= max(prompt_ends, default=0):  # not a reply's continuation
             branches.add((longest, longest))
         sequence.fork_points = [*sorted(branches)[:_MAX_BRANCH_POINTS], self._end_span(len(tokens))]
+        # A snapshot weighs much, so none is taken just after the one that it starts from.
+        apart = {at for _, at in branches if not length < at <= length + FORK_SLACK}
+        sequence.snapshot_points = {*apart, header if header > 0 else len(tokens) - 1}
 
         self._live[sequence] = origin if self.model.shares_prefixes else None
         if length and source in self._idle:
@@ -112,18 +121,18 @@ class PrefixCache:
         return sum(own) + idle * self._idle_size
 
     def narrow_live(self) -> None:
-        """Has the live sequences free the pages behind their windows that they can do without."""
+        """Has the live sequences free the pages and snapshots that they can do without."""
         for sequence in self._live:
-            _narrow(sequence)
+            sequence.narrow()
 
     def evict(self, spared: KVSequence | None = None) -> bool:
         """Frees some of the idle pages. Returns False if there are none, or only those `spared`."""
         size = self._idle_size
         while self._idle_size == size:
             if held := next((s for s in self._unnarrowed if s is not spared), None):
-                del self._unnarrowed[held]  # pages behind a window go first
+                del self._unnarrowed[held]  # pages behind a window and spare snapshots go first
                 self._count(held, -1)
-                _narrow(held)
+                held.narrow()
                 self._count(held, 1)
             elif held := next((s for s in self._idle if s is not spared), None):
                 self._shorten(held)
@@ -149,12 +158,14 @@ class PrefixCache:
             sequence.release()
 
     def _end_span(self, length: int) -> tuple[int, int]:
-        """Returns the fork points at a prompt's end, as many as the idle limit allows.
+        """Returns the fork points at a prompt's end, or all of them if the idle limit allows.
 
         Until a second text shows where a shared prefix ends, that could be anywhere.
         """
         affordable = self.idle_bytes / (self.model.bytes_per_token or 1)
-        return length - int(min(length, max(FORK_SLACK, affordable))), length
+        if length <= affordable:
+            return 0, length
+        return max(0, length - int(max(FORK_SLACK, min(affordable, _LAST_QUESTION)))), length
 
     def _fit(self, spared: KVSequence | None = None) -> None:
         while self._idle_size > self.idle_bytes and self.evict(spared):
@@ -207,11 +218,3 @@ def _matches(tokens: list[int], sequences: Iterable[KVSequence]) -> dict[KVSeque
 
 def _overhead(sequence: KVSequence) -> int:
     return len(sequence.tokens) * _BYTES_PER_TOKEN + _BYTES_PER_SEQUENCE
-
-
-def _narrow(sequence: KVSequence) -> None:
-    """Frees the pages behind a window that were held only in case a later text branched there."""
-    spans = sequence.fork_points
-    sequence.fork_points = [(max(first, last - FORK_SLACK), last) for first, last in spans]
-    if not sequence.pending:
-        sequence.commit([])

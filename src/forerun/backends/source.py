@@ -23,6 +23,9 @@ from forerun.models import gguf_config, gguf_tensors
 from forerun.models.config import ModelConfig
 from forerun.models.describe import describe
 from forerun.models.expert_tensors import stacked_experts
+from forerun.models.families import FAMILIES
+from forerun.models.options import text_config
+from forerun.models.small_tensors import as_weights
 from forerun.tokenizer.gguf_vocabulary import GgufVocabulary
 from forerun.tokenizer.tokenizer import Tokenizer
 
@@ -80,7 +83,7 @@ class Source:
         """What its graph is built from. It raises for a model that no graph describes."""
         return describe(self.config)
 
-    @property
+    @cached_property
     def graph_refusal(self) -> str | None:
         """Why the back ends that run graphs cannot run it, if they cannot."""
         try:
@@ -88,6 +91,11 @@ class Source:
         except UnsupportedModelError as error:
             return str(error)
         return None
+
+    @property
+    def may_have_mtp(self) -> bool:
+        family = FAMILIES.get(str(text_config(self.config).get("model_type")))
+        return bool(family and family.has_mtp)
 
     @property
     def stored_format(self) -> str:
@@ -146,7 +154,7 @@ class Source:
         stored = readable(self.config, text_model(self.tensors().by_name))
         if experts := next(filter(None, (n.experts for n in self.model_config.layers)), None):
             stored = stacked_experts(stored, experts.interleaved)
-        return Tensors(self.name, stored)
+        return Tensors(self.name, as_weights(stored))
 
     @property
     def loaded_adapters(self) -> list[str]:

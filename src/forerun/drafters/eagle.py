@@ -95,7 +95,7 @@ class EagleDrafter(CachingDrafter):
             return self._unread_rows(draft.context, len(state.unread), num_logits=1)
         above = [state.expanded[draft.parent(node)] for node in draft.frontier]
         tokens, parents = [draft.token(node) for node in draft.frontier], [row for row, _ in above]
-        vectors = np.stack([vector for _, vector in above])
+        vectors = self._inputs(draft.context, np.stack([vector for _, vector in above]))
         return ForwardInput(state.sequence, tokens, parents, len(tokens), vectors)
 
     def _unread_rows(self, context: Context, count: int, num_logits: int) -> ForwardInput:
@@ -104,7 +104,12 @@ class EagleDrafter(CachingDrafter):
         vectors, state.unread = np.stack(state.unread[:count]), state.unread[count:]
         if self._encoder:
             vectors = self._encoder.apply(tokens, vectors).states[FINAL]
+        vectors = self._inputs(context, vectors)
         return replace(ForwardInput.chain(state.sequence, tokens, num_logits), vectors=vectors)
+
+    def _inputs(self, context: Context, states: Floats) -> Floats:
+        """Returns what the layer takes for rows with these states."""
+        return states
 
     def _absorb(self, context: Context, count: int) -> None:
         for done in range(0, count, self.model.prefill_rows):

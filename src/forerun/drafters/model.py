@@ -105,7 +105,8 @@ class ModelDrafter(CachingDrafter):
         if context in self._states and self._states[context].start != start:
             self.release(context)
         if context not in self._states:
-            sequence = self.cache.open(self._known(context.tokens[start:]), context.scope)
+            tokens, header = self._known(context.tokens[start:]), context.header_start - start
+            sequence = self.cache.open(tokens, context.scope, header=header)
             self._states[context] = _State(sequence, start)
         state = self._states[context]
         self._commit_accepted(context, state)

@@ -13,3 +13,4 @@ class Context:
     isolated: bool  # draft tokens must not depend on other requests
     seed: int
     scope: str = ""  # what is remembered from one scope must not shape the drafts for another
+    header_start: int = 0  # where the reply's header starts in the prompt, if that is known

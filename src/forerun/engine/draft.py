@@ -28,6 +28,7 @@ class Draft:
         self.patience_s = math.inf  # how long it is worth waiting for draft tokens from elsewhere
         self._tree = Tree(req.context.tokens[-1], req.request.end_tokens)
         self._sampler, self._grammar = req.sampler, req.grammar
+        self._target_sequence = req.sequence
         self._calibrate, self._max_depth = calibrate, depth
         self._draws = req.request.options.accept == "rejection"  # which needs random draft tokens
         self._masks: dict[int, Mask | None] = {}

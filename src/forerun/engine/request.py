@@ -64,7 +64,11 @@ class RequestState:
         self._listener: Listener | None = listener
         isolated = request.isolated or self.fixed_chain
         seed, scope = options.seed, options.cache_salt
-        self.context = Context(list(prompt), len(prompt), request.prediction, isolated, seed, scope)
+        header = request.tokenizer.header_start(prompt) if request.tokenizer else 0
+        header = header or len(prompt) - 1
+        self.context = Context(
+            list(prompt), len(prompt), request.prediction, isolated, seed, scope, header
+        )
         self.grammar = request.grammar and request.grammar.copy()
         self.sampler = Sampler(options)
         self.sequence: KVSequence | None = None

@@ -34,7 +34,8 @@ def schedule(
             if full := bool(running) and not cache.fits(running, req):
                 continue
             prompt = req.context.tokens[: req.to_prefill]
-            req.sequence = cache.target.open(prompt, req.context.scope, reusable(req))
+            scope, header = req.context.scope, req.context.header_start
+            req.sequence = cache.target.open(prompt, scope, reusable(req), header)
             if not req.stats.tokens:
                 req.stats.cached_tokens = len(req.sequence.tokens)
             running.append(req)

@@ -64,7 +64,7 @@ def find_gguf(name: HubName, limits: Limits, update: bool = False) -> Path | Non
         ):
             return None
         raise
-    offered = gguf_variants.variants(listing.sizes)
+    offered = gguf_variants.variants(listing.sizes, name.tag)
     if name.tag is None and (not offered or any(map(_is_checkpoint, listing.sizes))):
         return None
     if not offered:
@@ -85,7 +85,23 @@ def find_gguf(name: HubName, limits: Limits, update: bool = False) -> Path | Non
     with contextlib.suppress(OSError):  # a read-only cache only means asking again
         _record(name).parent.mkdir(exist_ok=True)
         _record(name).write_text(f"{listing.commit}/{variant.files[0]}")
+        if drafters := gguf_variants.mtp_files(listing.sizes):
+            _drafter_record(folder).parent.mkdir(exist_ok=True)
+            _drafter_record(folder).write_text(f"{name.repository}:{drafters[0]}")
     return folder / variant.files[0]
+
+
+def offered_drafter(path: Path) -> tuple[str, Path] | None:
+    """Returns the name and the place of a drafter that this cached file's repository also has."""
+    for folder in (each for each in path.parents if each.parent.name == "snapshots"):
+        with contextlib.suppress(OSError, ValueError):
+            name = _drafter_record(folder).read_text()
+            return f"{name}@{folder.name}", folder / name.partition(":")[2]
+    return None
+
+
+def _drafter_record(snapshot: Path) -> Path:
+    return snapshot.parents[1] / ".forerun_drafters" / snapshot.name
 
 
 def cached_ggufs(repository: str) -> dict[str, tuple[Path, Variant]]:

@@ -47,19 +47,33 @@ class Variant:
 
     def tag(self, among: Sequence["Variant"]) -> str:
         """Returns a tag that means only this variant."""
-        return self.mix if self.mix and tagged(among, self.mix) == [self] else self.files[0]
+        is_model = not _COMPANION.search(PurePosixPath(self.files[0]).name)
+        is_alone = self.mix and is_model and tagged(among, self.mix) == [self]
+        return self.mix if is_alone else self.files[0]
 
 
 def is_gguf(name: str) -> bool:
     return name.lower().endswith(".gguf")
 
 
-def variants(sizes: Mapping[str, int]) -> list[Variant]:
-    """Groups files, given by their relative paths, into the models that they hold."""
+def mtp_files(sizes: Mapping[str, int]) -> list[str]:
+    """Returns the files that hold an MTP layer or an assistant alone, the smallest first."""
+    own = (
+        file
+        for file in sizes
+        if is_gguf(file) and PurePosixPath(file).name.lower().startswith("mtp-")
+    )
+    usable = (file for file in own if not Variant((file,), sizes[file], True).is_refused)
+    return sorted(usable, key=lambda file: (sizes[file], file))
+
+
+def variants(sizes: Mapping[str, int], named: str | None = None) -> list[Variant]:
+    """Groups files, given by their relative paths, into the models that they hold. A drafter's file
+    counts only if it is `named`."""
     groups: dict[tuple[str, int], list[str]] = {}
     for file in sorted(filter(is_gguf, sizes)):
         name = PurePosixPath(file).name
-        if not (
+        if (file == named and mtp_files({file: 0})) or not (
             _COMPANION.search(name) or (_CALIBRATION.search(name) and not _MIX.search(name.upper()))
         ):
             part = PART.fullmatch(file)

@@ -78,7 +78,8 @@ class Checkpoint:
     def weight_files(self, kind: str = "model") -> list[Path]:
         stems = _WEIGHTS[kind]
         if self.on_hub and not self.has_weights(kind):
-            log.warning(f"downloading {self.name}")
+            size = self._download_size(stems[0])
+            log.warning(f"downloading {self.name}" + (f" ({size / 1e9:.2f} GB)" if size else ""))
             any(map(self._fetch_weights, stems))
         if stem := next(filter(self._whole, stems), None):
             return [self.folder / name for name in self._file_names(stem)]
@@ -86,6 +87,15 @@ class Checkpoint:
             f"{self.name} has no {self._missing(stems[0])[0]}: "
             "Forerun needs whole safetensors weights"
         )
+
+    def _download_size(self, stem: str) -> int | None:
+        with contextlib.suppress(Exception):  # the download will say what is wrong
+            url = hub.hf_hub_url(self.name, stem, revision=self.folder.name)
+            return hub.get_hf_file_metadata(url).size
+        with contextlib.suppress(ForerunError, LookupError, TypeError, ValueError):
+            if index := fetch(self.name, stem + _INDEX, self.folder.name):
+                return int(read_json_object(index)["metadata"]["total_size"])
+        return None
 
     def _fetch_weights(self, stem: str) -> bool:
         get = partial(fetch, self.name, revision=self.folder.name)

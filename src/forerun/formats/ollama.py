@@ -103,8 +103,11 @@ def read_manifest(name: str, manifest: Path) -> OllamaModel:
         raise ForerunError(f"{name} {what}: choose a tag that is a GGUF download")
     params = read_json_object(blob("params")) if "params" in digests else {}
     renderer = read_json_object(blob("config")).get("renderer") if "config" in digests else None
+    draft = None
+    with contextlib.suppress(ForerunError):  # the model runs without it
+        draft = blob("draft") if "draft" in digests else None
     own = OllamaLayers(
-        params, text("system"), text("template", "prompt"), str(renderer or "") or None
+        params, text("system"), text("template", "prompt"), str(renderer or "") or None, draft
     )
     return OllamaModel(blob("model"), own, "messages" in digests)
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 
@@ -11,3 +12,4 @@ class OllamaLayers:
     system: str | None  # the default system message
     template: str | None  # in Go's template language, not in Jinja
     renderer: str | None = None  # names the code of Ollama's that stands in for the template
+    draft: Path | None = None  # the GGUF file of a drafter

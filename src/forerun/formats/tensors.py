@@ -8,7 +8,6 @@ import math
 import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -39,6 +38,7 @@ _TORCH_TYPES = {
 # Older checkpoints store these buffers, which are not weights.
 _BUFFERS = re.compile(r"(inv_freq|\.attn\.(masked_)?bias)$")
 MEDUSA_TENSOR = re.compile(r"^medusa_heads?\.")
+MTP_TENSOR = re.compile(r"^(model\.)?mtp\.")
 _WRAPPER = re.compile(r"^(model\.)?language_model\.(model\.)?")
 _RUN_VALUES = 1 << 17
 T = TypeVar("T")
@@ -63,7 +63,14 @@ class Tensor:
         return self.read(start, self.shape[0] if stop is None else min(stop, self.shape[0]))
 
     def floats(self, start: int = 0, stop: int | None = None) -> NDArray[np.float32]:
-        values = self.rows(start, stop)
+        return self.widened(self.rows(start, stop))
+
+    def mapped(self) -> NDArray[Any]:
+        """Returns all rows as stored. Those in a file take memory only once they are read."""
+        return self.read.mapped() if isinstance(self.read, _FileRows) else self.rows()
+
+    def widened(self, values: NDArray[Any]) -> NDArray[np.float32]:
+        """Turns stored rows into f32."""
         if self.is_quantised:
             with np.errstate(all="ignore"):
                 return np.asarray(dequantize(values, GGMLQuantizationType[self.dtype]), np.float32)
@@ -137,9 +144,12 @@ class Tensors:
 
 def text_model(by_name: Mapping[str, T]) -> Mapping[str, T]:
     """Picks a multimodal model's text model out, under the names that it would have alone."""
+    by_name = {MTP_TENSOR.sub("mtp.", name): x for name, x in by_name.items()}
     if not any("language_model." in name for name in by_name):
         return by_name
-    own = {name: x for name, x in by_name.items() if re.search("language_model|^lm_head", name)}
+    own = {
+        name: x for name, x in by_name.items() if re.search("language_model|^lm_head|^mtp", name)
+    }
     return {
         _WRAPPER.sub(r"model.", n).replace("model.lm_head", "lm_head"): x for n, x in own.items()
     }
@@ -147,7 +157,8 @@ def text_model(by_name: Mapping[str, T]) -> Mapping[str, T]:
 
 def notice_unused(owner: str, names: Iterable[str]) -> None:
     """Warns of unused tensors, which suggest that the config does not describe the weights."""
-    if unused := sorted(n for n in names if not (_BUFFERS.search(n) or MEDUSA_TENSOR.match(n))):
+    expected = _BUFFERS, MEDUSA_TENSOR, MTP_TENSOR
+    if unused := sorted(n for n in names if not any(each.search(n) for each in expected)):
         more = f" and {len(unused) - 3} more" if unused[3:] else ""
         log.warning(
             f"{owner} has tensors that its config does not use ({', '.join(unused[:3]):.300}"
@@ -156,24 +167,35 @@ def notice_unused(owner: str, names: Iterable[str]) -> None:
 
 
 def stored_tensor(path: Path, offset: int, dtype: str, shape: tuple[int, ...]) -> Tensor:
-    return Tensor(dtype, shape, partial(_read_rows, path, offset, dtype, shape))
+    is_blocks = dtype in QUANTISED_TYPES
+    stored = quant_shape_to_byte_shape(shape, GGMLQuantizationType[dtype]) if is_blocks else shape
+    return Tensor(dtype, shape, _FileRows(path, offset, _NUMPY_TYPES.get(dtype, "u1"), stored))
 
 
-def _read_rows(
-    path: Path, offset: int, dtype: str, shape: tuple[int, ...], start: int, stop: int
-) -> NDArray[Any]:
-    if dtype in QUANTISED_TYPES:
-        shape = quant_shape_to_byte_shape(shape, GGMLQuantizationType[dtype])
-    values = np.empty((stop - start, *shape[1:]), _NUMPY_TYPES.get(dtype, "u1"))
-    try:
-        with path.open("rb") as file:
-            file.seek(offset + start * math.prod(shape[1:]) * values.itemsize)
-            whole = file.readinto(values.data) == values.nbytes
-    except OSError as error:
-        raise ForerunError(f"cannot read {path}: {error.strerror}") from None
-    if not whole:
-        raise ForerunError(f"{path} was cut short while it was being read")
-    return values
+@dataclass(frozen=True)
+class _FileRows:
+    path: Path
+    offset: int
+    numpy_type: str
+    shape: tuple[int, ...]
+
+    def __call__(self, start: int, stop: int) -> NDArray[Any]:
+        values = np.empty((stop - start, *self.shape[1:]), self.numpy_type)
+        try:
+            with self.path.open("rb") as file:
+                file.seek(self.offset + start * math.prod(self.shape[1:]) * values.itemsize)
+                whole = file.readinto(values.data) == values.nbytes
+        except OSError as error:
+            raise ForerunError(f"cannot read {self.path}: {error.strerror}") from None
+        if not whole:
+            raise ForerunError(f"{self.path} was cut short while it was being read")
+        return values
+
+    def mapped(self) -> NDArray[Any]:
+        try:
+            return np.asarray(np.memmap(self.path, self.numpy_type, "r", self.offset, self.shape))
+        except (OSError, ValueError) as error:
+            raise ForerunError(f"cannot read {self.path}: {first_line(error)}") from None
 
 
 def _index(path: Path) -> dict[str, Tensor]:

@@ -53,6 +53,11 @@ class _Sequences(KVSequence):
             part.fork_points = self.fork_points
             part.commit(path)
 
+    def narrow(self) -> None:
+        super().narrow()
+        for part in self.parts:
+            part.narrow()
+
     def longest_fork(self, length: int) -> int:
         shorter = min(part.longest_fork(length) for part in self.parts)
         return length if shorter == length else self.longest_fork(shorter)
@@ -108,6 +113,8 @@ class EnsembleModel(Model):
         by_part = []
         for index, part in enumerate(self.parts):
             own = [replace(rows, sequence=_part(rows, index)) for rows in batch]
+            for entry, rows in zip(own, batch, strict=True):
+                entry.sequence.snapshot_points = rows.sequence.snapshot_points
             by_part.append(part.forward(own, () if index else hidden_state_layers))
         self.experts_read = self.parts[0].experts_read
         return list(map(self._joined, zip(*by_part, strict=True)))

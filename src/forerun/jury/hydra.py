@@ -68,13 +68,16 @@ class _Merger:
     def add(self, own: Graph, names: dict[str, str]) -> Value:
         """Adds the steps of a graph that are new, and returns its logits."""
         places: list[int] = []
+        caches: dict[tuple[int, int], tuple[int, int]] = {}  # from its own cache layers to ours
 
         def moved(value: Value) -> Value:
             return replace(value, step=places[value.step])
 
         for step in own.steps:
             operands = tuple(map(moved, step.operands))
-            operation = self._with_cache(step.operation.renamed(names.__getitem__), operands)
+            operation = self._with_cache(
+                step.operation.renamed(names.__getitem__), operands, caches
+            )
             if (operation, operands) not in self._steps:
                 self._steps[operation, operands] = self.graph.apply(operation, *operands).step
             places.append(self._steps[operation, operands])
@@ -82,13 +85,20 @@ class _Merger:
         assert own.logits
         return moved(own.logits)
 
-    def _with_cache(self, operation: Operation, operands: tuple[Value, ...]) -> Operation:
+    def _with_cache(
+        self,
+        operation: Operation,
+        operands: tuple[Value, ...],
+        caches: dict[tuple[int, int], tuple[int, int]],
+    ) -> Operation:
         """Gives attention the cache of its keys and values, whatever its queries are."""
         if not isinstance(operation, Attend):
             return operation
-        if (key := (operation.spec, *operands[1:])) not in self._cache_layers:
-            self._cache_layers[key] = self.graph.add_cache_layer(operation.spec)
-        group, layer = self._cache_layers[key]
+        if operands[1:]:  # or else it shares an earlier layer's
+            if (key := (operation.spec, *operands[1:])) not in self._cache_layers:
+                self._cache_layers[key] = self.graph.add_cache_layer(operation.spec)
+            caches[operation.group, operation.layer] = self._cache_layers[key]
+        group, layer = caches[operation.group, operation.layer]
         return replace(operation, group=group, layer=layer)
 
 

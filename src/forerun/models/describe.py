@@ -3,19 +3,17 @@
 from forerun._native import MAX_CHOSEN
 from forerun.formats.config import Config
 from forerun.models.config import (
-    AttentionConfig,
     ExpertsConfig,
     LayerConfig,
     MlpConfig,
     ModelConfig,
 )
-from forerun.models.operations import Activate, CacheSpec
+from forerun.models.mixers import layer_options, read_mixers
+from forerun.models.operations import Activate
 from forerun.models.options import family_of, options_of, text_config
-from forerun.models.rope import context_lengths, read_ropes, rope_settings
+from forerun.models.rope import FULL, SLIDING, context_lengths, rope_settings
 
-MAX_LAYERS = 1024
 MAX_EXPERTS = 4096
-_FULL, _SLIDING = "full_attention", "sliding_attention"
 
 _ACTIVATIONS = {
     "silu": "silu",
@@ -34,15 +32,14 @@ def describe(stored: Config) -> ModelConfig:
     hidden_size, stated = config.size("hidden_size"), config.size("max_position_embeddings", 2048)
     # A null here means no RoPE.
     rotates = config.values.get("position_embedding_type", "rope") == "rope"
-    kinds = (_FULL, _SLIDING) if rotates and not family.names.positions else ()
+    kinds = (FULL, SLIDING) if rotates and not family.names.positions else ()
     rotary = {kind: rope_settings(kind, original, config, stated) for kind in kinds}
-    context, longest = (
-        context_lengths(rotary[_FULL], config, stated) if rotary else (stated, stated)
-    )
+    context, longest = context_lengths(rotary[FULL], config, stated) if rotary else (stated, stated)
     residual_scale = config.positive("residual_multiplier", 1)
+    by_layer = layer_options(config)
     layers = tuple(
-        LayerConfig(attention, *_feed_forward(config, index), family.norms, residual_scale)
-        for index, attention in enumerate(_attention_layers(config, rotary, context))
+        LayerConfig(mixer, *_feed_forward(by_layer[index], index), family.norms, residual_scale)
+        for index, mixer in enumerate(read_mixers(by_layer, rotary, context, _activation(config)))
     )
     embedding_scale = hidden_size**0.5 if config.flag("scales_embedding") else 1
     return ModelConfig(
@@ -54,6 +51,8 @@ def describe(stored: Config) -> ModelConfig:
         hidden_size=hidden_size,
         embedding_scale=config.positive("embedding_multiplier", embedding_scale),
         logit_scale=1 / config.positive("logits_scaling", 1),
+        logit_cap=config.positive(cap) if config.get(cap := "final_logit_softcapping") else 0,
+        per_layer_size=_per_layer_size(config),
         tied=config.flag("tie_word_embeddings"),
         transposed=config.flag("transposed"),
         norm_epsilon=config.positive("rms_norm_eps", 1e-6),
@@ -62,59 +61,11 @@ def describe(stored: Config) -> ModelConfig:
     )
 
 
-def _attention_layers(
-    config: Config, rotary: dict[str, Config], context: int
-) -> list[AttentionConfig]:
-    heads = config.size("num_attention_heads")
-    head_dim = config.size("head_dim", config.size("hidden_size") // heads)
-    kv_heads = config.size("num_key_value_heads", heads)
-    if heads % kv_heads:
-        config.invalid("num_key_value_heads", f"a divisor of the {heads} attention heads")
-    ropes = {kind: read_ropes(own, config, head_dim, context) for kind, own in rotary.items()}
-    slides = config.get("sliding_window") is not None and config.flag("use_sliding_window", True)
-    windows = {_FULL: 0, _SLIDING: config.size("sliding_window") if slides else 0}
-    scale = config.positive("query_pre_attn_scalar", head_dim) ** -0.5
-    scale = scale if config.flag("scale_attn_weights", True) else 1.0
-    scale = config.positive("attention_multiplier", scale)
-    fades, has_rope = config.flag("scale_attn_by_inverse_layer_idx"), _layers_with_rope(config)
-    return [
-        AttentionConfig(
-            heads=heads,
-            cache=CacheSpec(kv_heads, head_dim, windows[kind]),
-            scale=scale / (index + 1) if fades else scale,
-            ropes=ropes.get(kind) if has_rope[index] else None,
-            qkv_bias=config.flag("qkv_bias", config.flag("attention_bias")),
-            out_bias=config.flag("attention_bias"),
-        )
-        for index, kind in enumerate(_layer_types(config, has_rope))
-    ]
-
-
-def _layers_with_rope(config: Config) -> list[bool]:
-    count = config.size("num_hidden_layers", high=MAX_LAYERS)
-    listed = config.get("no_rope_layers")  # despite its name, 1 means that the layer has RoPE
-    if listed is None:
-        period = config.size("no_rope_layer_interval", count + 1)
-        return [(index + 1) % period > 0 for index in range(count)]
-    if not isinstance(listed, list) or len(listed) < count or any(x not in (0, 1) for x in listed):
-        config.invalid("no_rope_layers", "a list with 0 or 1 for each layer")
-    return list(map(bool, listed[:count]))
-
-
-def _layer_types(config: Config, has_rope: list[bool]) -> list[str]:
-    count, kinds = len(has_rope), config.get("layer_types")
-    if kinds is None and "no_rope_layers" in config.values:
-        return [_FULL if own else _SLIDING for own in has_rope]
-    if kinds is None:
-        first = config.size("max_window_layers", 0, low=0)
-        period = config.size("sliding_window_pattern", count + 1)  # its last layer is full
-        return [_SLIDING if i >= first and (i + 1) % period else _FULL for i in range(count)]
-    known = (_FULL, _SLIDING, "attention")
-    if isinstance(kinds, list) and (other := [kind for kind in kinds if kind not in known]):
-        Config(config.owner, {"layer_types": other[0]}).refuse("layer_types")
-    if not isinstance(kinds, list) or len(kinds) != count:
-        config.invalid("layer_types", "a list with an entry per layer")
-    return [_SLIDING if kind == _SLIDING else _FULL for kind in kinds]
+def _per_layer_size(config: Config) -> int:
+    size = config.size("hidden_size_per_layer_input", 0, low=0)
+    if size and config.get("vocab_size_per_layer_input") != config.get("vocab_size"):
+        config.refuse("vocab_size_per_layer_input")
+    return size
 
 
 def _feed_forward(config: Config, index: int) -> tuple[MlpConfig | None, ExpertsConfig | None]:
@@ -123,20 +74,38 @@ def _feed_forward(config: Config, index: int) -> tuple[MlpConfig | None, Experts
             width, _activation(config), config.flag("mlp_bias"), config.flag("gated", True)
         )
 
-    inner = config.size("intermediate_size", 4 * config.size("hidden_size"))
+    inner = _intermediate_size(config)
     count = config.size("num_local_experts", 0, low=0, high=MAX_EXPERTS)
     if not isinstance(dense := config.get("mlp_only_layers", []), list):
         config.invalid("mlp_only_layers", "a list of layers")
-    if not count or index in dense or (index + 1) % config.size("decoder_sparse_step", 1):
+    if (
+        not (count and config.flag("enable_moe_block", True))
+        or index in dense
+        or index < config.size("num_dense_layers", 0, low=0)
+        or (index + 1) % config.size("decoder_sparse_step", 1)
+    ):
         return mlp(config.size("shared_intermediate_size", inner)), None
-    shared = config.size("shared_intermediate_size", 0, low=0)
+    shared = config.size("shared_intermediate_size", inner * config.flag("enable_moe_block"), low=0)
     return mlp(shared) if shared else None, ExpertsConfig(
         count=count,
         chosen=config.size("num_experts_per_tok", high=min(count, MAX_CHOSEN)),
         renormalise=config.flag("norm_topk_prob", True),
         mlp=mlp(config.size("moe_intermediate_size", inner)),
         interleaved=config.flag("interleaved_experts"),
+        sigmoid=config.flag("sigmoid_router"),
+        biased_choice=config.flag("use_expert_bias"),
+        scale=config.positive("routed_scaling_factor", 1),
     )
+
+
+def _intermediate_size(config: Config) -> int:
+    size = config.size("intermediate_size", 4 * config.size("hidden_size"))
+    if config.flag("block_auto_adjust_ff_dim"):  # LFM2 states the width of an MLP without a gate
+        size = 2 * size // 3
+        if config.get("block_ffn_dim_multiplier") is not None:
+            size = int(config.positive("block_ffn_dim_multiplier") * size)
+            size += -size % config.size("block_multiple_of")
+    return 2 * size if config.flag("use_double_wide_mlp") and config.flag("shared") else size
 
 
 def _activation(config: Config) -> Activate:

@@ -22,7 +22,8 @@ _RENAMED = {
     "block_sparse_moe.router.weight": "block_sparse_moe.router.layer.weight",
 }
 _OLD_NAME = re.compile(f"({'|'.join(map(re.escape, _RENAMED))})$")
-_SINGLE = re.compile(r"(.*\.experts)\.(\d{1,4})\.(\w+\.weight)")
+_SINGLE = re.compile(r"(.*\.experts)\.(\d{1,4})\.(\w+)\.weight")
+_NUMBERED = {"w1": "gate_proj", "w2": "down_proj", "w3": "up_proj"}  # as LFM2 has them
 _STACKED = re.compile(r"(.*\.experts)\.(gate_up|gate|up|down)_proj(\.weight|[._]bias)?")
 
 
@@ -32,7 +33,9 @@ def stacked_experts(stored: Mapping[str, Tensor], interleaved: bool) -> dict[str
     for name, tensor in stored.items():
         name = _OLD_NAME.sub(lambda found: _RENAMED[found[0]], name)
         if found := _SINGLE.fullmatch(name):
-            singles[f"{found[1]}.{found[3]}"][int(found[2])] = tensor
+            singles[f"{found[1]}.{_NUMBERED.get(found[3], found[3])}.weight"][int(found[2])] = (
+                tensor
+            )
         elif found := _STACKED.fullmatch(name):
             kind = "bias" if name.endswith("bias") else "weight"
             for part, own in _parts(tensor, found[2], kind, interleaved).items():

@@ -15,11 +15,14 @@ class Family:
     options: Mapping[str, Any] = field(default_factory=dict)
     fixed: Mapping[str, Any] = field(default_factory=dict)  # what the config cannot change
     aliases: Mapping[str, str] = field(default_factory=dict)  # the family's name: the common one
+    # Values of options that we do not implement, but which leave text as it is.
+    harmless: Mapping[str, Any] = field(default_factory=dict)
     # Modules that its published configs name as their own code, and that transformers has too.
     absorbed: tuple[str, ...] = ()
     gguf: str | None = None  # its general.architecture. A file is read as the first family with it.
     # There, row 2i of a head of Q or K is row i, and row 2i + 1 is its pair.
     gguf_interleaves_rope: bool = False
+    has_mtp: bool = False  # its checkpoints may hold a layer for multi-token prediction
 
 
 _QK_NORMS = ("self_attn.q_norm", "self_attn.k_norm")
@@ -61,6 +64,129 @@ _GPT_OSS_ROPE = {
     "original_max_position_embeddings": 4096,
     "truncate": False,
 }
+_QWEN_35 = Family(
+    norms=Norms(qk=_QK_NORMS),
+    options={
+        "vocab_size": 248320,
+        "hidden_size": 4096,
+        "intermediate_size": 12288,
+        "num_hidden_layers": 32,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 4,
+        "head_dim": 256,
+        "max_position_embeddings": 32768,
+        "attention_bias": False,
+        "partial_rotary_factor": 0.25,
+        "layer_types": None,
+        "sliding_window_pattern": 4,
+        "linear_conv_kernel_dim": 4,
+        "linear_key_head_dim": 128,
+        "linear_value_head_dim": 128,
+        "linear_num_key_heads": 16,
+        "linear_num_value_heads": 32,
+    },
+    fixed={
+        "recurrent_type": "linear_attention",
+        "gated_attention": True,
+        "norm_adds_one": True,
+        "partial_rope": True,
+    },
+    aliases={"full_attention_interval": "sliding_window_pattern"},
+    gguf="qwen35",
+    has_mtp=True,
+)
+_LFM2 = Family(
+    TensorNames(
+        attention_out="self_attn.out_proj",
+        mlp_in=("feed_forward.w1", "feed_forward.w3"),
+        mlp_out="feed_forward.w2",
+        router="feed_forward.gate",
+        experts="feed_forward.experts",
+        choice_bias="feed_forward.expert_bias",
+        final_norm="model.embedding_norm",
+    ),
+    Norms(
+        before_mixer="operator_norm",
+        before_mlp="ffn_norm",
+        qk=("self_attn.q_layernorm", "self_attn.k_layernorm"),
+    ),
+    options={
+        "max_position_embeddings": 128000,
+        "num_key_value_heads": 8,
+        "rms_norm_eps": 1e-5,
+        "rope_theta": 1e6,
+        "tie_word_embeddings": True,
+        "layer_types": None,
+        "conv_L_cache": 3,
+    },
+    fixed={"recurrent_type": "conv", "hidden_act": "silu"},
+    aliases={"norm_eps": "rms_norm_eps", "tie_embedding": "tie_word_embeddings"},
+)
+_GEMMA_NORMS = Norms(
+    after_mixer="post_attention_layernorm",
+    before_mlp="pre_feedforward_layernorm",
+    after_mlp="post_feedforward_layernorm",
+    qk=_QK_NORMS,
+)
+# The published multimodal configs leave out whatever has its default.
+_GEMMA = {
+    "hidden_size": 2304,
+    "intermediate_size": 9216,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 4,
+    "head_dim": 256,
+    "max_position_embeddings": 131072,
+    "hidden_act": "gelu_pytorch_tanh",
+    "tie_word_embeddings": True,
+    "attention_bias": False,
+    "sliding_window_pattern": 6,
+    "layer_types": None,
+    "rope_theta": 1e6,
+    "rope_local_base_freq": 1e4,
+}
+_GEMMA_4 = Family(
+    TensorNames(
+        router="router.proj",
+        experts="experts",
+        expert_scales="router.per_expert_scale",
+        layer_scale="layer_scalar",
+    ),
+    replace(
+        _GEMMA_NORMS,
+        values=True,
+        after_dense="post_feedforward_layernorm_1",
+        before_router="router.scale",
+        before_experts="pre_feedforward_layernorm_2",
+        after_experts="post_feedforward_layernorm_2",
+    ),
+    options={
+        **_GEMMA,
+        "vocab_size": 262144,
+        "num_hidden_layers": 30,
+        "final_logit_softcapping": None,
+        "per_layer_config": None,
+        "global_head_dim": 512,
+        "num_global_key_value_heads": None,
+        "attention_k_eq_v": False,
+        "num_kv_shared_layers": 0,
+        "use_double_wide_mlp": False,
+    },
+    fixed={
+        "scales_embedding": True,
+        "scale_attn_weights": False,
+        "ends_with_full_attention": True,
+        "usual_rope": {
+            "full_attention": {"rope_type": "proportional", "partial_rotary_factor": 0.25}
+        },
+    },
+    aliases={
+        "hidden_activation": "hidden_act",
+        "num_experts": "num_local_experts",
+        "top_k_experts": "num_experts_per_tok",
+    },
+    harmless={"use_bidirectional_attention": "vision"},
+    gguf="gemma4",
+)
 
 FAMILIES = {
     "llama": Family(
@@ -165,6 +291,61 @@ FAMILIES = {
         aliases={"num_experts": "num_local_experts"},
         gguf="qwen3moe",
     ),
+    "qwen3_5_text": _QWEN_35,
+    "qwen3_5_moe_text": replace(
+        _QWEN_35,
+        names=TensorNames(
+            mlp_in=("mlp.shared_expert.gate_proj", "mlp.shared_expert.up_proj"),
+            mlp_out="mlp.shared_expert.down_proj",
+            shared_gate="mlp.shared_expert_gate",
+        ),
+        options={
+            **_QWEN_35.options,
+            "hidden_size": 2048,
+            "num_hidden_layers": 40,
+            "num_key_value_heads": 2,
+            "num_local_experts": 256,
+            "num_experts_per_tok": 8,
+            "moe_intermediate_size": 512,
+            "shared_intermediate_size": 512,
+        },
+        aliases={
+            **_QWEN_35.aliases,
+            "num_experts": "num_local_experts",
+            "shared_expert_intermediate_size": "shared_intermediate_size",
+        },
+        gguf="qwen35moe",
+    ),
+    "lfm2": replace(
+        _LFM2,
+        options={
+            **_LFM2.options,
+            "intermediate_size": 12288,
+            "full_attn_idxs": None,
+            "block_auto_adjust_ff_dim": True,
+            "block_ffn_dim_multiplier": 1.0,
+            "block_multiple_of": 256,
+        },
+        aliases={**_LFM2.aliases, "block_ff_dim": "intermediate_size"},
+        gguf="lfm2",
+    ),
+    "lfm2_moe": replace(
+        _LFM2,
+        options={
+            **_LFM2.options,
+            "intermediate_size": 7168,
+            "moe_intermediate_size": 1792,
+            "num_dense_layers": 2,
+            "num_local_experts": 32,
+            "num_experts_per_tok": 4,
+            "norm_topk_prob": True,
+            "use_expert_bias": True,
+            "routed_scaling_factor": 1.0,
+        },
+        fixed={**_LFM2.fixed, "sigmoid_router": True},
+        aliases={**_LFM2.aliases, "num_experts": "num_local_experts"},
+        gguf="lfm2moe",
+    ),
     "gpt_oss": Family(
         TensorNames(sinks="self_attn", router="mlp.router"),
         options={
@@ -203,35 +384,34 @@ FAMILIES = {
         gguf="olmo2",
     ),
     "gemma3_text": Family(
-        norms=Norms(
-            after_mixer="post_attention_layernorm",
-            before_mlp="pre_feedforward_layernorm",
-            after_mlp="post_feedforward_layernorm",
-            qk=_QK_NORMS,
-        ),
-        # The published multimodal configs leave out whatever has its default.
+        norms=_GEMMA_NORMS,
         options={
+            **_GEMMA,
             "vocab_size": 262208,
-            "hidden_size": 2304,
-            "intermediate_size": 9216,
             "num_hidden_layers": 26,
-            "num_attention_heads": 8,
-            "num_key_value_heads": 4,
-            "head_dim": 256,
-            "max_position_embeddings": 131072,
-            "hidden_act": "gelu_pytorch_tanh",
-            "tie_word_embeddings": True,
-            "attention_bias": False,
             "query_pre_attn_scalar": 256,
             "sliding_window": 4096,
-            "sliding_window_pattern": 6,
-            "layer_types": None,
-            "rope_theta": 1e6,
-            "rope_local_base_freq": 1e4,
         },
         fixed={"norm_adds_one": True, "scales_embedding": True},
         aliases={"hidden_activation": "hidden_act"},
         gguf="gemma3",
+    ),
+    "gemma4_text": replace(
+        _GEMMA_4,
+        options={
+            **_GEMMA_4.options,
+            "sliding_window": 512,
+            "hidden_size_per_layer_input": 256,
+            "vocab_size_per_layer_input": 262144,
+            "enable_moe_block": False,
+            "num_local_experts": None,
+            "num_experts_per_tok": None,
+            "moe_intermediate_size": None,
+        },
+    ),
+    "gemma4_unified_text": replace(
+        _GEMMA_4,
+        options={**_GEMMA_4.options, "sliding_window": 1024, "max_position_embeddings": 262144},
     ),
     "gpt2": Family(
         TensorNames(
@@ -275,4 +455,10 @@ FAMILIES = {
 
 # Multimodal checkpoints, and the family of the text model whose config is their `text_config`, if
 # that names none.
-MULTIMODAL = {"gemma3": "gemma3_text", "mistral3": "mistral"}
+MULTIMODAL = {
+    "gemma3": "gemma3_text",
+    "mistral3": "mistral",
+    **{name: f"{name}_text" for name in ("gemma4", "gemma4_unified", "qwen3_5", "qwen3_5_moe")},
+}
+# Gemma 4's assistants, and the family of the layers in their `text_config`.
+ASSISTANTS = {f"{name}_assistant": f"{name}_text" for name in ("gemma4", "gemma4_unified")}

@@ -9,13 +9,17 @@ from forerun.common.errors import ForerunError
 from forerun.formats.config import Config, UnsupportedModelError
 from forerun.formats.gguf import Gguf
 from forerun.formats.tensors import FLOAT_TYPES, QUANTISED_TYPES
-from forerun.models.describe import MAX_LAYERS
 from forerun.models.families import FAMILIES, Family
+from forerun.models.gguf_layers import LAYER_OPTIONS, inputs_of
+from forerun.models.mixers import MAX_LAYERS
 
 _NAMED = [(family.gguf, name) for name, family in FAMILIES.items() if family.gguf]
 ARCHITECTURES = {gguf: next(name for own, name in _NAMED if own == gguf) for gguf, _ in _NAMED}
 ARCHITECTURES["gptoss"] = "gpt_oss"  # as Ollama spells it
-NOT_TEXT = ("v.", "mm.", "a.")  # Ollama keeps the vision and audio towers in the same file
+_ASSISTANT = "gemma4-assistant"
+ARCHITECTURES[_ASSISTANT] = "gemma4_text"
+# Ollama keeps the vision and audio towers in the same file.
+NOT_TEXT = ("v.", "mm.", "a.", "model.vision_tower.")
 ROPE_TENSORS = ("rope_freqs.weight", "rope_factors_short.weight", "rope_factors_long.weight")
 
 # Keys under the architecture's name. Of two that mean the same, the later wins.
@@ -43,6 +47,8 @@ _OF_SOME_FAMILIES = {
     "residual_scale": "residual_multiplier",
     "logit_scale": "logits_scaling",
     "attention.rope_pattern": "no_rope_layers",
+    "final_logit_softcapping": "final_logit_softcapping",
+    "attention.shared_kv_layers": "num_kv_shared_layers",
 }
 # yarn_attn_factor is left out, as llama.cpp leaves it. The converter writes a scale or a multiplier
 # of one there, and published models have the multiplier, which transformers ignores too.
@@ -70,7 +76,6 @@ _UNIMPLEMENTED = {
     "attention.max_alibi_bias": 0,
     "attention.clamp_kqv": 0,
     "attn_logit_softcapping": 0,
-    "final_logit_softcapping": 0,
     "rope.dimension_sections": None,
     "rope.scaling.yarn_ext_factor": 1,
 }
@@ -106,8 +111,8 @@ def read_config(gguf: Gguf) -> Config:
         "model_type": ARCHITECTURES[architecture],
         "vocab_size": embedding.shape[0],
         "tie_word_embeddings": "output.weight" not in gguf.tensors,
-        "attention_bias": any(f"blk.0.attn_{n}.bias" in gguf.tensors for n in ("output", "out")),
-        "mlp_bias": "blk.0.ffn_down.bias" in gguf.tensors,
+        "attention_bias": _has_bias(gguf, "attn_output", "attn_out"),
+        "mlp_bias": _has_bias(gguf, "ffn_down"),
         **_rope(gguf, keys, family, head_dim),
         **_windows(keys, family),
     }
@@ -117,13 +122,23 @@ def read_config(gguf: Gguf) -> Config:
         "norm_adds_one": False,  # the converter has added it
         "transposed": False,
         "interleaved_experts": False,
-        "qkv_bias": any(f"blk.0.attn_{part}.bias" in gguf.tensors for part in ("q", "qkv")),
+        "qkv_bias": _has_bias(gguf, "attn_q", "attn_qkv"),
         "rope_freqs": _listed(gguf, ROPE_TENSORS[0]),
-        **_experts(gguf, keys),
+        **_experts(gguf, keys, family),
     }
     if architecture.startswith("granite"):
         implied |= _unstated_in_granite(keys)
+    if architecture in LAYER_OPTIONS:
+        implied |= LAYER_OPTIONS[architecture](gguf, keys)
+    if architecture == _ASSISTANT:
+        width = {"backbone_hidden_size": keys.size("embedding_length_out")}
+        values = {"model_type": "gemma4_assistant", "text_config": values, **width}
     return Config(gguf.name, values, implied)
+
+
+def _has_bias(gguf: Gguf, *modules: str) -> bool:
+    endings = tuple(f".{module}.bias" for module in modules)
+    return any(name.startswith("blk.") and name.endswith(endings) for name in gguf.tensors)
 
 
 def _implemented(family: Family, head_dim: int) -> dict[str, Any]:
@@ -131,6 +146,8 @@ def _implemented(family: Family, head_dim: int) -> dict[str, Any]:
     only = {**_UNIMPLEMENTED, "attention.value_length": head_dim}
     only |= {key: 0 for key, option in _OF_SOME_FAMILIES.items() if option not in family.options}
     only |= {} if "partial_rope" in family.fixed else {"rope.dimension_count": head_dim}
+    if family.fixed.get("gated_attention"):  # for text, Qwen3.5's sections all have one position
+        del only["rope.dimension_sections"]
     only |= {} if "long_rope" in family.fixed else {"rope.scaling.attn_factor": 1}
     return only if "scales_queries" in family.fixed else only | dict.fromkeys(_MINISTRAL_SCALING, 0)
 
@@ -180,7 +197,7 @@ def _rope(gguf: Gguf, keys: Config, family: Family, head_dim: int) -> dict[str, 
     return {
         "rope_scaling": scaling or {"rope_type": "default"},
         # The half keeps the product from being rounded down.
-        "partial_rotary_factor": (turning + 0.5) / head_dim if turning < head_dim else None,
+        "partial_rotary_factor": (turning + 0.5) / head_dim if turning < head_dim else 1,
         "original_max_position_embeddings": keys.get("rope.scaling.original_context_length")
         or None,
     }
@@ -220,15 +237,22 @@ def _windows(keys: Config, family: Family) -> dict[str, Any]:
     return {"sliding_window": window, "layer_types": kinds}
 
 
-def _experts(gguf: Gguf, keys: Config) -> dict[str, Any]:
+def _experts(gguf: Gguf, keys: Config, family: Family) -> dict[str, Any]:
     """Not all files state the experts' width, and llama.cpp renormalises in all these families."""
-    for key in ("expert_gating_func", "expert_group_count", "expert_weights_scale"):
-        if keys.get(key, 0) not in (0, 1):  # unset, or else softmax, one group and no scale
+    usual = {
+        "expert_gating_func": 2 if "sigmoid_router" in family.fixed else 1,
+        "expert_group_count": 1,
+    }
+    usual |= {} if "routed_scaling_factor" in family.options else {"expert_weights_scale": 1}
+    for key, value in usual.items():
+        if keys.get(key, 0) not in (0, value):
             keys.refuse(key)
-    if not (down := gguf.tensors.get("blk.0.ffn_down_exps.weight")):
+    if not (width := inputs_of(gguf, "ffn_down_exps")):
         return {}
-    renormalises = keys.flag("expert_weights_norm", True)
-    return {"moe_intermediate_size": down.shape[-1], "norm_topk_prob": renormalises}
+    return {
+        "moe_intermediate_size": width,
+        "norm_topk_prob": keys.flag("expert_weights_norm", True),
+    }
 
 
 def _unstated_in_granite(keys: Config) -> dict[str, Any]:

@@ -3,10 +3,11 @@
 from collections import Counter
 from dataclasses import dataclass, field, replace
 
-from forerun.models.operations import CacheSpec, Experts, Matrix, Operation, SelectLogitRows
+from forerun.models.operations import CacheSpec, Experts, Lookup, Matrix, Operation, SelectLogitRows
 
 FINAL = -1  # the hidden state after the last layer and its norm, which the output layer reads
 ATTENTION = -2  # the entropy of the last layer's attention, in bits, per head
+FINAL_WITH_LOGITS = -3  # FINAL for the rows that have logits, and zeros for the others
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,16 @@ class Graph:
     def add_cache_layer(self, spec: CacheSpec) -> tuple[int, int]:
         """Returns the index of the layer's group, and its index within that group."""
         self.cache_layers[spec] += 1
+        return self.last_cache_layer(spec)
+
+    def last_cache_layer(self, spec: CacheSpec) -> tuple[int, int]:
         return list(self.cache_layers).index(spec), self.cache_layers[spec] - 1
+
+    @property
+    def state_floats(self) -> tuple[int, int]:
+        """The size of all recurrent layers' state, and of one row's record."""
+        sizes = [step.operation.state_floats() for step in self.steps]
+        return sum(state for state, _ in sizes), sum(record for _, record in sizes)
 
     @property
     def outputs(self) -> list[Value]:
@@ -73,6 +83,8 @@ class Graph:
         shapes: dict[str, tuple[int, ...]] = {}
         for step in self.steps:
             shapes |= {name: (size,) for name, size in step.operation.stored_vectors().items()}
+            if isinstance(table := step.operation, Lookup):
+                shapes[f"{table.name}.weight"] = table.entries, table.size
         for matrix in self.matrices:
             shapes |= matrix.stored_shapes()
         return shapes

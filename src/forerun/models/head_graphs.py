@@ -10,7 +10,7 @@ from forerun.common.errors import ForerunError
 from forerun.formats.config import Config
 from forerun.formats.heads import medusa_blocks
 from forerun.models import operations as op
-from forerun.models.config import LayerConfig, ModelConfig
+from forerun.models.config import AttentionConfig, ModelConfig
 from forerun.models.decoder import Decoder
 from forerun.models.describe import describe
 from forerun.models.graph import FINAL, Graph, Value
@@ -145,8 +145,9 @@ def _embedded(decoder: Decoder, stored: Container[str], target: TargetShape) -> 
     return decoder.graph.apply(op.Embed(decoder.table(name, target.vocab_size)))
 
 
-def _block(decoder: Decoder, residual: Value, x: Value, prefix: str, layer: LayerConfig) -> Value:
-    x = decoder.graph.apply(op.Add(), residual, decoder.attention(x, layer, prefix))
+def _block(decoder: Decoder, residual: Value, x: Value, prefix: str, own: AttentionConfig) -> Value:
+    layer = decoder.config.layers[0]  # a head's layers are all alike
+    x = decoder.graph.apply(op.Add(), residual, decoder.attention(x, own, layer.norms, prefix))
     return decoder.mlp_block(x, layer, prefix)
 
 
@@ -159,10 +160,10 @@ def _eagle(config: Config, stored: Container[str], target: TargetShape) -> Desig
         op.Concatenate(), _embedded(decoder, stored, target), graph.apply(op.Input(width))
     )
     x = decoder.linear(x, ["fc"], [width], "fc.bias" in stored)
-    for index, layer in enumerate(decoder.config.layers):
-        prefix, mixer = f"layers.{index}.", replace(layer.mixer, qkv_bias=biased)
+    for index, own in decoder.config.attention.items():
+        prefix = f"layers.{index}."
         normed = decoder.norm(x, "input_layernorm", prefix) if index else x
-        x = _block(decoder, x, normed, prefix, replace(layer, mixer=mixer))
+        x = _block(decoder, x, normed, prefix, replace(own, qkv_bias=biased))
     return Design((FINAL,), [_finish(graph, x, x, TARGET_OUTPUT, target.vocab_size)])
 
 
@@ -192,7 +193,7 @@ def _eagle3(config: Config, stored: Container[str], target: TargetShape) -> Desi
     token = decoder.norm(_embedded(decoder, stored, target), "midlayer.input_layernorm")
     residual = normed if config.flag("norm_before_residual") else state
     x = graph.apply(op.Concatenate(), token, normed)
-    x = _block(decoder, residual, x, "midlayer.", own.layers[0])
+    x = _block(decoder, residual, x, "midlayer.", own.attention[0])
     scored = decoder.norm(x, "norm")
     count = config.size("draft_vocab_size", target.vocab_size)
     _finish(graph, scored if config.flag("norm_output") else x, scored, "lm_head", count)

@@ -11,6 +11,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
+from forerun._native import STATE_STRIP
+
 Kernel = tuple[str, list[float]]
 Vectors = list[NDArray[np.float32]]
 Rename = Callable[[str], str]  # gets the name of a module: a tensor's, less ".weight" or ".bias"
@@ -73,6 +75,10 @@ class Operation:
         """Turns those stored vectors into the ones that the kernel takes."""
         return stored
 
+    def state_floats(self) -> tuple[int, int]:
+        """Returns the size of its recurrent state, and of the record that replays a row."""
+        return 0, 0
+
     def renamed(self, rename: Rename) -> "Operation":
         """Returns the same operation on other tensors."""
         return self
@@ -100,6 +106,24 @@ class Input(Operation):
 
 
 @dataclass(frozen=True)
+class Lookup(Operation):
+    """Reads each token's row of a large table, which stays in its file."""
+
+    name: str
+    entries: int
+    size: int
+
+    def kernel(self) -> Kernel:
+        return "input", []
+
+    def width(self, operands: list[int]) -> int:
+        return self.size
+
+    def renamed(self, rename: Rename) -> Operation:
+        return replace(self, name=rename(self.name))
+
+
+@dataclass(frozen=True)
 class Embed(MatrixOperation):
     by_position: bool = False
 
@@ -122,6 +146,20 @@ class Linear(MatrixOperation):
 
     def vectors(self, stored: Vectors) -> Vectors:
         return [np.concatenate(stored)] if stored else []
+
+
+@dataclass(frozen=True)
+class ClusteredLinear(MatrixOperation):
+    """Computes some clusters of consecutive outputs, and gives the others -inf. The second operand
+    has a value for each cluster, which is -inf for those others."""
+
+    cluster_size: int
+
+    def kernel(self) -> Kernel:
+        return "clustered_linear", [self.cluster_size]
+
+    def width(self, operands: list[int]) -> int:
+        return self.matrix.outputs
 
 
 @dataclass(frozen=True)
@@ -165,6 +203,26 @@ class Affine(Operation):
 
 
 @dataclass(frozen=True)
+class StoredScale(Operation):
+    """Multiplies all `size` columns by one stored number."""
+
+    name: str
+    size: int
+
+    def kernel(self) -> Kernel:
+        return "affine", []
+
+    def stored_vectors(self) -> dict[str, int]:
+        return {f"{self.name}.weight": 1}
+
+    def vectors(self, stored: Vectors) -> Vectors:
+        return [stored[0].repeat(self.size), np.zeros(self.size, np.float32)]
+
+    def renamed(self, rename: Rename) -> Operation:
+        return replace(self, name=rename(self.name))
+
+
+@dataclass(frozen=True)
 class Rope(Operation):
     """Rotary position embedding: turns pair i of each head by position * frequencies[i]."""
 
@@ -184,7 +242,7 @@ class Rope(Operation):
 
 @dataclass(frozen=True)
 class Attend(Operation):
-    """Caches the second and third operands as keys and values, and attends with the first."""
+    """Caches any second and third operands as keys and values, and attends with the first."""
 
     spec: CacheSpec
     group: int  # the index of the spec among the graph's
@@ -209,6 +267,62 @@ class Attend(Operation):
 
 
 @dataclass(frozen=True)
+class Convolve(Operation):
+    """A causal convolution of each channel by itself, over a row's ancestors."""
+
+    name: str
+    channels: int
+    taps: int
+
+    def stored_vectors(self) -> dict[str, int]:
+        return {f"{self.name}.weight": self.channels * self.taps}
+
+    def vectors(self, stored: Vectors) -> Vectors:
+        return [stored[0].reshape(self.channels, self.taps).T.ravel()]
+
+    def state_floats(self) -> tuple[int, int]:
+        return (self.taps - 1) * self.channels, self.channels
+
+    def renamed(self, rename: Rename) -> Operation:
+        return replace(self, name=rename(self.name))
+
+
+@dataclass(frozen=True)
+class Decay(Operation):
+    """Gives each head's exp(rate * softplus(x + bias)), the share of its state that it keeps."""
+
+    rate: str
+    bias: str
+    heads: int
+
+    def stored_vectors(self) -> dict[str, int]:
+        return {f"{name}.weight": self.heads for name in (self.rate, self.bias)}
+
+    def renamed(self, rename: Rename) -> Operation:
+        return replace(self, rate=rename(self.rate), bias=rename(self.bias))
+
+
+@dataclass(frozen=True)
+class Scan(Operation):
+    """The gated delta rule, on queries, keys, values, and each value head's decay and strength."""
+
+    heads: int  # of values
+    key_dim: int
+    value_dim: int
+    tiled: bool  # see DeltaNetConfig
+
+    def kernel(self) -> Kernel:
+        return "scan", [self.key_dim, self.tiled]
+
+    def width(self, operands: list[int]) -> int:
+        return operands[2]
+
+    def state_floats(self) -> tuple[int, int]:
+        padded = self.value_dim + -self.value_dim % STATE_STRIP
+        return self.heads * self.key_dim * padded, self.heads * (self.key_dim + self.value_dim + 2)
+
+
+@dataclass(frozen=True)
 class Activate(Operation):
     """Applies an activation to the first operand, and multiplies by the second if there is one."""
 
@@ -221,13 +335,30 @@ class Activate(Operation):
 
 @dataclass(frozen=True)
 class Route(Operation):
-    """Turns a router's logits into a weight for each chosen expert, and -1 for the others."""
+    """Turns a router's logits into a weight for each chosen expert, and -inf for the others."""
 
+    count: int
     chosen: int
-    renormalise: bool  # the softmax is over the chosen experts alone
+    renormalise: bool = True  # the chosen experts' weights add up to 1, before they are scaled
+    sigmoid: bool = False
+    factor: float = 1.0
+    scales: str | None = None  # by expert
+    bias: str | None = None  # added to the sigmoids, only for choosing
 
     def kernel(self) -> Kernel:
-        return "route", [self.chosen, self.renormalise]
+        return "sigmoid_route" if self.sigmoid else "softmax_route", [self.chosen, self.renormalise]
+
+    def stored_vectors(self) -> dict[str, int]:
+        return {f"{name}.weight": self.count for name in (self.scales, self.bias) if name}
+
+    def vectors(self, stored: Vectors) -> Vectors:
+        scales = stored[0] if self.scales else np.ones(self.count, np.float32)
+        bias = stored[-1] if self.bias else np.zeros(self.count, np.float32)
+        return [scales * np.float32(self.factor), bias]
+
+    def renamed(self, rename: Rename) -> Operation:
+        scales, bias = (name and rename(name) for name in (self.scales, self.bias))
+        return replace(self, scales=scales, bias=bias)
 
 
 @dataclass(frozen=True)
@@ -267,6 +398,16 @@ class Scale(Operation):
 
     def kernel(self) -> Kernel:
         return "scale", [self.factor]
+
+
+@dataclass(frozen=True)
+class Repeat(Operation):
+    """Widens a single column."""
+
+    size: int
+
+    def width(self, operands: list[int]) -> int:
+        return self.size
 
 
 @dataclass(frozen=True)

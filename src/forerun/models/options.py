@@ -2,7 +2,7 @@
 
 from forerun.formats import quantisation
 from forerun.formats.config import Config, UnsupportedModelError
-from forerun.models.families import FAMILIES, MULTIMODAL, Family
+from forerun.models.families import ASSISTANTS, FAMILIES, MULTIMODAL, Family
 
 _COMMON = (
     "vocab_size",
@@ -30,6 +30,7 @@ _UNIMPLEMENTED = {
     "final_logit_softcapping": None,
     "dual_chunk_attention_config": None,
     "per_layer_config": None,
+    "conv_bias": False,
 }
 
 
@@ -45,6 +46,22 @@ def text_config(config: Config) -> Config:
     return Config(config.owner, {**defaults, **text, **given}, config.implied)
 
 
+def is_assistant(config: Config) -> bool:
+    return str(config.get("model_type")) in ASSISTANTS
+
+
+def assistant_config(config: Config) -> Config:
+    """Returns the config of the layers of Gemma 4's assistant, which have no keys or values."""
+    if not isinstance(text := config.get("text_config"), dict):
+        config.invalid("text_config", "an object")
+    values = {"model_type": ASSISTANTS[config.get("model_type")], **text}
+    values["tie_word_embeddings"] = config.flag("tie_word_embeddings", True)
+    values["quantization_config"] = config.get("quantization_config")
+    values["num_kv_shared_layers"] = text.get("num_hidden_layers")
+    implied = {"reads_target_cache": True, "hidden_size_per_layer_input": 0}
+    return Config(config.owner, values, {**config.implied, **implied})
+
+
 def family_of(config: Config) -> Family:
     kind = config.get("model_type")
     if not isinstance(kind, str) or kind not in FAMILIES:
@@ -53,7 +70,8 @@ def family_of(config: Config) -> Family:
             f"the native back end runs {', '.join(FAMILIES)}"
         )
     for key, implemented in _UNIMPLEMENTED.items():
-        if config.get(key, implemented) != implemented:
+        allowed = implemented, FAMILIES[kind].harmless.get(key, implemented)
+        if key not in FAMILIES[kind].options and config.get(key, implemented) not in allowed:
             config.refuse(key)
     if _has_own_code(config.get("auto_map", {}), FAMILIES[kind]):
         config.refuse("auto_map")

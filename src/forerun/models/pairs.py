@@ -1,6 +1,7 @@
-"""The usual draft model for `--draft auto`: the family's smallest with the same tokenizer."""
+"""What `--draft auto` fetches: an assistant, or the family's smallest with the same tokenizer."""
 
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 from forerun.formats.config import Config
 from forerun.models.families import FAMILIES
@@ -27,6 +28,7 @@ PAIRS = (
     Pair("gpt2", (50257,), 1024, 124e6, "openai-community/gpt2", "openai-community/gpt2"),
     Pair("qwen2", (151936, 152064), 1536, 494e6, "Qwen/Qwen2.5-0.5B-Instruct", "Qwen/Qwen2.5-0.5B"),
     Pair("qwen3", (151936,), 2048, 596e6, "Qwen/Qwen3-0.6B", "Qwen/Qwen3-0.6B-Base"),
+    Pair("qwen3_5_text", (248320,), 4096, 752e6, "Qwen/Qwen3.5-0.8B", "Qwen/Qwen3.5-0.8B-Base"),
     # Meta's and Google's own copies are gated, and these hold the same weights.
     Pair("llama", (128256,), 3072, 1236e6, "unsloth/Llama-3.2-1B-Instruct", "unsloth/Llama-3.2-1B"),
     Pair(
@@ -40,9 +42,24 @@ PAIRS = (
 )
 
 
-def pair_for(config: Config) -> Pair | None:
+# Gemma 4's assistants, by the hidden size of their targets.
+_SIZES = {1536: "E2B", 2560: "E4B", 3840: "12B", 2816: "26B-A4B", 5376: "31B"}
+ASSISTANTS = {width: f"google/gemma-4-{size}-it-assistant" for width, size in _SIZES.items()}
+
+
+def _family_and_options(config: Config) -> tuple[str, Mapping[str, Any]]:
     kind = str((text := text_config(config)).get("model_type"))
-    values = options_of(text, FAMILIES[kind]).values if kind in FAMILIES else {}
+    return kind, options_of(text, FAMILIES[kind]).values if kind in FAMILIES else {}
+
+
+def assistant_for(config: Config) -> str | None:
+    kind, values = _family_and_options(config)
+    width = values.get("hidden_size")
+    return ASSISTANTS.get(width) if kind.startswith("gemma4") and type(width) is int else None
+
+
+def pair_for(config: Config) -> Pair | None:
+    kind, values = _family_and_options(config)
     width = values.get("hidden_size")
     for pair in PAIRS:
         same_family = kind == pair.model_type and values.get("vocab_size") in pair.vocab_sizes

@@ -15,7 +15,9 @@ from numpy.typing import NDArray
 from forerun.formats.config import MAX_SIZE, Config
 from forerun.models.operations import Rope
 
+FULL, SLIDING = "full_attention", "sliding_attention"
 _ORIGINAL = "original_max_position_embeddings"
+_SHARE = "partial_rotary_factor"
 
 
 def rope_settings(layer_type: str, stored: Config, options: Config, context: int) -> Config:
@@ -27,21 +29,22 @@ def rope_settings(layer_type: str, stored: Config, options: Config, context: int
     """
     theta = stored.get("rope_theta", options.get("rope_theta"))
     scaling, given = _object(stored, "rope_scaling"), _object(stored, "rope_parameters")
+    divisors = options.get("rope_freqs")  # which is how a GGUF file states some scalings
     if "rope_local_base_freq" in options.values:
-        full, given = (
-            layer_type == "full_attention",
-            _object(Config(stored.owner, given), layer_type),
-        )
+        full, by_type = layer_type == FULL, given or options.get("usual_rope", {})
+        given = _object(Config(stored.owner, by_type), layer_type)
         theta = options.positive("rope_theta" if full else "rope_local_base_freq")
         given = given | scaling if full else given
+        divisors = divisors if full else None
     else:
         given = scaling or given or options.get("usual_rope", {})
     settings = {
         "rope_type": given.get("type", "default"),
         "rope_theta": theta,
-        "partial_rotary_factor": stored.get("partial_rotary_factor"),
+        _SHARE: stored.get(_SHARE, options.get(_SHARE)),
         _ORIGINAL: stored.get(_ORIGINAL, context),
         **given,
+        "rope_freqs": divisors,
     }
     if options.flag("long_rope") and settings["rope_type"] in ("longrope", "su", "yarn"):
         settings |= {"rope_type": "longrope", _ORIGINAL: options.get(_ORIGINAL)}
@@ -78,10 +81,11 @@ def read_ropes(rope: Config, options: Config, head_dim: int, context: int) -> tu
         options.invalid("head_dim", "even, and at most 4096")
     if nested := [key for key, value in rope.values.items() if isinstance(value, dict)]:
         rope.refuse(nested[0])  # settings for each type of layer
-    share = rope.positive("partial_rotary_factor", 1)
+    # Proportional RoPE pairs all dimensions, and gives only its share of the pairs a frequency.
+    share = 1 if rope.get("rope_type") == "proportional" else rope.positive(_SHARE, 1)
     turning = int(head_dim * share)
     if share != 1 and not (options.flag("partial_rope") and turning in range(2, head_dim, 2)):
-        rope.refuse("partial_rotary_factor")
+        rope.refuse(_SHARE)
     frequencies, scale = _frequencies(rope, options, turning, context)
     keys = Rope(tuple(frequencies.tolist()), scale, head_dim - turning)
     if options.flag("scales_queries") and rope.get(beta := "llama_4_scaling_beta"):
@@ -99,8 +103,8 @@ def _frequencies(
     # Rounded as transformers does, since the error grows with the position.
     exponents = np.arange(0, dimensions, 2, dtype=np.float32) / np.float32(dimensions)
     plain = 1 / (theta ** exponents.astype(np.float64)).astype(np.float32)
-    if options.get("rope_freqs") is not None:  # which is how a GGUF file states Llama 3's scaling
-        plain /= _divisors(options, "rope_freqs", len(plain))
+    if rope.get("rope_freqs") is not None:
+        plain /= _divisors(rope, "rope_freqs", len(plain))
     scale = 1.0
     match rope.get("rope_type"):
         case "default":
@@ -112,6 +116,9 @@ def _frequencies(
             stretch = math.log(max(rope.positive("factor"), 1), rope.size(_ORIGINAL, low=2))
             scale = rope.positive("attention_factor", math.sqrt(1 + stretch))
             return plain / _divisors(rope, key, len(plain)), scale
+        case "proportional":
+            plain[int(rope.positive(_SHARE, 1) * dimensions // 2) :] = 0
+            return plain / rope.positive("factor", 1), scale
         case "linear":
             slowed = np.ones(len(plain))
         case "llama3":

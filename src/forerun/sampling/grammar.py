@@ -79,7 +79,8 @@ class Grammars:
         return Grammar(matcher, self._vocab_size, syntax.option)
 
     def _rule(self, markers: str) -> str:
-        parts = filter(None, re.split(r"(<\|\w+\|>)", markers))
+        tokens = "|".join(map(re.escape, self._tokenizer.thought_format.tokens))
+        parts = filter(None, re.split(f"({tokens})", markers)) if tokens else [markers]
         return " ".join(marker_rule(part, self._tokenizer) for part in parts)
 
     def _read_vocabulary(self) -> "LLTokenizer":

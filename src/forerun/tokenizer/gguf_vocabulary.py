@@ -77,6 +77,8 @@ _SPLITTING_OF_ARCHITECTURE = {
     "gpt2": "gpt-2",
     "mistral3": "tekken",
     **dict.fromkeys(("qwen2", "qwen3", "qwen3moe"), "qwen2"),
+    **dict.fromkeys(("qwen35", "qwen35moe"), "qwen35"),
+    **dict.fromkeys(("lfm2", "lfm2moe"), "lfm2"),
     **dict.fromkeys(("gpt-oss", "gptoss"), "gpt-4o"),
 }
 _LLAMA_3_TOKEN = "<|start_header_id|>"

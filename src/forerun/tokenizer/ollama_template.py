@@ -24,6 +24,7 @@ class Lender(NamedTuple):
     markers: tuple[str, ...]
     model: str
     vocab_size: int | None = None  # for a form that many families of the architecture share
+    widths: tuple[int, ...] = ()  # for a template that only some sizes have
 
 
 _CHATML = ("<|im_start|>", "<|im_end|>")
@@ -41,6 +42,11 @@ LENDERS = (
     Lender("phi3", ("<|user|>", "<|end|>"), "microsoft/Phi-4-mini-instruct", 200064),
     Lender("phi3", ("<|im_start|>", "<|im_sep|>"), "microsoft/phi-4", 100352),
     Lender("gemma3", ("<start_of_turn>", "<end_of_turn>"), "unsloth/gemma-3-1b-it"),
+    # Ollama writes these families' turns with code of its own, so they have no markers to check.
+    Lender("gemma4", (), "google/gemma-4-E4B-it", widths=(1536, 2560)),
+    Lender("gemma4", (), "google/gemma-4-31B-it"),
+    *(Lender(name, (), "Qwen/Qwen3.5-9B") for name in ("qwen35", "qwen35moe")),
+    *(Lender(name, (), "LiquidAI/LFM2.5-1.2B-Instruct") for name in ("lfm2", "lfm2moe")),
 )
 
 # A base model's template is the prompt alone, perhaps with a branch for filling in code.
@@ -89,6 +95,7 @@ def _lender_for(gguf: Gguf, go_template: str) -> str | None:
         if (
             lender.architecture == str(gguf.metadata.get("general.architecture"))
             and lender.vocab_size in (None, embedding and embedding.shape[0])
+            and (not lender.widths or (embedding and embedding.shape[-1] in lender.widths))
             and all(marker in go_template for marker in lender.markers)
         ):
             return lender.model

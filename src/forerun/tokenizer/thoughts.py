@@ -53,7 +53,7 @@ class ThoughtFormat:
         tail = prompt_tail.rstrip()
         if tail.endswith((self.closing, self.skipping.rstrip())):
             return Thoughts.NONE
-        return Thoughts.OPEN if tail.endswith(self.opening) else Thoughts.POSSIBLE
+        return Thoughts.OPEN if tail.endswith(self.opening.rstrip()) else Thoughts.POSSIBLE
 
     def skipped(self, prompt: str, is_invited: bool) -> str:
         """Returns the prompt with the thoughts closed, where its template has no switch for them.
@@ -62,14 +62,14 @@ class ThoughtFormat:
         """
         thoughts = self.after(prompt)
         if thoughts is Thoughts.OPEN:
-            return prompt.rstrip().removesuffix(self.opening) + self.skipping
+            return prompt.rstrip().removesuffix(self.opening.rstrip()) + self.skipping
         thinks = thoughts is Thoughts.POSSIBLE and (is_invited or self.channel)
         return prompt + self.skipping if thinks else prompt
 
     def shown(self, place: Place, text: str, is_marker: bool) -> tuple[Place, str]:
         """Returns the place after a token, and what the reply's text has for that token."""
         if not self.channel:
-            return place, (OPENING if text == self.opening else CLOSING) if is_marker else text
+            return self._shown_without_channels(place, text, is_marker)
         if not is_marker and place.header is None:
             return place, text
         if not is_marker:
@@ -80,6 +80,21 @@ class ThoughtFormat:
         thinking = text == self.tokens[-1] and self.channel in (place.header or "")
         header_so_far = (place.header or "") if text in self.tokens[1:-1] else None
         return Place(thinking, header_so_far), CLOSING * place.thinking + OPENING * thinking
+
+    def _shown_without_channels(
+        self, place: Place, text: str, is_marker: bool
+    ) -> tuple[Place, str]:
+        """Words that follow the token in the opening are held back as a header, and dropped."""
+        if is_marker:
+            opens = text == self.tokens[0]
+            header = "" if opens and text != self.opening else None
+            return Place(header=header), OPENING if opens else CLOSING
+        if place.header is None:
+            return place, text
+        words, header = self.opening.removeprefix(self.tokens[0]), place.header + text
+        if words.startswith(header) and header != words:
+            return Place(header=header), ""
+        return Place(), header.removeprefix(words)
 
 
 THINK = ThoughtFormat(OPENING, CLOSING, f"{OPENING}\n\n{CLOSING}\n\n", (OPENING, CLOSING), OPENING)
@@ -96,6 +111,12 @@ FORMATS = (
         when_off={"reasoning_effort": "low"},
     ),
     ThoughtFormat("[THINK]", "[/THINK]", "[THINK][/THINK]", ("[THINK]", "[/THINK]")),  # Ministral
+    ThoughtFormat(  # Gemma 4
+        "<|channel>thought\n",
+        "<channel|>",
+        "<|channel>thought\n<channel|>",
+        tokens=("<|channel>", "<channel|>"),
+    ),
     ThoughtFormat(  # Granite 3.3
         OPENING,
         CLOSING,

@@ -32,6 +32,8 @@ _CONTINUATIONS = {bytes([byte]) for byte in range(0x80, 0xC0)}
 _UNPRINTABLE = [*range(33), *range(127, 161), 173]
 _BYTE_OF = {chr(256 + _UNPRINTABLE.index(b) if b in _UNPRINTABLE else b): b for b in range(256)}
 
+_LONGEST_HEADER = 32  # tokens
+
 
 class Tokenizer:
     def __init__(self, backend: tokenizers.Tokenizer, settings: dict[str, Any]) -> None:
@@ -179,6 +181,12 @@ class Tokenizer:
         """Returns the tokens, by id, for which a reply's text has <think> and </think>."""
         own = self._tokens_of(self.thought_format)
         return {} if self.thought_format is THINK and own.keys().isdisjoint(self.hidden) else own
+
+    def header_start(self, prompt: list[int]) -> int:
+        """Returns where the last turn starts, if that is only a reply's header, and else 0."""
+        tail = range(len(prompt))[-_LONGEST_HEADER:]
+        special = (at for at in reversed(tail) if prompt[at] in self.hidden)
+        return next((at for at in special if prompt[at] not in self.thought_tokens), 0)
 
     def thoughts_after(self, prompt: list[int]) -> Thoughts:
         return self.thought_format.after(self.decode(prompt[-32:], skip_special_tokens=False))

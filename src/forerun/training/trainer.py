@@ -33,6 +33,7 @@ class Trainer:
         self.seconds = 0.0
         self.best_score = -1.0
         self._corpus, self._device, self._seed = corpus, device, seed
+        self._cap = target.logit_cap
         shape = TargetShape(target.vocab_size, target.hidden_size, target.layers)
         replies = torch.cat([text.tokens[text.prompt_length :] for text in corpus.training])
         counts = torch.bincount(replies, minlength=target.vocab_size)
@@ -117,7 +118,8 @@ class Trainer:
 
     def _teacher(self, batch: Batch, scored: Tensor | slice) -> Tensor:
         final = batch.states[batch.replying][:, -self.head.hidden_size :]
-        return functional.linear(final.float(), self.head.output[scored])
+        logits = functional.linear(final.float(), self.head.output[scored])
+        return self._cap * (logits / self._cap).tanh() if self._cap else logits
 
     def _unroll(self, batch: Batch, scored: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
         """Yields each depth's logits, and the rows of the target's that they should match.

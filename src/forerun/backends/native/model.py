@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import cast
 
 import numpy as np
@@ -10,9 +11,12 @@ from forerun import _native
 from forerun.backends.blueprint import Blueprint
 from forerun.backends.graph_model import GraphModel
 from forerun.backends.model import ForwardInput, Layers, Model, Output, Sparsity, probe_tokens
+from forerun.backends.native.cache_reader import CacheReader
 from forerun.backends.native.machine import Machine
 from forerun.backends.native.program import NativeProgram
+from forerun.backends.native.states import HybridSequence, StatePools
 from forerun.backends.native.weights import Weights, pack
+from forerun.backends.pages import PagedSequence
 from forerun.common.errors import ForerunError, log
 from forerun.formats.tensors import QUANTISED_TYPES, Tensors
 from forerun.models.config import ModelConfig
@@ -37,6 +41,18 @@ class NativeGraph(GraphModel):
         self.busy_rows = max(Model.busy_rows, 4 * threads)
         self.backend = f"native {weights.machine.kernels}, {threads} thread{'s' * (threads > 1)}"
 
+    @property
+    def caches(self) -> list[_native.Cache]:
+        return [cast(_native.Cache, pool.cache) for pool in self.pools]
+
+    def new_sequence(self) -> PagedSequence:
+        plain = super().new_sequence()
+        return HybridSequence([], plain.tables, self.state_pools) if self.state_pools else plain
+
+    def cache_bytes(self, tokens: int) -> int:
+        states = self.state_pools.bytes_for(tokens) if self.state_pools else 0
+        return super().cache_bytes(tokens) + states
+
     def row_bytes(self) -> tuple[float, float]:
         """Returns the bytes of weights that one row reads: outside the experts, and in them."""
         graph = cast(NativeProgram, self._programs[()]).graph
@@ -58,6 +74,7 @@ class NativeGraph(GraphModel):
         return cast(NativeProgram, self._programs[()]).compiled.regions()
 
     def _start(self, graph: Graph) -> None:
+        self.state_pools = StatePools.of(*sizes) if any(sizes := graph.state_floats) else None
         super()._start(graph)
         self._expert_count = sum(layer.stacks[0].experts for layer in graph.experts)
         if (chosen := sum(layer.chosen for layer in graph.experts)) < self._expert_count:
@@ -78,8 +95,7 @@ class NativeGraph(GraphModel):
         return _native.Cache(layers, spec.kv_heads, spec.head_dim, spec.window, kind)
 
     def _compile(self, graph: Graph) -> NativeProgram:
-        caches = [cast(_native.Cache, pool.cache) for pool in self.pools]
-        return NativeProgram(graph, self._weights, caches)
+        return NativeProgram(graph, self._weights, self.caches, self.state_pools)
 
 
 class NativeModel(NativeGraph):
@@ -103,6 +119,25 @@ class NativeModel(NativeGraph):
         if source.gguf and packed.format in QUANTISED_TYPES:
             self.weights = source.gguf.recipe or packed.format
         self._follow(blueprint)
+
+    def drafter_model(self, graph: Graph, tensors: Tensors, weights: str) -> NativeGraph:
+        """Loads a drafter's graph, which has a KV cache of its own."""
+        with _explained(tensors.owner, "--draft-weights"):
+            cache_type = "f32" if self._cache_type == "f32" else "f16"
+            return NativeGraph(graph, self._pack_beside(graph, tensors, weights), cache_type)
+
+    def cache_reader(self, graph: Graph, tensors: Tensors, weights: str) -> CacheReader:
+        """Loads a drafter's graph, which reads this model's KV cache."""
+        with _explained(tensors.owner, "--draft-weights"):
+            return CacheReader(graph, self._pack_beside(graph, tensors, weights), self.caches)
+
+    def _pack_beside(self, graph: Graph, tensors: Tensors, weights: str) -> Weights:
+        """Packs the graph's matrices, but for this model's embedding and head, which it borrows."""
+        lent = {matrix: runs for matrix, runs in self._weights.matrices.items() if matrix.sensitive}
+        own = [matrix for matrix in graph.matrices if matrix not in lent]
+        packed = pack(own, tensors, weights, self._weights.machine)
+        borrowed = {matrix: lent[matrix] for matrix in graph.matrices if matrix in lent}
+        return replace(packed, matrices=packed.matrices | borrowed)
 
 
 def native_graphs(

@@ -1,32 +1,51 @@
 """Turns a graph into a native program, so that a pass is one call."""
 
 from collections import defaultdict
+from collections.abc import Callable
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
 
 from forerun import _native
 from forerun.backends.blueprint import stored_vectors
-from forerun.backends.model import NO_LOGITS, ForwardInput, Output, split_outputs
+from forerun.backends.model import NO_LOGITS, Floats, ForwardInput, Output, split_outputs
+from forerun.backends.native.states import HybridSequence, StatePools
 from forerun.backends.native.weights import Weights
 from forerun.backends.pages import PagedSequence
+from forerun.formats.tensors import Tensors
 from forerun.models.graph import Graph, Value
+from forerun.models.operations import Input, Lookup, Operation
 
 
 class NativeProgram:
-    def __init__(self, graph: Graph, weights: Weights, caches: list[_native.Cache]) -> None:
-        self.graph, self.compiled = graph, _compile(graph, weights, caches)
+    def __init__(
+        self,
+        graph: Graph,
+        weights: Weights,
+        caches: list[_native.Cache],
+        pools: StatePools | None = None,
+    ) -> None:
+        stores = (pools.states.cache, pools.records.cache) if pools else ()
+        program = _native.Program(weights.machine.kernels, weights.machine.pool, caches, *stores)
+        self.graph, self.compiled = graph, _compile(graph, weights, program)
+        readers = (_reader(step.operation, weights.tensors) for step in graph.steps)
+        self._inputs = list(filter(None, readers))
 
     def run(self, batch: list[ForwardInput]) -> list[Output]:
-        segments = []
+        segments, hybrids = [], {}
         for rows in batch:
             sequence = rows.sequence
             assert isinstance(sequence, PagedSequence)
             pages, parents = list(sequence.tables.values()), sequence.parents + rows.parents
             segments.append((pages, len(sequence.tokens), parents, rows.tokens, rows.num_logits))
-        vectors = [rows.vectors for rows in batch if rows.vectors is not None]
+            if isinstance(sequence, HybridSequence):
+                hybrids[sequence] = sequence.begin_pass(rows)
         clamped: list[int] = []  # gets the rows that overflowed the cache
-        tables = self.compiled.run(segments, [np.concatenate(vectors)] if vectors else [], clamped)
+        inputs = [read(batch) for read in self._inputs]
+        tables = self.compiled.run(segments, inputs, clamped, [*hybrids.values()])
+        for hybrid, state_pages in hybrids.items():
+            hybrid.end_pass(state_pages)
         if clamped:
             places: list[tuple[Any, int]] = [
                 (rows.sequence, len(rows.sequence.pending) + row)
@@ -36,11 +55,38 @@ class NativeProgram:
             for sequence, row in map(places.__getitem__, clamped):
                 sequence.clamped.add(row)
         logits = tables.pop(0) if self.graph.logits else NO_LOGITS
-        return split_outputs(batch, logits, dict(zip(self.graph.states, tables, strict=True)))
+        shown = zip(self.graph.states, tables, strict=True)
+        return split_outputs(batch, logits, {layer: _for_all_rows(t, batch) for layer, t in shown})
 
 
-def _compile(graph: Graph, weights: Weights, caches: list[_native.Cache]) -> _native.Program:
-    program = _native.Program(weights.machine.kernels, weights.machine.pool, caches)
+def _reader(
+    operation: Operation, tensors: Tensors
+) -> Callable[[list[ForwardInput]], Floats] | None:
+    """Returns what gets a pass's table for this operation, if it takes one."""
+    if isinstance(operation, Input):
+        return lambda batch: np.concatenate([r.vectors for r in batch if r.vectors is not None])
+    if not isinstance(operation, Lookup):
+        return None
+    table = tensors.get(f"{operation.name}.weight", operation.entries, operation.size)
+    stored = table.mapped()
+    # A token that is out of range is left for the embedding to refuse.
+    return lambda batch: table.widened(
+        stored[np.clip([token for rows in batch for token in rows.tokens], 0, len(stored) - 1)]
+    )
+
+
+def _for_all_rows(table: Floats, batch: list[ForwardInput]) -> Floats:
+    """Gives zeros to the rows without logits, if the table has only the others."""
+    ends = list(accumulate(len(rows.tokens) for rows in batch))
+    if not ends or len(table) == ends[-1]:
+        return table
+    whole = np.zeros((ends[-1], table.shape[1]), np.float32)
+    spans = (range(end - rows.num_logits, end) for rows, end in zip(batch, ends, strict=True))
+    whole[[row for span in spans for row in span]] = table
+    return whole
+
+
+def _compile(graph: Graph, weights: Weights, program: _native.Program) -> _native.Program:
     registers = _assign_registers(graph, program)
 
     def view(value: Value) -> _native.View:

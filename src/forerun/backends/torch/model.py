@@ -50,6 +50,7 @@ class TorchModel(Model):
         self.vocab_size = config.vocab_size
         self.hidden_size = config.hidden_size
         self.logit_scale = 1 / (getattr(config, "logits_scaling", None) or 1)
+        self.logit_cap = getattr(config, "final_logit_softcapping", None) or 0.0
         self.layers = config.num_hidden_layers
         self.context_length = _context_length(config)
         self.weights = DTYPE_NAMES.get(module.dtype, str(module.dtype))

@@ -25,7 +25,8 @@ def check_architecture(module: Any, name: str) -> None:
     if getattr(module, "_is_stateful", False) or not kinds <= {*_MASKABLE, "chunked_attention"}:
         raise UnsupportedModelError(
             f"{name} ({config.model_type}) has a recurrent or compressed state, which cannot be "
-            "rolled back after a rejected draft token: choose a model with ordinary attention"
+            "rolled back after a rejected draft token on the torch back end: choose a model with "
+            "ordinary attention, or give --backend native for Qwen3.5 and LFM2"
         )
     if adapter := adapter_hazard_in(module):
         raise UnsupportedModelError(

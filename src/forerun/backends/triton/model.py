@@ -66,7 +66,7 @@ class TritonModel(TritonGraph):
                 ) from error
 
     def check(self) -> float:
-        return self_check(self, self._blueprint.graph(()), self._weights)
+        return self_check(self, self.blueprint.graph(()), self._weights)
 
 
 def triton_graphs(graphs: list[Graph], tensors: Tensors, weights: str, device: str) -> list[Model]:

@@ -14,10 +14,14 @@ def is_interpreted() -> bool:
 
 
 def has_kernels_for(config: ModelConfig) -> bool:
-    """There are none for experts, sinks, or a RoPE that is partial or scales the queries."""
-    ropes = (layer.mixer.ropes[0] for layer in config.layers if layer.mixer.ropes)
+    """There are none for experts, sinks, recurrent layers, Gemma 4's own parts, or a RoPE that is
+    partial or scales the queries."""
+    ropes = (layer.ropes[0] for layer in config.attention.values() if layer.ropes)
     return not (
         config.names.sinks
+        or config.names.layer_scale
+        or config.is_hybrid
+        or any(layer.gated for layer in config.attention.values())
         or any(layer.experts for layer in config.layers)
         or any(rope.unturned or rope.growth for rope in ropes)
     )

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from forerun.backends.model import KVSequence
 from forerun.engine.draft import Draft
 from forerun.engine.drafter import Drafter
 from forerun.engine.drafter_runner import DrafterRunner
@@ -13,11 +14,17 @@ _LEAST_GAIN = 1e-3  # so that a frontier is never taken for an empty one
 
 
 class PlannedDraft(Draft):
-    """A draft with the methods that the planner needs and drafters do not."""
+    """A draft with the methods that the planner needs and users' drafters do not."""
 
     @property
     def tree(self) -> Tree:
         return self._tree
+
+    @property
+    def target_sequence(self) -> KVSequence:
+        """The target's KV cache, which has all of the context but the root."""
+        assert self._target_sequence
+        return self._target_sequence
 
     @property
     def max_depth(self) -> int:
