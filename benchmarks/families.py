@@ -17,6 +17,7 @@ from benchmarks.table import Figure, Table, megabytes
 from forerun import _native
 
 _SHAPES = {"gpt-oss-20b": random_gguf.GPT_OSS_20B, "qwen3-moe-15b": random_gguf.QWEN3_MOE_15B}
+_SHAPES |= {"qwen3.5-4b": random_gguf.QWEN_35_4B, "gemma-4-e4b": random_gguf.GEMMA_4_E4B}
 _COLUMNS = "Figure", "Fastest peer", "Peer", "Forerun", "Ratio"
 _SPEEDS = {"decoding": decoding_speed, "prefill": prefill_speed}
 _PROMPT_TOKENS, _TURN_S, _ROUNDS = 512, 5, 3
@@ -32,7 +33,7 @@ def _file(settings: Settings, name: str | Path) -> Path:
 
 @defaults(max_tokens=48, files=tuple(_SHAPES))
 def families(settings: Settings) -> Table:
-    """Races with drafting off on each of the --files, of which the defaults are random (21 GB)."""
+    """Races with drafting off on each of the --files, of which the defaults are random (29 GB)."""
     peers, rows, notes = peers_of(settings._replace(draft_file=None), needs_draft=False), {}, []
     for file in (_file(settings, name) for name in settings.files):
         turns = _Turns(settings, file)

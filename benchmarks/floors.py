@@ -91,6 +91,18 @@ FLOORS = {
         }
     ),
     "experts-large": {"Peak memory beyond the file's size, MB": Floor(at_most=1000)},
+    "qwen": {
+        "The ratio of the two": Floor(at_most=1.15),
+        "Those that it reads": Floor(at_most="Those from the ninth reply's header on"),
+        "One step of the drafter, relative to a pass": Floor(at_most=0.1),
+        "Speed-up, with acceptance simulated at 75%": Floor(2),
+    },
+    "gemma": {
+        "One step of the drafter, relative to a pass": Floor(at_most=0.05),
+        "One step without clusters, as from a GGUF file": Floor(at_most=0.05),
+        "Speed-up, with acceptance simulated at 75%": Floor(2),
+        "The larger of the two, relative to that need": Floor(at_most=1.1),
+    },
     "kernel-sets": lambda table: dict.fromkeys(
         table.rows, Floor(at_most=1.05, reason="The default kernels should be the fastest.")
     ),

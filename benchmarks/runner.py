@@ -25,6 +25,8 @@ _FUNCTIONS = (
     "families.families",
     "families.experts",
     "families.experts_large",
+    "own_drafters.qwen",
+    "own_drafters.gemma",
     "decoding.decoding",
     "decoding.long_context",
     "decoding.gpt2",
