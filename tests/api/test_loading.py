@@ -4,6 +4,7 @@ import pytest
 import torch
 from references import edit_config
 from support import eager, random_ids, save_tiny, tiny_model
+from tiny_families import FAMILIES
 
 import forerun
 from forerun.api.loading import load_target
@@ -193,3 +194,15 @@ def test_a_request_that_runs_torch_out_of_memory_fails_alone(tiny_folder, monkey
         llm.generate(random_ids(490), **GREEDY)
     assert [*beside][-1].reply.token_ids[:20] == expected
     assert llm.generate([1, 2, 3], **GREEDY).token_ids == expected
+
+
+@pytest.mark.parametrize(("power", "cache_type"), [(0, "f16"), (-26, "f32"), (17, "f32")])
+def test_gemma_4s_cache_goes_by_the_size_of_its_keys_however_sharp_its_attention(
+    tmp_path, power, cache_type
+):
+    model = tiny_model(FAMILIES["gemma 4"][0], **FAMILIES["gemma 4"][1]).bfloat16()
+    for layer in model.model.layers:
+        layer.self_attn.k_norm.weight *= 2.0**power
+        layer.self_attn.q_norm.weight *= 2.0 ** (12 - power)
+    model.save_pretrained(tmp_path)
+    assert load_target(tmp_path).model._cache_type == cache_type

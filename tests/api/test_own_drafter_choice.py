@@ -19,6 +19,8 @@ from support import CHATML, random_ids, sentencepiece_tokenizer, tiny_model
 from tiny_families import FAMILIES, GEMMA_4_LARGE
 
 import forerun
+from forerun.backends.choice import choose_placement
+from forerun.backends.source import Source
 from forerun.models import pairs
 
 LOOKUP = "lookup + recycle"
@@ -162,4 +164,14 @@ def test_a_drafter_that_does_not_suit_is_refused_in_a_line(qwen, gemma, tiny_fol
         gemma / "it", "--backend=torch", "--draft", gemma / "assistant"
     )
     assert "vocabulary" in line(qwen / "checkpoint", "--draft", gemma / "assistant")
-    assert "no MTP layer" in line(tiny_folder, "--draft=mtp")
+    assert "family has no MTP layer" in line(tiny_folder, "--draft=mtp")
+    assert "give it as --draft" in refused("pull", gemma / "assistant")
+    assert "no MTP layer" in refused("pull", qwen / "dropped", "--draft=mtp")
+
+
+@pytest.mark.parametrize("family", ["qwen3.5", "lfm2", "gemma 4 small", "gemma 4"])
+def test_auto_leaves_a_gpu_idle_for_what_torch_cannot_run(family, tmp_path, monkeypatch):
+    monkeypatch.setattr("forerun.backends.choice._sees_a_gpu", lambda: True)
+    tiny_model(FAMILIES[family][0], **FAMILIES[family][1]).save_pretrained(tmp_path)
+    placement = choose_placement(Source.of(tmp_path, "model"), "auto", None, "stored", 1)
+    assert placement.device == ("cuda" if family == "gemma 4" else None)

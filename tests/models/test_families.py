@@ -139,7 +139,12 @@ def test_logits_on_triton_match_transformers(variant, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "variant", [on_triton(n) for n in FAMILIES if n.startswith(NOT_ON_TRITON) and n not in HYBRIDS]
+    "variant",
+    [
+        on_triton(n)
+        for n in FAMILIES
+        if n.startswith(NOT_ON_TRITON) and n not in (*HYBRIDS, "gemma 4 small")
+    ],
 )
 def test_torch_runs_what_triton_has_no_kernels_for(variant, tmp_path, caplog):
     reference = tiny_model(FAMILIES[variant][0], **FAMILIES[variant][1])

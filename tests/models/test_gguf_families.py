@@ -2,7 +2,6 @@
 
 import re
 from itertools import product
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -287,10 +286,18 @@ def test_gemmas_per_layer_embeddings_stay_in_their_file(tmp_path):
     path = save_gguf(tmp_path / "m.gguf", wide_model("gemma 4 small"), mix("Q4_K_M"))
     model = load_target(path).model
     assert not any("embed_tokens_per_layer" in str(matrix) for matrix in model._weights.matrices)
-    assert str(path) in Path("/proc/self/maps").read_text()
     before = logits_of(model, IDS)
     path.unlink()  # as an update of the model does
     assert logits_of(model, IDS).tobytes() == before.tobytes()
+
+
+@pytest.mark.parametrize("share", [0, 1])
+def test_a_file_that_is_overwritten_under_gemma_gives_an_error_and_no_other_text(tmp_path, share):
+    path = save_gguf(tmp_path / "m.gguf", wide_model("gemma 4 small"))
+    llm = forerun.load(path, draft="none")
+    path.write_bytes(bytes(share * path.stat().st_size))
+    with pytest.raises(forerun.ForerunError, match="has changed"):
+        llm.generate(IDS, max_tokens=1)
 
 
 @pytest.mark.parametrize("family", ["qwen3.5 moe", "lfm2 moe", "gemma 4 moe", "gemma 4 small"])

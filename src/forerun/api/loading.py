@@ -19,7 +19,7 @@ from forerun.backends.placement import BACKENDS, CACHE_TYPES, Placement
 from forerun.backends.source import Source, is_function
 from forerun.common.errors import ForerunError, log
 from forerun.common.validation import check_choice, real_number, whole_number
-from forerun.drafters.own import only_drafts
+from forerun.drafters.own import require_whole_model
 from forerun.drafters.prediction import PredictionDrafter
 from forerun.engine.loop import Engine
 from forerun.engine.planner.planner import Planner
@@ -135,8 +135,7 @@ def load_target(
         return _capped(loaded, context_length)
 
     source = Source.of(model, "model", tokenizer, revision).for_context(context_length)
-    if only_drafts(source):
-        raise ForerunError(f"{source.name} only drafts for another model: give it as --draft")
+    require_whole_model(source)
     placement = choose_placement(source, backend, device, weights, threads)
     if context_length and placement.runs_graphs:  # before the weights are fetched or packed
         _require_context(source.name, source.model_config.longest_context, context_length)

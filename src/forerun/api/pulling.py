@@ -12,7 +12,7 @@ from forerun.backends.placement import Placement
 from forerun.backends.source import Source, download_limits
 from forerun.common.errors import ForerunError
 from forerun.common.validation import check_choice
-from forerun.drafters.own import only_drafts
+from forerun.drafters.own import only_drafts, require_mtp, require_whole_model
 from forerun.formats.gguf_names import is_local, locate_gguf
 from forerun.formats.heads import read_head
 from forerun.formats.hub import HubName, newest_commit
@@ -27,6 +27,7 @@ def pull(
     """Returns the names of the draft models and heads that the model has got."""
     check_choice("weights", weights, WEIGHTS)
     with _newest(model, "model", revision) as target:
+        require_whole_model(target)
         placement = choose_placement(target, "auto", None, weights, None)
         placement.check(target, weights, "--weights")
         _fetch_rest(target)
@@ -40,13 +41,15 @@ def pull(
 
 def _pull_draft(target: Source, weights: str, placement: Placement, choice: str) -> str | None:
     name = choice
-    own = own_drafters(target) if choice in ("auto", "mtp") and placement.device is None else ()
-    for found in own:
+    takes_own = choice in ("auto", "mtp") and placement.device is None
+    for found in own_drafters(target, False if choice == "mtp" else None) if takes_own else ():
         if not isinstance(found, str):
             return "its own MTP layer" if found is target else found.name
         with _newest(found, "draft") as source:
             _fetch_weights(source)
         return found
+    if choice == "mtp":
+        require_mtp(target)
     if choice == "auto":
         if placement.is_launch_bound or (best := next(Siblings().drafts(target), None)) is None:
             return None

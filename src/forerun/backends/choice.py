@@ -97,6 +97,8 @@ def _native_alone(source: Source) -> str | None:
         return None
     if source.model_config.is_hybrid:
         return "recurrent layers"
+    if any(layer.shared for layer in source.model_config.attention.values()):
+        return "layers that share a KV cache"
     return "this quantised checkpoint" if method_of(source.config) else None
 
 

@@ -31,6 +31,21 @@ def only_drafts(source: Source) -> bool:
     return is_assistant(source.config) or (is_part and has_mtp(source))
 
 
+def require_mtp(source: Source) -> None:
+    if not source.may_have_mtp:
+        raise ForerunError(f"{source.name}'s family has no MTP layer: give --draft auto")
+    if not has_mtp(source):
+        raise ForerunError(
+            f"{source.name} has no MTP layer, since it lacks the tensor {_MTP_INPUT}: use the "
+            "publisher's own checkpoint, or a GGUF file with MTP in its name"
+        )
+
+
+def require_whole_model(source: Source) -> None:
+    if only_drafts(source):
+        raise ForerunError(f"{source.name} only drafts for another model: give it as --draft")
+
+
 def own_drafter(source: Source, target: Model, weights: str | None) -> tuple[Drafter, str]:
     """Returns the drafter, and its kind with the type of its weights."""
     kind = "assistant" if is_assistant(source.config) else "MTP layer"
@@ -44,11 +59,7 @@ def own_drafter(source: Source, target: Model, weights: str | None) -> tuple[Dra
 
 
 def _mtp(source: Source, target: NativeModel, weights: str) -> MtpDrafter:
-    if not has_mtp(source):
-        raise ForerunError(
-            f"{source.name} has no MTP layer, since it lacks the tensor {_MTP_INPUT}: use the "
-            "publisher's own checkpoint, or a GGUF file with MTP in its name"
-        )
+    require_mtp(source)
     own = source.model_config
     require_match(source.name, "hidden size", own.hidden_size, target.hidden_size)
     if not own.attention:
@@ -63,7 +74,10 @@ def _assistant(source: Source, target: NativeModel, weights: str) -> AssistantDr
     config, layers = source.config, replace(source, config=assistant_config(source.config))
     own, name = layers.model_config, source.name
     require_match(
-        name, "hidden size", config.size("backbone_hidden_size", 1536), target.hidden_size
+        name,
+        "hidden size",
+        config.size("backbone_hidden_size", target.hidden_size),
+        target.hidden_size,
     )
     require_match(name, "vocabulary", own.vocab_size, target.vocab_size)
     clusters = None
@@ -81,7 +95,7 @@ def _assistant(source: Source, target: NativeModel, weights: str) -> AssistantDr
     output = tensors.get(f"{head}.weight", own.vocab_size, own.hidden_size)
     if clusters:
         ids = order = _token_ordering(tensors, own.vocab_size)
-        rows = output.mapped()
+        rows = output.rows()
         output = replace(output, read=lambda start, stop: rows[order[start:stop]])
     tensors = Tensors(name, {**tensors.by_name, f"{ASSISTANT_OUTPUT}.weight": output})
     return AssistantDrafter(target.cache_reader(graph, tensors, weights), ids)

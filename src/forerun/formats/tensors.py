@@ -5,8 +5,10 @@ The safetensors library checks its own files. Its numpy interface has no bf16, s
 
 import json
 import math
+import os
 import re
-from collections.abc import Callable, Iterable, Mapping
+import weakref
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -65,9 +67,12 @@ class Tensor:
     def floats(self, start: int = 0, stop: int | None = None) -> NDArray[np.float32]:
         return self.widened(self.rows(start, stop))
 
-    def mapped(self) -> NDArray[Any]:
-        """Returns all rows as stored. Those in a file take memory only once they are read."""
-        return self.read.mapped() if isinstance(self.read, _FileRows) else self.rows()
+    def picker(self) -> Callable[[Sequence[int]], NDArray[Any]]:
+        """Returns a function that gives any rows as stored. Those in a file stay there."""
+        if isinstance(self.read, _FileRows):
+            return _OpenRows(self.read)
+        rows = self.rows()
+        return lambda indices: rows[list(indices)]
 
     def widened(self, values: NDArray[Any]) -> NDArray[np.float32]:
         """Turns stored rows into f32."""
@@ -191,11 +196,30 @@ class _FileRows:
             raise ForerunError(f"{self.path} was cut short while it was being read")
         return values
 
-    def mapped(self) -> NDArray[Any]:
+
+class _OpenRows:
+    """Keeps the file open, so it may be deleted or replaced. If it is overwritten, a mapping would
+    give wrong rows or end the process."""
+
+    def __init__(self, rows: _FileRows) -> None:
         try:
-            return np.asarray(np.memmap(self.path, self.numpy_type, "r", self.offset, self.shape))
-        except (OSError, ValueError) as error:
-            raise ForerunError(f"cannot read {self.path}: {first_line(error)}") from None
+            self._rows, self._file = rows, os.open(rows.path, os.O_RDONLY)
+        except OSError as error:
+            raise ForerunError(f"cannot read {rows.path}: {error.strerror}") from None
+        weakref.finalize(self, os.close, self._file)
+        self._opened = self._version()
+
+    def __call__(self, indices: Sequence[int]) -> NDArray[Any]:
+        rows = self._rows
+        size = math.prod(rows.shape[1:]) * np.dtype(rows.numpy_type).itemsize
+        data = b"".join(os.pread(self._file, size, rows.offset + at * size) for at in indices)
+        if self._version() != self._opened:
+            raise ForerunError(f"{rows.path} has changed since it was loaded: load it again")
+        return np.frombuffer(bytearray(data), rows.numpy_type).reshape(-1, *rows.shape[1:])
+
+    def _version(self) -> tuple[int, int]:
+        status = os.fstat(self._file)
+        return status.st_size, status.st_mtime_ns
 
 
 def _index(path: Path) -> dict[str, Tensor]:

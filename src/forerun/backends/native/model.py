@@ -26,6 +26,7 @@ from forerun.models.operations import CacheSpec, Linear, Matrix
 # An expert gets only some of a prefill's rows, and needs this many to hide reading its weights.
 _ROWS_PER_EXPERT, _MOST_PREFILL_ROWS = 64, 512
 _PROBE_TOKENS = 3
+_MOST_GAIN = 256  # of a norm whose results f16 holds with all its precision
 # As a share of the logits' spread. With 8-bit inputs, any change of rounding moves them by 0.04.
 _MOST_CACHE_ERROR, _MOST_WITH_8_BIT_INPUTS = 0.03, 0.15
 
@@ -155,6 +156,8 @@ def _suits_an_f16_cache(graph: Graph, weights: Weights, config: ModelConfig) -> 
 
     bf16 has f32's range, so a sound model's keys and values can be too large or too small for f16.
     """
+    if _has_bounded_cache(config, weights.tensors):
+        return True
     # Any rounding can send a row to another expert, so there one of several rows must agree.
     tokens = probe_tokens(config.vocab_size)[: None if graph.experts else _PROBE_TOKENS]
     tokens = tokens[: config.context_length]
@@ -171,6 +174,19 @@ def _suits_an_f16_cache(graph: Graph, weights: Weights, config: ModelConfig) -> 
         coarse = weights.format in ("int4", *QUANTISED_TYPES)
         most = _MOST_WITH_8_BIT_INPUTS if coarse else _MOST_CACHE_ERROR
         return not all((logits[0] - logits[1]).std(axis=1) > most * logits[1].std(axis=1))
+
+
+def _has_bounded_cache(config: ModelConfig, tensors: Tensors) -> bool:
+    """Where keys and values both come from norms, the weights of those say how large they are."""
+    gains = []
+    for index in (index for index, own in config.attention.items() if not own.shared):
+        if not ((norms := config.layers[index].norms).values and norms.qk):
+            return False
+        name = f"{config.names.layer.format(index)}{norms.qk[1]}.weight"
+        gains.append(
+            np.abs(tensors.get(name, config.attention[index].cache.head_dim).floats()).max()
+        )
+    return all(1 / _MOST_GAIN < gain < _MOST_GAIN for gain in gains)
 
 
 @contextmanager

@@ -68,10 +68,10 @@ def _reader(
     if not isinstance(operation, Lookup):
         return None
     table = tensors.get(f"{operation.name}.weight", operation.entries, operation.size)
-    stored = table.mapped()
+    pick, last = table.picker(), operation.entries - 1
     # A token that is out of range is left for the embedding to refuse.
     return lambda batch: table.widened(
-        stored[np.clip([token for rows in batch for token in rows.tokens], 0, len(stored) - 1)]
+        pick([min(max(token, 0), last) for rows in batch for token in rows.tokens])
     )
 
 

@@ -26,7 +26,7 @@ def check_architecture(module: Any, name: str) -> None:
         raise UnsupportedModelError(
             f"{name} ({config.model_type}) has a recurrent or compressed state, which cannot be "
             "rolled back after a rejected draft token on the torch back end: choose a model with "
-            "ordinary attention, or give --backend native for Qwen3.5 and LFM2"
+            "ordinary attention, or give --backend native for Qwen3.5, LFM2 and Gemma 4"
         )
     if adapter := adapter_hazard_in(module):
         raise UnsupportedModelError(
