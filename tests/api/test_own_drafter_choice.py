@@ -160,6 +160,8 @@ def test_a_drafter_that_does_not_suit_is_refused_in_a_line(qwen, gemma, tiny_fol
     assert "give it as --draft" in line(gemma / "assistant")
     assert "give it as --draft" in line(gemma / "assistant.gguf")
     assert "give it as --draft" in line(qwen / "layer.gguf")
+    assert "give it as --draft" in line(gemma / "it", "--juror", gemma / "assistant")
+    assert "give it as --draft" in line(qwen / "plain.gguf", "--juror", qwen / "layer.gguf")
     assert "native back end" in line(
         gemma / "it", "--backend=torch", "--draft", gemma / "assistant"
     )

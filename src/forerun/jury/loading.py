@@ -12,6 +12,7 @@ from forerun.backends.model import Model
 from forerun.backends.placement import Placement, fitting
 from forerun.backends.source import Source, is_function, read_member
 from forerun.common.errors import ForerunError
+from forerun.drafters.own import require_whole_model
 from forerun.formats.lora import Adapter
 from forerun.formats.tensors import same_values
 from forerun.jury.ensemble import EnsembleModel, Member, Parts
@@ -96,6 +97,7 @@ def _groups(first: Source, jurors: list[Any]) -> list[AdapterGroup]:
         adapters = ", ".join(first.loaded_adapters)
         raise ForerunError(f"the model's adapters are {adapters:.300}, and {error}") from None
     for source in (member for member in members if isinstance(member, Source)):
+        require_whole_model(source)
         _require_same_vocabulary(first, source)
         source = source.for_context(first.config.implied.get("context_length"))
         if not (group := next((g for g in groups if _has_same_files(g.base, source)), None)):
