@@ -20,7 +20,8 @@ _SHAPES = {"gpt-oss-20b": random_gguf.GPT_OSS_20B, "qwen3-moe-15b": random_gguf.
 _SHAPES |= {"qwen3.5-4b": random_gguf.QWEN_35_4B, "gemma-4-e4b": random_gguf.GEMMA_4_E4B}
 _COLUMNS = "Figure", "Fastest peer", "Peer", "Forerun", "Ratio"
 _SPEEDS = {"decoding": decoding_speed, "prefill": prefill_speed}
-_PROMPT_TOKENS, _TURN_S, _ROUNDS = 512, 5, 3
+_PROMPT_TOKENS, _TURN_S = 512, 5
+_ROUNDS = 7  # a shared machine's speed can drift by a third from one turn to the next
 
 
 def _file(settings: Settings, name: str | Path) -> Path:
