@@ -78,4 +78,6 @@ def calmed(model):
             weight -= 1.6 if "post_" in name else 1
         if kind.startswith("gemma4") and ("q_norm" in name or "post_" in name):
             weight *= 0.1 if "q_norm" in name else 0.4
+        if kind.startswith("qwen3_5") and "layernorm" in name and ".0." not in name:
+            weight -= 0.5
     return model
