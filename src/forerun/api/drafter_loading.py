@@ -1,22 +1,20 @@
 """Turns the `draft` option into drafters."""
 
 import filecmp
-import os
-import runpy
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 from forerun.api import vocabularies
 from forerun.api.own_drafters import own_drafters
 from forerun.api.siblings import Siblings, is_sibling, place_draft
+from forerun.api.user_drafters import users_drafter
 from forerun.backends.callables import Caller
 from forerun.backends.model import Model
 from forerun.backends.native.model import NativeModel
 from forerun.backends.placement import Placement
 from forerun.backends.source import Source, is_function
-from forerun.common.errors import ForerunError, first_line, log
+from forerun.common.errors import ForerunError, log
 from forerun.drafters.function import FunctionDrafter
 from forerun.drafters.heads import head_drafter
 from forerun.drafters.lookup import LookupDrafter
@@ -73,10 +71,7 @@ class Drafting:
             return {choice: _BUILT_IN[choice]()}
         if isinstance(choice, str) and choice.partition(":")[0] == "juror":
             return juror_drafters(self.jury, choice.partition(":")[2])
-        if isinstance(choice, str) and choice.rpartition(":")[0].endswith(".py"):
-            choice = _from_file(*choice.rsplit(":", 1))
-        if isinstance(choice, type):
-            choice = _instance(choice)
+        choice = users_drafter(choice)
         if is_function(choice) and not isinstance(choice, Drafter):
             choice = FunctionDrafter(choice, self.tokenizer, self.caller, bool(self.source))
         if isinstance(choice, Drafter):
@@ -171,23 +166,3 @@ class Drafting:
             if source.checkpoint and (file := source.checkpoints[-1].file("tokenizer.json"))
         ]
         return len(files) == 2 and filecmp.cmp(files[0], files[1], shallow=False)
-
-
-def _from_file(file: str, name: str) -> Any:
-    """Runs the user's own file and returns a name from it. No checkpoint can lead here."""
-    if not Path(file).expanduser().is_file():
-        raise ForerunError(f"there is no file {file}")
-    try:
-        names = runpy.run_path(os.path.expanduser(file), run_name=Path(file).stem)
-    except Exception as error:
-        raise ForerunError(f"{file} failed: {type(error).__name__}: {first_line(error)}") from error
-    if not (callable(names.get(name)) or isinstance(names.get(name), Drafter)):
-        raise ForerunError(f"{file} has no Drafter or function named {name!r}")
-    return names[name]
-
-
-def _instance(kind: type) -> Any:
-    try:
-        return kind()
-    except Exception as error:
-        raise ForerunError(f"cannot make a {kind.__name__}: {first_line(error)}") from error
