@@ -10,6 +10,7 @@ from typing import Any, cast
 from forerun.api.drafter_loading import Drafting
 from forerun.api.llm import LLM
 from forerun.api.service import Service
+from forerun.api.user_drafters import with_files_loaded
 from forerun.backends.callables import Caller, name_of
 from forerun.backends.choice import choose_placement
 from forerun.backends.function import FunctionModel
@@ -36,6 +37,7 @@ from forerun.tokenizer.tokenizer_files import read_template
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 WEIGHTS = ("stored", "f32", "bf16", "int8", "int4")
+PREDICTION = "the prediction"  # names the drafter that is added to any others
 
 Name = str | os.PathLike[str]
 
@@ -51,6 +53,7 @@ def load(
     weights: str = "stored",
     draft_weights: str | None = None,
     draft_tokens: int | None = None,
+    strict_drafts: bool = False,
     backend: str = "auto",
     device: str | None = None,
     threads: int | None = None,
@@ -63,7 +66,7 @@ def load(
     abstain_below: float | None = None,
 ) -> LLM:
     """Loads a model and what drafts for it. docs/reference.md describes the options."""
-    check_draft_options(draft_weights, draft_tokens)
+    check_draft_options(draft_weights, draft_tokens, strict_drafts)
     rule = {
         "jury_rule": jury_rule,
         "beta": beta,
@@ -85,7 +88,7 @@ def load(
         cache_type,
         **rule,
     )
-    return target.with_draft(draft, draft_weights, draft_tokens)
+    return target.with_draft(draft, draft_weights, draft_tokens, strict_drafts=strict_drafts)
 
 
 def load_target(
@@ -213,8 +216,9 @@ class Loaded:
         draft_weights: str | None = None,
         draft_tokens: int | None = None,
         draft_tokenizer: Any = None,
+        strict_drafts: bool = False,
     ) -> LLM:
-        check_draft_options(draft_weights, draft_tokens)
+        check_draft_options(draft_weights, draft_tokens, strict_drafts)
         named = Drafting(
             self.model,
             self.source,
@@ -224,10 +228,13 @@ class Loaded:
             self.jury,
             draft_weights,
             draft_tokenizer,
-        ).drafters(draft)
+        ).drafters(with_files_loaded(draft))
         drafters = [PredictionDrafter(), *named.values()] if named else []
         budget = self.cache_mb * 2**20 if self.cache_mb else self.placement.free_memory() / 2
-        planner = Planner(self.model, drafters, draft_tokens)
+        shown = [PREDICTION, *named] if named else []
+        planner = Planner(
+            self.model, drafters, draft_tokens, names=shown, strict_drafts=strict_drafts
+        )
         target = drafted_by(self.jury, drafters) if self.jury else self.target
         engine = Engine(target, planner, budget, fill=bool(self.cache_mb))
         service = Service(engine, self.tokenizer, self.generation_config, self.caller)
@@ -236,7 +243,11 @@ class Loaded:
         return LLM(service, description)
 
 
-def check_draft_options(draft_weights: str | None, draft_tokens: int | None) -> None:
+def check_draft_options(
+    draft_weights: str | None, draft_tokens: int | None, strict_drafts: bool = False
+) -> None:
+    if not isinstance(strict_drafts, bool):
+        raise ForerunError(f"strict_drafts must be True or False, not {strict_drafts!r:.40}")
     if draft_tokens is not None:
         whole_number("draft_tokens", draft_tokens, 0, MAX_DRAFT_TOKENS)
     if draft_weights is not None:

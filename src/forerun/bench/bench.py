@@ -2,11 +2,12 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from forerun.api.llm import LLM
 from forerun.api.workload import Case
+from forerun.bench.drafters import DrafterResult, drafter_results
 from forerun.common.errors import ForerunError
 from forerun.engine.events import Pass, Reply
 from forerun.sampling.options import prompt_options
@@ -29,6 +30,7 @@ class Result:
     tokens_per_pass: float
     same_text: bool
     acceptance_by_depth: list[float]
+    drafters: dict[str, DrafterResult] = field(default_factory=dict)  # by name
 
 
 @dataclass(frozen=True)
@@ -107,4 +109,5 @@ def _result(replies: list[Reply], plain: list[Reply]) -> Result:
         tokens_per_pass=tokens / max(1, sum(reply.stats.passes for reply in replies)),
         same_text=[r.token_ids for r in replies] == [r.token_ids for r in plain],
         acceptance_by_depth=acceptance_by_depth(p for r in replies for p in r.trace or ()),
+        drafters=drafter_results(replies),
     )

@@ -21,6 +21,7 @@ from forerun.cli.serve import serve
 from forerun.cli.terminal import Notices, note
 from forerun.cli.train import train
 from forerun.common.errors import ForerunError, log
+from forerun.engine.tracebacks import UserCodeError, users_traceback
 
 
 def _with_bare_flags(base: type[Any]) -> Any:
@@ -60,6 +61,9 @@ def main(arguments: list[str] | None = None) -> int:
         status = app(arguments, prog_name="forerun", standalone_mode=False)
         sys.stdout.flush()
     except ForerunError as error:
+        cause = error.__cause__ if isinstance(error, UserCodeError) else None
+        if frames := cause and users_traceback(cause):
+            note(frames, style="")
         return _fail(str(error))
     except (KeyboardInterrupt, typer.Abort):
         return 130

@@ -11,6 +11,7 @@ from rich.table import Column, Table
 from forerun.api.loading import DEFAULT_MODEL, load_target
 from forerun.api.workload import BUILT_IN, read_cases
 from forerun.bench.bench import PLAIN, Report, run_cases, summarize
+from forerun.bench.drafters import DrafterResult
 from forerun.bench.plot import check_plot, plot_speeds
 from forerun.cli import options
 from forerun.cli.options import option
@@ -33,7 +34,7 @@ def bench(
     if plot:
         check_plot(plot)
     drafts = [loading.pop("draft", ["auto"]), *([name] for name in compare or ())]
-    settings = {name: loading.pop(name) for name in [*loading] if name.startswith("draft_")}
+    settings = {name: loading.pop(name) for name in [*loading] if "draft" in name}
     target = load_target(loading.pop("model", DEFAULT_MODEL), **loading)
     engines = {PLAIN: target.with_draft("none")}
     for draft in drafts:
@@ -80,4 +81,21 @@ def _print(report: Report) -> None:
         output.print(table)
         depths = enumerate(overall.acceptance_by_depth[:_DEPTHS_SHOWN], 1)
         shares = ", ".join(f"{depth}: {share:.0%}" for depth, share in depths)
-        output.print(f"Acceptance by depth: {shares or 'nothing was drafted'}\n", soft_wrap=True)
+        output.print(f"Acceptance by depth: {shares or 'nothing was drafted'}", soft_wrap=True)
+        output.print(_drafter_table(overall.drafters) if overall.drafters else "")
+
+
+def _drafter_table(drafters: dict[str, DrafterResult]) -> Table:
+    numbers = ("Proposed", "Verified", "Accepted", "Alone", "Calls", "ms/pass", "Time")
+    table = Table(
+        Column("Drafter", overflow="fold"),
+        *(Column(heading, justify="right", no_wrap=True) for heading in numbers),
+        caption="Alone: accepted, and proposed by no other. Time: share of decoding.",
+        box=box.SIMPLE_HEAD,
+        collapse_padding=True,
+    )
+    for name, own in drafters.items():
+        counts = (own.proposed, own.verified, own.accepted, own.accepted_alone, own.calls)
+        costs = (f"{own.ms_per_pass:.3f}", f"{own.decode_share:.1%}")
+        table.add_row(printable(name), *map(str, counts), *costs)
+    return table

@@ -62,14 +62,15 @@ MODEL = {
     "context_length": Option(int, "The most tokens in a prompt and reply. Default: the model's."),
     "draft": Option(
         list[str],
-        f"The drafter: {', '.join(DRAFT_WORDS)}, a model, a head or file.py:Name. Default: auto. "
-        "Repeatable.",
+        f"The drafter: {', '.join(DRAFT_WORDS)}, a model, a head, file.py:Name or "
+        "'file.py:Name(arguments)'. Default: auto. Repeatable.",
     ),
     "weights": Option(str, f"The weight type: {', '.join(WEIGHTS)}. Default: stored.", "TYPE"),
     "draft_weights": Option(
         str, "The draft model's weight type. Default: int8 or int4 on a CPU.", "TYPE"
     ),
     "draft_tokens": Option(int, "Draft a fixed chain of N tokens, not the planner's tree."),
+    "strict_drafts": Option(bool, "Fail a request if its drafter raises. Default: go on without."),
     "backend": Option(str, f"What runs the model: {', '.join(BACKENDS)}. Default: auto."),
     "device": Option(str, "The torch device to run on, such as cuda, mps or cpu."),
     "threads": Option(int, "How many threads to use. Default: all usable cores."),
@@ -130,7 +131,7 @@ METHOD = {
     "varentropy_weight": Option(float, "Varentropy's weight in --select entropy. Default: 0.2."),
 }
 
-_TARGET = {name: each for name, each in MODEL.items() if not name.startswith(("draft", "cache_mb"))}
+_TARGET = {name: each for name, each in MODEL.items() if "draft" not in name and name != "cache_mb"}
 Loading = Annotated[Given, {"Model": MODEL, "Jury": JURY}]
 Target = Annotated[Given, {"Model": _TARGET}]
 Request = Annotated[Given, {"Request": REQUEST}]

@@ -38,6 +38,7 @@ class _Asked:
 
 class FunctionDrafter(Drafter):
     scoped = True  # it is told of no other request
+    calls_users_code = True  # so an error shows its traceback
 
     def __init__(
         self,
@@ -76,8 +77,8 @@ class FunctionDrafter(Drafter):
                 node = draft.add(node, token, _CONFIDENCE)
 
     def release(self, context: Context) -> None:
-        if asked := self._asked.pop(context, None):
-            asked.call.cancel()
+        if (asked := self._asked.pop(context, None)) and not asked.call.cancel():
+            asked.call.result()  # a late call may have raised since the last look
 
     def _ask(self, draft: Draft, last: _Asked | None) -> _Asked | None:
         """Returns the call to wait for, if any. It starts none while the request's last one will

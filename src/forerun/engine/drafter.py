@@ -35,10 +35,11 @@ class Drafter(ABC):
     by_levels = False  # the frontier has only nodes whose parents this drafter has expanded
     max_depth = MAX_DRAFT_TOKENS  # of its draft tokens
     scoped = False  # it keeps what it remembers apart by `context.scope`, or remembers nothing
+    _made_by = ""  # the call, if `file.py:Name(...)` gave it arguments
 
     @property
     def name(self) -> str:
-        return type(self).__name__
+        return self._made_by or type(self).__name__
 
     @abstractmethod
     def propose(self, drafts: list[Draft]) -> None:

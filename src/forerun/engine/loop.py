@@ -56,8 +56,15 @@ class Engine:
         req.submitted_at = self.planner.clock()
         self.requests.append(req)
         self._arrivals.append(req)
+        if req.request.trace:
+            req.trace.accounts = self.drafters.open_accounts(req.context)
 
     def cancel(self, req: RequestState) -> None:
+        self._end(req)
+
+    def _end(self, req: RequestState) -> Exception | None:
+        """Frees all that a request holds, and returns a drafter's error if that must fail it."""
+        failure = None
         if req in self.requests:
             self.requests.remove(req)
             self._preempting = False
@@ -66,7 +73,11 @@ class Engine:
                 if req.sequence:
                     req.request.before_release(req.sequence)
             finally:
-                self._preempt(req)
+                try:
+                    self._preempt(req)
+                finally:
+                    failure = self.drafters.close(req.context)
+        return failure
 
     def recover(self, error: BaseException) -> list[RequestState]:
         """Cleans up after a step that raised, and returns the requests that must fail.
@@ -104,7 +115,13 @@ class Engine:
             if req.sequence:
                 planner.keep_up(req, count, sequences=min(len(self.requests), MAX_RUNNING))
         self.stepping = []
-        return bool(batch)
+        # A drafter may also fail a request that is prefilling, parked or preempted.
+        failures = self.drafters.failures
+        failed = [req for req in self.requests if req.context in failures] if failures else ()
+        for req in failed:
+            if failure := self._end(req):
+                req.tell(failure)
+        return bool(batch or failed)
 
     def _notice_changes(self) -> None:
         """Empties the prefix cache if a caller who holds the model has changed it."""
@@ -219,8 +236,9 @@ class Engine:
             started = self.planner.clock()
             self.drafters.observe(req.context, outcome)
             self._observing_s += self.planner.clock() - started
-        if req.finish_reason:
-            self.cancel(req)
+        if req.finish_reason or req.context in self.drafters.failures:
+            if failure := self._end(req):  # which may come from `release`
+                return req.tell(failure)
             events[-1] = replace(events[-1], reply=req.reply(self.target))
         for event in events:
             req.tell(event)
@@ -263,13 +281,15 @@ class Engine:
                 stats.estimated_speedup = req.plain_s / max(stats.decode_s, 1e-9)
         # Draft tokens past the end of the reply were never put to the test.
         beyond = tree.children[path[-1]].get(req.context.tokens[-1])
-        tested = len(tree.nodes) - 1 - (0 if beyond is None else tree.size_of(beyond))
+        untested = 0 if beyond is None else tree.size_of(beyond)
+        tested = len(tree.nodes) - 1 - untested
         stats.drafted += tested
         stats.accepted += len(path) - 1
         stats.rejected += tested - (len(path) - 1)
         if req.request.trace:
             parents = [parent - 1 for parent in tree.parents[1:]]
             req.trace.append(Pass(tree.tokens[1:], parents, req.context.tokens[-len(path) :]))
+            req.trace.count_last_pass(tree, path, range(beyond or 0, (beyond or 0) + untested))
 
 
 def _tree_rows(req: RequestState, tree: VerifyTree) -> ForwardInput:

@@ -12,9 +12,10 @@ from functools import partial
 
 from forerun import _native
 from forerun.backends.model import Floats, KVSequence, Output
+from forerun.engine.accounting import Trace
 from forerun.engine.context import Context
 from forerun.engine.detokenizer import Detokenizer
-from forerun.engine.events import Event, FinishReason, Logprob, Pass, Reply, Stats
+from forerun.engine.events import Event, FinishReason, Logprob, Reply, Stats
 from forerun.engine.target import Abstention, Rejected, Scores, Target
 from forerun.engine.tree import VerifyTree
 from forerun.sampling.accept import RULES, DraftToken, Visit
@@ -73,7 +74,7 @@ class RequestState:
         self.sampler = Sampler(options)
         self.sequence: KVSequence | None = None
         self.stats = Stats(prompt_tokens=len(prompt))
-        self.trace: list[Pass] = []
+        self.trace = Trace()
         self.finish_reason: FinishReason | None = None
         self.submitted_at = 0.0
         self.prefill_passes = 0

@@ -57,11 +57,13 @@ class Planner:
         costs: Costs | None = None,
         clock: Callable[[], float] = time.perf_counter,
         settings: Settings | None = None,
+        names: Sequence[str] = (),
+        strict_drafts: bool = False,
     ) -> None:
-        """`chain` replaces all planning with a chain of that length."""
+        """`chain` replaces all planning with a chain of that length. `names` are the drafters'."""
         experts = ExpertReads(model, model.sparsity) if model.sparsity else None
         self.costs, self.clock = costs or MeasuredCosts(experts), clock
-        self.drafters = DrafterRunner(drafters)
+        self.drafters = DrafterRunner(drafters, names, strict_drafts, clock)
         self._model, self._chain, self._settings = model, chain, settings or Settings()
         self._drafter_stats = [DrafterStats(i, self._settings) for i in range(len(drafters))]
         self._scope_stats = PerScope(partial(ScopeStats, self._settings, self._drafter_stats))
