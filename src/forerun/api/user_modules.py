@@ -10,6 +10,7 @@ from importlib.machinery import SourceFileLoader
 from importlib.util import find_spec, module_from_spec, spec_from_loader
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 from forerun.common.errors import log
 
@@ -23,7 +24,7 @@ def import_file(path: Path) -> ModuleType:
     if path in _imported and _imported[path][0] == source:
         return _imported[path][1]
     # `ast.parse` would put a frame of its own above a syntax error.
-    tree = compile(source, path, "exec", ast.PyCF_ONLY_AST)
+    tree: Any = compile(source, path, "exec", ast.PyCF_ONLY_AST)
     _add_folder(path, _imports(tree))
     name = path.stem
     if not name.isidentifier() or _origin(name) != path:  # it must not replace another module
