@@ -10,6 +10,7 @@ namespace {
 // Some of a sequence's queries, over some spans. With a KV head, that is one item of work.
 struct Share {
   const Pass::Sequence* sequence;
+  int length;          // the positions up to the sequence's last new row
   int64_t begin, end;  // a head's queries are numbered row by row
   int first_span, end_span;
   bool stores;  // whether it holds all that reads the new keys and values
@@ -31,6 +32,7 @@ struct Program::Attention {
   std::vector<View> stored;  // the keys and the values, unless an earlier layer has stored them
   int group, layer;
   float scale;
+  bool causal;               // or else the new rows are a block, and see each other
   std::vector<float> sinks;  // by query head, or none
 
   const Cache& cache() const { return *program.caches_[group]; }
@@ -85,7 +87,7 @@ struct Program::Attention {
         }
         for (int j = 0; j < by_span; ++j) {
           const bool last = j + 1 == by_span;
-          plan.shares.push_back({&sequence, begin, stop, first + spans * j / by_span,
+          plan.shares.push_back({&sequence, length, begin, stop, first + spans * j / by_span,
                                  last ? end : first + spans * (j + 1) / by_span,
                                  last && by_query == 1,
                                  by_span > 1 ? int(plan.splits.size()) - 1 : -1});
@@ -110,7 +112,8 @@ struct Program::Attention {
     }
   }
 
-  Query query_of(const Pass& pass, const Pass::Sequence& sequence, int head, int64_t number) const {
+  Query query_of(const Pass& pass, const Share& share, int head, int64_t number) const {
+    const Pass::Sequence& sequence = *share.sequence;
     const int first =
         program.logit_rows_only(query) ? sequence.first_logit_row : sequence.first_row;
     const int index = first + int(number / fan_out());
@@ -118,10 +121,13 @@ struct Program::Attention {
     const int column = query_head * cache().head_dim();
     const Pass::Row& row = pass.rows[program.pass_row(query, pass, index)];
     float* result = program.rows(out)[index];
+    // A window reaches as far ahead as it does back.
+    const int ahead = causal ? 0 : share.length - 1 - row.last_seen;
+    const int seen_ahead = ahead - cache().first_seen(ahead);
     return {program.rows(query)[index] + column,
             result + column,
             cache().first_seen(row.last_seen),
-            row.prefix_len,
+            row.prefix_len + seen_ahead,
             pass.branches.data() + row.branch_start,
             row.last_seen + 1 - row.prefix_len,
             out.width > query.width ? result + query.width + query_head : nullptr,
@@ -131,6 +137,7 @@ struct Program::Attention {
   void operator()(Run& run) const {
     const Pass& pass = run.pass;
     if (pass.sequences.empty()) return;
+    require(causal || pass.branches.empty(), "rows that see each other must form a chain");
     const Plan own = plan(pass);
     const int heads = cache().heads(), shares = int(own.shares.size());
     const bool stores_apart =
@@ -158,7 +165,7 @@ struct Program::Attention {
       if (count == 0) return;
       Query queries[kMaxQueries];
       for (int i = 0; i < count; ++i) {
-        queries[i] = query_of(pass, *share.sequence, head, share.begin + i);
+        queries[i] = query_of(pass, share, head, share.begin + i);
       }
       AttentionTask task{head_of(*share.sequence, head),
                          queries,
@@ -188,9 +195,9 @@ struct Program::Attention {
 };
 
 // Attends with the first operand, after it has stored any other two as the keys and values. The
-// numbers are the cache, the layer within it, and the scale of the scores. If `out` has a
-// further column per head, that gets the entropy of the head's attention. A vector has each head's
-// sink.
+// numbers are the cache, the layer within it, and the scale of the scores. If a fourth is not 0,
+// a row also sees the later rows of its sequence. If `out` has a further column per head, that gets
+// the entropy of the head's attention. A vector has each head's sink.
 void Program::attend(const Arguments& a) {
   require_counts(a, 1, 3);
   const View out = a.out, query = a.operands[0];
@@ -208,8 +215,9 @@ void Program::attend(const Arguments& a) {
           "attention's operands do not fit the cache");
   const std::vector<float> sinks = a.vectors.empty() ? std::vector<float>() : a.vectors[0];
   require(sinks.empty() || sinks.size() == size_t(query.width / dim), "each head needs one sink");
+  const bool causal = a.numbers.size() < 4 || a.numbers[3] == 0;
   open_stage().for_all_rows =
-      Attention{*this, out, query, stored, group, layer, a.numbers[2], sinks};
+      Attention{*this, out, query, stored, group, layer, a.numbers[2], causal, sinks};
 }
 
 }  // namespace forerun

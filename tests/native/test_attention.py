@@ -15,14 +15,15 @@ TREE = [-1, 0, 0, 1, 2, 3, 4, 6, 5, 8, -1, 9]
 class Layer:
     """Takes each row's queries, keys and values, and gives the results and then the entropies."""
 
-    def __init__(self, kernels, cache_type, window, threads):
+    def __init__(self, kernels, cache_type, window, threads, causal=True):
         self.cache = Cache(1, KV_HEADS, DIM, window, CacheType[cache_type])
         self.program = program = Program(kernels, ThreadPool(threads), [self.cache])
         given, width = program.add_register(WIDTH, False), HEADS * DIM
         out = View(program.add_register(width + HEADS, False), 0, width + HEADS)
         keys, values = (View(given, width + i * KV_HEADS * DIM, KV_HEADS * DIM) for i in (0, 1))
         program.add("input", View(given, 0, WIDTH))
-        program.add("attend", out, [View(given, 0, width), keys, values], [0, 0, SCALE])
+        numbers = [0, 0, SCALE, not causal]
+        program.add("attend", out, [View(given, 0, width), keys, values], numbers)
         program.add("output", out)
         self.pages = [self.cache.allocate() for _ in range(2048 // PAGE_SLOTS)]
         for page in self.pages:
@@ -38,12 +39,12 @@ def random_rows(count, seed=0):
     return np.random.default_rng(seed).normal(size=(count, WIDTH)).astype(np.float32)
 
 
-def in_float64(rows, window):
+def in_float64(rows, window, causal=True):
     heads = np.float64(rows).reshape(len(rows), -1, DIM).transpose(1, 0, 2)
     queries, keys, values = np.split(heads, [HEADS, HEADS + KV_HEADS])
     keys, values = (np.repeat(each, HEADS // KV_HEADS, axis=0) for each in (keys, values))
     back = np.subtract.outer(*[np.arange(len(rows))] * 2)
-    seen = (back >= 0) & (back < (window or len(rows)))
+    seen = ((back >= 0) | (not causal)) & (abs(back) < (window or len(rows)))
     weights = np.exp(SCALE * queries @ keys.transpose(0, 2, 1)) * seen
     weights /= weights.sum(-1, keepdims=True)
     entropies = -(weights * np.log2(weights + 1e-300)).sum(-1)
@@ -62,6 +63,22 @@ def test_results_and_entropies_match_float64(cache_type, error, window):
         wrong = Layer(kernels, cache_type, window, 2).run(0, rows) - exact
         assert wrong[:, :-HEADS].std() < error * exact[:, :-HEADS].std()
         assert np.abs(wrong[:, -HEADS:]).max() < 15 * error
+
+
+@pytest.mark.parametrize("window", [0, 3, 600])
+@pytest.mark.parametrize("length", [0, 505, 1100])
+def test_the_rows_of_a_block_can_see_each_other(length, window):
+    exact = in_float64(rows := random_rows(length + 16), window, causal=False)[length:]
+    found = []
+    for threads in (1, 3, 16):
+        layer = Layer(SETS[0], "f32", window, threads, causal=False)
+        if length:
+            layer.run(0, rows[:length])
+        found.append(layer.run(length, rows[length:]))
+    np.testing.assert_allclose(found[0], exact, atol=5e-5, rtol=0)
+    assert len({each.tobytes() for each in found}) == 1
+    with pytest.raises(ValueError, match="must form a chain"):
+        layer.run(length, rows[: len(TREE)], TREE)
 
 
 @pytest.mark.parametrize("window", [0, 3, 600])

@@ -183,7 +183,7 @@ def test_no_program_can_crash():
 
         def attend():
             out = View(1, 0, data.draw(st.sampled_from([16, 16, 15, 17, 18, 19])))
-            program.add("attend", out, [View(0, 0, 16)] * 3, [0, number(), 1])
+            program.add("attend", out, [View(0, 0, 16)] * 3, [0, number(), 1, number()])
 
         def experts():
             x, count = View(0, 0, 32), data.draw(st.sampled_from([1, 2, 2, 3]))

@@ -56,6 +56,7 @@ class AttentionConfig:
     gated: bool = False  # each head's query is followed by a gate for its result
     values_are_keys: bool = False  # before the keys' norm and RoPE
     shared: bool = False  # it reads the keys and values of the last layer with its cache spec
+    causal: bool = True  # see Attend
 
 
 @dataclass(frozen=True)

@@ -89,7 +89,7 @@ class Decoder(Builder):
         return x
 
     def logits(self, x: Value) -> Value:
-        config, graph, names = self.config, self.graph, self.config.names
+        graph, names = self.graph, self.config.names
         x = self.norm(x, names.final_norm)
         if FINAL in self._shown:
             graph.states[FINAL] = x
@@ -97,10 +97,11 @@ class Decoder(Builder):
         if FINAL_WITH_LOGITS in self._shown:
             graph.states[FINAL_WITH_LOGITS] = x
         x = self._updated(x, graph.apply(op.Linear(self.head()), x), names.head)
-        x = self.scaled(x, config.logit_scale)
-        return (
-            graph.apply(op.Activate("soft_cap", (config.logit_cap,)), x) if config.logit_cap else x
-        )
+        return self.scaled_and_capped(x)
+
+    def scaled_and_capped(self, logits: Value) -> Value:
+        x, cap = self.scaled(logits, self.config.logit_scale), self.config.logit_cap
+        return self.graph.apply(op.Activate("soft_cap", (cap,)), x) if cap else x
 
     def head(self) -> op.Matrix:
         config, names = self.config, self.config.names
@@ -157,7 +158,7 @@ class Decoder(Builder):
         query = self.select(turned[0]) if narrows else turned[0]
         sinks = (prefix + names.sinks, own.heads) if names.sinks else None
         place = graph.last_cache_layer(cache) if own.shared else graph.add_cache_layer(cache)
-        attend = op.Attend(cache, *place, own.scale, entropies, sinks)
+        attend = op.Attend(cache, *place, own.scale, entropies, sinks, own.causal)
         x = graph.apply(attend, query, *turned[1:], *values)
         if entropies:
             x, graph.states[ATTENTION] = x.split(query.width, own.heads)

@@ -252,9 +252,10 @@ class Attend(Operation):
     # The module that has a sink for each head, and the number of heads. A sink is one more score in
     # the softmax, with no value.
     sinks: tuple[str, int] | None = None
+    causal: bool = True  # or a sequence's new rows see each other. Only the native back end can.
 
     def kernel(self) -> Kernel:
-        return "attend", [self.group, self.layer, self.scale]
+        return "attend", [self.group, self.layer, self.scale, not self.causal]
 
     def width(self, operands: list[int]) -> int:
         return operands[0] + self.entropies * operands[0] // self.spec.head_dim
