@@ -7,12 +7,16 @@ import numpy as np
 import torch
 from gguf_files import gguf_contents
 from safetensors.torch import load_file, save_file
-from support import SIZES, randomised
+from support import SIZES, random_ids, randomised
 from tiny_families import FULL, GEMMA_4, SLIDING
 from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.modeling_layers import MtpModel
 
+import forerun
+from forerun.api.loading import load_target
 from forerun.backends.logits import whole_row
+from forerun.backends.source import Source
+from forerun.drafters.own import own_drafter
 from forerun.engine.draft import Draft
 
 # transformers' names within an MTP layer: the published ones, and GGUF's.
@@ -142,3 +146,35 @@ def record_draft_logits(monkeypatch):
 
     monkeypatch.setattr(Draft, "add_logits", record)
     return rows
+
+
+def loaded(target_path, drafter_path):
+    target = load_target(target_path, "f32")
+    return target, own_drafter(Source.of(drafter_path, "draft"), target.model, "f32")[0]
+
+
+def check(rows, expected, count=14):
+    """Checks rows from all over the run and of each depth, and forgets them all."""
+    assert {0, 1, 2} <= {len(path) for _, path in rows}
+    listed = list(rows.items())
+    first_of_depth = {len(key[1]): (key, row) for key, row in reversed(listed)}
+    for (context, path), found in [*listed[:: -(-len(listed) // count)], *first_of_depth.values()]:
+        np.testing.assert_allclose(found, expected([*context], path), atol=2e-4, rtol=0)
+    rows.clear()
+
+
+def sharpened(monkeypatch):
+    """A random drafter is unsure of everything, so the planner would not let it go deep."""
+
+    def flat(sampler, ids, values, position, count):
+        return list(zip(ids[:2].tolist(), (0.6, 0.3), strict=True))
+
+    monkeypatch.setattr("forerun.sampling.sampler.Sampler.draft_tokens", flat)
+    monkeypatch.setattr("forerun.engine.planner.calibration.Calibration.learn", lambda *_: None)
+
+
+def draft_of(model, **options):
+    """Returns the drafters' names, having seen the model run."""
+    llm = forerun.load(model, **options)
+    assert llm.generate(random_ids(9), max_tokens=5).stats.tokens == 5
+    return llm.description.partition("draft: ")[2].partition(", back end")[0]

@@ -7,6 +7,7 @@ from gguf_files import gguf_contents, write_gguf
 from own_drafters import (
     assistant_for,
     assistant_gguf_contents,
+    draft_of,
     mtp_alone,
     mtp_for,
     mtp_gguf_contents,
@@ -15,22 +16,14 @@ from own_drafters import (
 from references import edited
 from safetensors.torch import load_file, save_file
 from stores import COMMIT, add_to_ollama, files_in
-from support import CHATML, random_ids, sentencepiece_tokenizer, tiny_model
+from support import CHATML, sentencepiece_tokenizer, tiny_model
 from tiny_families import FAMILIES, GEMMA_4_LARGE
 
-import forerun
 from forerun.backends.choice import choose_placement
 from forerun.backends.source import Source
 from forerun.models import pairs
 
 LOOKUP = "lookup + recycle"
-
-
-def draft_of(model, **options):
-    """Returns the drafters' names, having seen the model run."""
-    llm = forerun.load(model, **options)
-    assert llm.generate(random_ids(9), max_tokens=5).stats.tokens == 5
-    return llm.description.partition("draft: ")[2].partition(", back end")[0]
 
 
 @pytest.fixture(scope="module")

@@ -10,6 +10,8 @@ from own_drafters import (
     assistant_for,
     assistant_gguf_contents,
     assistant_logits,
+    check,
+    loaded,
     mtp_alone,
     mtp_for,
     mtp_gguf_contents,
@@ -17,14 +19,12 @@ from own_drafters import (
     published_mtp,
     record_draft_logits,
     save_with_mtp,
+    sharpened,
 )
 from support import Oracle, eager, engine_of, held_pages, random_ids, run_together, tiny_model
 from tiny_families import FAMILIES, GEMMA_4_LARGE
 
 import forerun
-from forerun.api.loading import load_target
-from forerun.backends.source import Source
-from forerun.drafters.own import own_drafter
 
 OPTIONS = {"temperature": 1.0, "seed": 5}
 
@@ -70,31 +70,6 @@ def with_assistant(folder, family, form, **settings):
     target.save_pretrained(folder / "target")
     assistant.save_pretrained(folder / "assistant")
     return folder / "target", folder / "assistant", expected
-
-
-def loaded(target_path, drafter_path):
-    target = load_target(target_path, "f32")
-    return target, own_drafter(Source.of(drafter_path, "draft"), target.model, "f32")[0]
-
-
-def check(rows, expected, count=14):
-    """Checks rows from all over the run and of each depth, and forgets them all."""
-    assert {0, 1, 2} <= {len(path) for _, path in rows}
-    listed = list(rows.items())
-    first_of_depth = {len(key[1]): (key, row) for key, row in reversed(listed)}
-    for (context, path), found in [*listed[:: -(-len(listed) // count)], *first_of_depth.values()]:
-        np.testing.assert_allclose(found, expected([*context], path), atol=2e-4, rtol=0)
-    rows.clear()
-
-
-def sharpened(monkeypatch):
-    """A random drafter is unsure of everything, so the planner would not let it go deep."""
-
-    def flat(sampler, ids, values, position, count):
-        return list(zip(ids[:2].tolist(), (0.6, 0.3), strict=True))
-
-    monkeypatch.setattr("forerun.sampling.sampler.Sampler.draft_tokens", flat)
-    monkeypatch.setattr("forerun.engine.planner.calibration.Calibration.learn", lambda *_: None)
 
 
 @pytest.mark.parametrize(
@@ -173,7 +148,7 @@ def test_an_mtp_layer_scores_frequent_special_and_recent_tokens(tmp_path, monkey
         "SPECIAL_TOKENS": 60,
         "MOST_RARE_CLUSTERS": 2,
     }.items():
-        monkeypatch.setattr(f"forerun.drafters.mtp.{name}", value)
+        monkeypatch.setattr(f"forerun.drafters.trimming.{name}", value)
     *paths, expected = with_mtp(tmp_path, "qwen3.5", "safetensors", vocab_size=1090)
     (target, drafter), rows = loaded(*paths), record_draft_logits(monkeypatch)
     prompts = [[300, 400, 3, 700, 900, 410], [3, 4, 600]]

@@ -12,16 +12,20 @@ import numpy as np
 import pytest
 import tiny_families
 import torch
+from dflash_drafters import DFlash
 from gguf_files import dequantised, gguf_contents, is_quantisable, original_tensors
 from llama_cpp_source import llama_cpp_source
 from own_drafters import (
     assistant_for,
     assistant_gguf_contents,
+    check,
+    loaded,
     mtp_for,
     mtp_gguf_contents,
+    record_draft_logits,
     save_with_mtp,
 )
-from support import ROOT, logits_of, random_ids, typical_error
+from support import ROOT, eager, logits_of, random_ids, typical_error
 from tiny_gguf_models import FAMILIES, LLAMA_3, wide_model
 from tokenizers import ByteLevelBPETokenizer, Tokenizer
 from transformers import TokenizersBackend
@@ -53,6 +57,8 @@ merges = Qwen3_5TextModel._SHARED_INPUT_MERGES  # which older builds of llama.cp
 for file in files:
     Qwen3_5TextModel._SHARED_INPUT_MERGES = merges if "merged" in file else ()
     sys.argv[1:] = os.path.dirname(file), "--outtype=f32", "--outfile", file
+    if os.path.isdir(target := f"{os.path.dirname(file)}/../target"):
+        sys.argv += "--target-model-dir", target
     runpy.run_path(f"{source}/convert_hf_to_gguf.py", run_name="__main__")
 """
 
@@ -73,14 +79,18 @@ def with_weights_of(model, path):
     return {tensor.tensor_type.name for tensor in stored.values()}
 
 
+def small_tokenizer():
+    backend = ByteLevelBPETokenizer()
+    backend.train_from_iterator(["the same text, sooner"] * 2, special_tokens=["<|endoftext|>"])
+    return TokenizersBackend(tokenizer_object=Tokenizer.from_str(backend.to_str()))
+
+
 @pytest.fixture(scope="module")
 def converted(tmp_path_factory):
     """Returns each case's model and its F32 file."""
     if not shutil.which("llama-quantize"):
         pytest.fail("install llama-quantize: conda-forge has it in llama.cpp")
-    backend = ByteLevelBPETokenizer()
-    backend.train_from_iterator(["the same text, sooner"] * 2, special_tokens=["<|endoftext|>"])
-    tokenizer, models = TokenizersBackend(tokenizer_object=Tokenizer.from_str(backend.to_str())), {}
+    tokenizer, models = small_tokenizer(), {}
     for name, (family, width, settings) in (CASES | {"merged": CASES["qwen3.5"]}).items():
         model = wide_model(family, width, vocab_size=len(tokenizer), n_ctx=512, **settings)
         for part in (model, tokenizer):
@@ -122,6 +132,24 @@ def test_the_other_tests_files_are_laid_out_as_the_converters(converted, case):
             # A value that is the same in all layers may stand once, or once for each.
             found, wanted = np.broadcast_arrays(theirs.fields[key].contents(), value)
             assert found.tolist() == pytest.approx(wanted.tolist()), key
+
+
+def test_converted_dflash_drafters_match_transformers(tmp_path, monkeypatch):
+    mixed = [tiny_families.SLIDING, tiny_families.FULL]
+    scaled = {"output_multiplier": 0.5, "final_logit_softcapping": 2.0, "causal": False}
+    cases = {"qwen3.5": {"kinds": mixed}, "gemma 4 small": {"kinds": mixed, **scaled}}
+    tokenizer, drafters = small_tokenizer(), {}
+    for family, settings in cases.items():
+        target = wide_model(family, 256, vocab_size=len(tokenizer))
+        for part in (target, tokenizer):
+            part.save_pretrained(tmp_path / family / "target")
+        own = DFlash.of(target, **settings)
+        drafters[own.save(tmp_path / family / "dflash") / "F32.gguf"] = own
+    run(sys.executable, "-c", CONVERT, llama_cpp_source(), *drafters)
+    rows = record_draft_logits(monkeypatch)
+    for path, own in drafters.items():
+        eager(*loaded(path.parents[1] / "target", path), chain=5).generate(IDS, max_tokens=8)
+        check(rows, own.logits, count=4)
 
 
 def test_qwens_merged_projections_give_the_same_bits(converted):

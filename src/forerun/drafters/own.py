@@ -1,5 +1,6 @@
-"""Fits a drafter that a model ships with to its target: an MTP layer, or Gemma 4's assistant."""
+"""Fits a drafter that was made for a model to it: an MTP layer, Gemma 4's assistant, or DFlash."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
@@ -11,9 +12,14 @@ from forerun.backends.native.model import NativeModel
 from forerun.backends.source import Source
 from forerun.common.errors import ForerunError
 from forerun.drafters.assistant import AssistantDrafter
+from forerun.drafters.dflash import DFlashDrafter
 from forerun.drafters.mtp import MtpDrafter
 from forerun.engine.drafter import Drafter
+from forerun.formats.config import UnsupportedModelError
+from forerun.formats.dflash import is_dflash, kin_among, kin_of, refuse_kin
 from forerun.formats.tensors import Tensors
+from forerun.models.dflash_config import read_dflash
+from forerun.models.dflash_graphs import block_graph, context_graph
 from forerun.models.head_graphs import require_match
 from forerun.models.options import assistant_config, is_assistant
 from forerun.models.own_drafter_graphs import ASSISTANT_OUTPUT, assistant_graph, mtp_graph
@@ -28,7 +34,8 @@ def has_mtp(source: Source) -> bool:
 
 def only_drafts(source: Source) -> bool:
     is_part = source.gguf is not None and "blk.0.attn_norm.weight" not in source.gguf.tensors
-    return is_assistant(source.config) or (is_part and has_mtp(source))
+    config = source.config
+    return is_assistant(config) or is_dflash(config) or (is_part and has_mtp(source))
 
 
 def require_mtp(source: Source) -> None:
@@ -42,19 +49,21 @@ def require_mtp(source: Source) -> None:
 
 
 def require_whole_model(source: Source) -> None:
+    refuse_kin(source.name, kin_of(source.config))
     if only_drafts(source):
         raise ForerunError(f"{source.name} only drafts for another model: give it as --draft")
 
 
 def own_drafter(source: Source, target: Model, weights: str | None) -> tuple[Drafter, str]:
     """Returns the drafter, and its kind with the type of its weights."""
+    refuse_kin(source.name, kin_of(source.config))
     kind = "assistant" if is_assistant(source.config) else "MTP layer"
+    kind = "DFlash" if is_dflash(source.config) else kind
     if not isinstance(target, NativeModel):
         raise ForerunError(
-            f"the {kind} of {source.name} drafts only for a single model on the native back end"
+            f"{source.name} ({kind}) drafts only for a single model on the native back end"
         )
-    make = _assistant if is_assistant(source.config) else _mtp
-    drafter = make(source, target, weights or "int8")
+    drafter = _LOADERS[kind](source, target, weights or "int8")
     return drafter, f"{kind}, {drafter.model.weights}"
 
 
@@ -101,6 +110,23 @@ def _assistant(source: Source, target: NativeModel, weights: str) -> AssistantDr
     return AssistantDrafter(target.cache_reader(graph, tensors, weights), ids)
 
 
+def _dflash(source: Source, target: NativeModel, weights: str) -> DFlashDrafter:
+    config = read_dflash(source.config, lender := target.blueprint.config)  # before the download
+    own = (layers := replace(source, config=config.layers)).model_config
+    block = block_graph(own, config.causal, lender)
+    context = context_graph(own, len(config.hidden_state_layers))
+
+    tensors = layers.graph_tensors()
+    refuse_kin(source.name, kin_among(tensors.by_name))
+    copies = (f"{name}.weight" for name in (own.names.embedding, own.names.head))  # the target's
+    if unused := tensors.unused([*block.tensor_shapes(), *context.tensor_shapes(), *copies]):
+        raise UnsupportedModelError(
+            f"{source.name} has the tensor {min(unused)!r:.80}, which Forerun's DFlash lacks"
+        )
+    model = target.drafter_model(block, tensors, weights, context)
+    return DFlashDrafter(model, model.on_same_cache(context), config, target.vocab_size)
+
+
 def _token_ordering(tensors: Tensors, vocab_size: int) -> Ids:
     stored = tensors.find("masked_embedding.token_ordering")
     if stored and stored.shape == (vocab_size,) and stored.dtype in ("I64", "I32"):
@@ -108,3 +134,7 @@ def _token_ordering(tensors: Tensors, vocab_size: int) -> Ids:
         if ids.min() >= 0 and ids.max() < vocab_size:
             return ids.astype(np.int32)
     raise ForerunError(f"{tensors.owner} lacks a token_ordering that lists its vocabulary")
+
+
+_Loader = Callable[[Source, NativeModel, str], MtpDrafter | AssistantDrafter | DFlashDrafter]
+_LOADERS: dict[str, _Loader] = {"MTP layer": _mtp, "assistant": _assistant, "DFlash": _dflash}

@@ -11,7 +11,7 @@ import huggingface_hub as hub
 from huggingface_hub import constants
 
 from forerun.common.errors import ForerunError, MachineError, log
-from forerun.formats import gguf_variants
+from forerun.formats import dflash, gguf_variants
 from forerun.formats.config import UnsupportedModelError
 from forerun.formats.gguf_variants import DEFAULT_TAG, Variant, is_gguf, variants_in
 from forerun.formats.hub import (
@@ -182,6 +182,9 @@ def _check(
             f"{name} has the architecture {architecture!r:.60}; "
             f"Forerun runs GGUF files of {', '.join(limits.architectures)}"
         )
+    file = Path(variant.files[0]).name  # a model's own name may mention a drafter
+    if architecture == dflash.ARCHITECTURE or gguf_variants.DFLASH_FILE.match(file):
+        dflash.refuse_kin(name, dflash.kin_among([file]))
     if not variant.is_whole:
         raise ForerunError(f"the hub lacks some parts of {name}: choose another tag")
 

@@ -12,7 +12,8 @@ from forerun.formats.gguf import MAX_PARTS, PART
 DEFAULT_TAG = "Q4_K_M"
 
 # Projectors and drafting heads. A model's own name may mention the latter.
-_COMPANION = re.compile(r"mmproj|^(mtp|dflash|dspark|eagle3)-", re.IGNORECASE)
+_COMPANION = re.compile(r"mmproj|^(mtp|dflash2?|dspark|eagle3)-", re.IGNORECASE)
+DFLASH_FILE = re.compile(r"(dflash2?|dspark)-", re.IGNORECASE)  # or one of its kin
 _CALIBRATION = re.compile(r"(^|[-._])imatrix(_[a-z]+)?\.gguf$", re.IGNORECASE)
 _MIX = re.compile(r"(?<![^-._/])(UD-)?([IT]?Q\d(_[A-Z0-9]+)+|(B?FP?|MXFP|NVFP)\d+(_MOE)?)(?=[-./])")
 # Mixes that hold a type that we have no kernels for, and those that surely hold none. Of the rest,
@@ -73,7 +74,7 @@ def variants(sizes: Mapping[str, int], named: str | None = None) -> list[Variant
     groups: dict[tuple[str, int], list[str]] = {}
     for file in sorted(filter(is_gguf, sizes)):
         name = PurePosixPath(file).name
-        if (file == named and mtp_files({file: 0})) or not (
+        if (file == named and (mtp_files({file: 0}) or DFLASH_FILE.match(name))) or not (
             _COMPANION.search(name) or (_CALIBRATION.search(name) and not _MIX.search(name.upper()))
         ):
             part = PART.fullmatch(file)

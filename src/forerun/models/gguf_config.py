@@ -6,10 +6,12 @@ from typing import Any
 import numpy as np
 
 from forerun.common.errors import ForerunError
+from forerun.formats import dflash
 from forerun.formats.config import Config, UnsupportedModelError
 from forerun.formats.gguf import Gguf
 from forerun.formats.tensors import FLOAT_TYPES, QUANTISED_TYPES
 from forerun.models.families import FAMILIES, Family
+from forerun.models.gguf_dflash import split_dflash_keys
 from forerun.models.gguf_layers import LAYER_OPTIONS, inputs_of
 from forerun.models.mixers import MAX_LAYERS
 
@@ -18,6 +20,7 @@ ARCHITECTURES = {gguf: next(name for own, name in _NAMED if own == gguf) for ggu
 ARCHITECTURES["gptoss"] = "gpt_oss"  # as Ollama spells it
 _ASSISTANT = "gemma4-assistant"
 ARCHITECTURES[_ASSISTANT] = "gemma4_text"
+ARCHITECTURES[dflash.ARCHITECTURE] = "qwen3"
 # Ollama keeps the vision and audio towers in the same file.
 NOT_TEXT = ("v.", "mm.", "a.", "model.vision_tower.")
 ROPE_TENSORS = ("rope_freqs.weight", "rope_factors_short.weight", "rope_factors_long.weight")
@@ -91,9 +94,13 @@ def read_config(gguf: Gguf) -> Config:
             f"{gguf.name} has the architecture {architecture!r:.60}; "
             f"Forerun runs GGUF files of {', '.join(ARCHITECTURES)}"
         )
+    is_dflash = architecture == dflash.ARCHITECTURE
+    if is_dflash and (kin := dflash.kin_among(gguf.tensors)):  # it is refused where it is used
+        return Config(gguf.name, {"model_type": kin.replace(" ", "")})
     _refuse_other_types(gguf)
     keys, family = _own_keys(gguf, architecture), FAMILIES[ARCHITECTURES[architecture]]
-    if not (embedding := gguf.tensors.get("token_embd.weight")):
+    keys, of_dflash = split_dflash_keys(gguf, keys) if is_dflash else (keys, {})
+    if not ((embedding := gguf.tensors.get("token_embd.weight")) or is_dflash):
         raise ForerunError(f"{gguf.name} has no weights: it lacks the tensor token_embd.weight")
     heads = keys.size("attention.head_count")
     head_dim = keys.size("attention.key_length", keys.size("embedding_length") // heads)
@@ -109,12 +116,13 @@ def read_config(gguf: Gguf) -> Config:
     values |= {option: keys.get(key) or None for key, option in _OF_SOME_FAMILIES.items()}
     values |= {
         "model_type": ARCHITECTURES[architecture],
-        "vocab_size": embedding.shape[0],
+        "vocab_size": embedding and embedding.shape[0],
         "tie_word_embeddings": "output.weight" not in gguf.tensors,
         "attention_bias": _has_bias(gguf, "attn_output", "attn_out"),
         "mlp_bias": _has_bias(gguf, "ffn_down"),
         **_rope(gguf, keys, family, head_dim),
         **_windows(keys, family),
+        **of_dflash,
     }
     if architecture == "gemma3":
         values |= _unstated_in_gemma3(gguf, keys, head_dim)

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from forerun.formats import dflash
 from forerun.formats.config import Config, UnsupportedModelError
 from forerun.formats.gguf import Gguf
 from forerun.formats.tensors import Tensor
@@ -23,6 +24,7 @@ from forerun.models.describe import describe
 from forerun.models.expert_tensors import stacked_experts
 from forerun.models.families import FAMILIES
 from forerun.models.gguf_config import NOT_TEXT, ROPE_TENSORS
+from forerun.models.gguf_dflash import DFLASH_TENSORS
 from forerun.models.own_drafter_graphs import MTP_LAYER
 from forerun.models.recurrent import DELTA_NET, SHORT_CONV, delta_net_inputs
 from forerun.models.small_tensors import as_weights, changed
@@ -62,6 +64,8 @@ def read_tensors(gguf: Gguf, config: Config) -> dict[str, Tensor]:
     """
     model, family = describe(config), FAMILIES[config.get("model_type")]
     outer, inner = _outer_names(model), [_inner_names(model, own) for own in model.layers]
+    if gguf.metadata["general.architecture"] == dflash.ARCHITECTURE:
+        outer |= _with_kinds(DFLASH_TENSORS)
     if (
         gguf.metadata["general.architecture"] == "gptoss"
         and "blk.0.ffn_gate_up_exps.weight" in gguf.tensors

@@ -31,6 +31,7 @@ _UNIMPLEMENTED = {
     "dual_chunk_attention_config": None,
     "per_layer_config": None,
     "conv_bias": False,
+    "dflash_config": None,
 }
 
 

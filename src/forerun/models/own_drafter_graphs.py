@@ -13,12 +13,12 @@ from forerun.models.decoder import Decoder, decoder_graph
 from forerun.models.graph import FINAL, Graph
 
 MTP_LAYER = "mtp.layers.0."
-MTP_CLUSTER = 128  # consecutive tokens that get logits together
+CLUSTER_SIZE = 128  # consecutive tokens that get logits together, in a trimmed vocabulary
 ASSISTANT_OUTPUT = "assistant.output"  # its output matrix, with the rows of each cluster together
 
 
-def mtp_clusters(vocab_size: int) -> int:
-    return -(-vocab_size // MTP_CLUSTER)
+def cluster_count(vocab_size: int) -> int:
+    return -(-vocab_size // CLUSTER_SIZE)
 
 
 def mtp_graph(own: ModelConfig, target: ModelConfig) -> Graph:
@@ -26,14 +26,14 @@ def mtp_graph(own: ModelConfig, target: ModelConfig) -> Graph:
     cluster of the vocabulary, which is -inf if the cluster needs no logits."""
     decoder = Decoder(own, graph := Graph())
     lender, width = Decoder(target, graph), target.hidden_size
-    widths = width, mtp_clusters(target.vocab_size)
+    widths = width, cluster_count(target.vocab_size)
     state, clusters = graph.apply(op.Input(sum(widths))).split(*widths)
     token = decoder.norm(lender.embed(), "mtp.pre_fc_norm_embedding")
     x = graph.apply(op.Concatenate(), token, decoder.norm(state, "mtp.pre_fc_norm_hidden"))
     x, layer = decoder.linear(x, ["mtp.fc"], [width], False), own.layers[max(own.attention)]
     x = decoder.mlp_block(decoder.mixer_block(x, layer, MTP_LAYER, narrows=True), layer, MTP_LAYER)
     graph.states[FINAL] = x = decoder.norm(x, "mtp.norm")
-    head = op.ClusteredLinear(lender.head(), MTP_CLUSTER)
+    head = op.ClusteredLinear(lender.head(), CLUSTER_SIZE)
     graph.logits = graph.apply(head, x, decoder.select(clusters))
     return graph
 

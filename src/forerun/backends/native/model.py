@@ -1,5 +1,6 @@
 """Loads graphs and checkpoints onto the native kernels."""
 
+import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -53,6 +54,12 @@ class NativeGraph(GraphModel):
     def cache_bytes(self, tokens: int) -> int:
         states = self.state_pools.bytes_for(tokens) if self.state_pools else 0
         return super().cache_bytes(tokens) + states
+
+    def on_same_cache(self, graph: Graph) -> "NativeGraph":
+        """Returns a model that runs another graph on this one's weights and sequences."""
+        other = copy.copy(self)
+        other._programs = {(): self._compile(graph)}
+        return other
 
     def row_bytes(self) -> tuple[float, float]:
         """Returns the bytes of weights that one row reads: outside the experts, and in them."""
@@ -121,23 +128,27 @@ class NativeModel(NativeGraph):
             self.weights = source.gguf.recipe or packed.format
         self._follow(blueprint)
 
-    def drafter_model(self, graph: Graph, tensors: Tensors, weights: str) -> NativeGraph:
-        """Loads a drafter's graph, which has a KV cache of its own."""
+    def drafter_model(
+        self, graph: Graph, tensors: Tensors, weights: str, *others: Graph
+    ) -> NativeGraph:
+        """Loads a drafter's graph, which has a KV cache of its own, and the weights of any `others`
+        that are to run `on_same_cache`."""
         with _explained(tensors.owner, "--draft-weights"):
             cache_type = "f32" if self._cache_type == "f32" else "f16"
-            return NativeGraph(graph, self._pack_beside(graph, tensors, weights), cache_type)
+            packed = self._pack_beside([graph, *others], tensors, weights)
+            return NativeGraph(graph, packed, cache_type)
 
     def cache_reader(self, graph: Graph, tensors: Tensors, weights: str) -> CacheReader:
         """Loads a drafter's graph, which reads this model's KV cache."""
         with _explained(tensors.owner, "--draft-weights"):
-            return CacheReader(graph, self._pack_beside(graph, tensors, weights), self.caches)
+            return CacheReader(graph, self._pack_beside([graph], tensors, weights), self.caches)
 
-    def _pack_beside(self, graph: Graph, tensors: Tensors, weights: str) -> Weights:
-        """Packs the graph's matrices, but for this model's embedding and head, which it borrows."""
+    def _pack_beside(self, graphs: list[Graph], tensors: Tensors, weights: str) -> Weights:
+        """Packs the graphs' matrices, but for this model's embedding and head, which it borrows."""
         lent = {matrix: runs for matrix, runs in self._weights.matrices.items() if matrix.sensitive}
-        own = [matrix for matrix in graph.matrices if matrix not in lent]
+        own = [matrix for matrix in matrices_of(graphs) if matrix not in lent]
         packed = pack(own, tensors, weights, self._weights.machine)
-        borrowed = {matrix: lent[matrix] for matrix in graph.matrices if matrix in lent}
+        borrowed = {matrix: lent[matrix] for matrix in matrices_of(graphs) if matrix in lent}
         return replace(packed, matrices=packed.matrices | borrowed)
 
 
