@@ -10,7 +10,15 @@ from dataclasses import replace
 
 import numpy as np
 
-from forerun.backends.logits import Candidates, DraftLogits, Floats, Logits, for_drafting, whole_row
+from forerun.backends.logits import (
+    Candidates,
+    DraftLogits,
+    Floats,
+    Ids,
+    Logits,
+    for_drafting,
+    whole_row,
+)
 from forerun.engine.draft import Draft
 from forerun.engine.drafter import Outcome
 
@@ -22,7 +30,9 @@ _FADING = 0.6  # for each level further down the tree
 class LogitCorrection:
     """Holds the draft model's latest error on one request."""
 
-    def __init__(self) -> None:
+    def __init__(self, same_tokens: Ids | None = None) -> None:
+        """`same_tokens` has the target's id or -1 for each token, if the vocabularies differ."""
+        self._same_tokens = same_tokens
         self._own: dict[
             tuple[int, ...], DraftLogits
         ] = {}  # the draft's logits, by their node's path
@@ -55,7 +65,9 @@ class LogitCorrection:
         if draft.context.isolated:  # other requests cause preemptions, which wipe this out
             return logits
         self._own[tuple(draft.path(node))] = logits
-        if self._pairs:
+        if self._pairs and self._same_tokens is not None:
+            self._pairs, self._error = [], _error_of_same_tokens(self._pairs, self._same_tokens)
+        elif self._pairs:
             self._pairs, self._error = [], _summed_error(self._pairs, draft.vocab_size)
         if self._error is None:
             return logits
@@ -83,6 +95,18 @@ def _summed_error(pairs: list[tuple[DraftLogits, DraftLogits]], vocab_size: int)
         for other in others:
             error += other
         return error if np.isfinite(error.sum()) else None
+
+
+def _error_of_same_tokens(pairs: list[tuple[DraftLogits, DraftLogits]], ids: Ids) -> Floats | None:
+    """The tokens that the target lacks get the mean error."""
+    with np.errstate(invalid="ignore", over="ignore"):
+        error = np.zeros(len(ids), np.float32)
+        for new, old in pairs:
+            error += whole_row(new).take(ids, mode="clip")
+            error -= whole_row(old)
+        is_known = (ids >= 0).astype(np.float32)
+        error -= (mean := (error * is_known).sum() / is_known.sum())
+        return error * is_known if np.isfinite(mean) else None
 
 
 def _error_of_candidates(picked: list[Candidates], vocab_size: int) -> Floats | None:

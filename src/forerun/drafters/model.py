@@ -20,6 +20,18 @@ def window_start(length: int, window: int) -> int:
     return max(0, -(-excess // step) * step)
 
 
+def commit_along(sequence: KVSequence, tokens: list[int]) -> None:
+    """Commits the pending rows that hold the first of these tokens, and drops the others."""
+    rows = {key: row for row, key in enumerate(zip(sequence.parents, sequence.pending))}  # noqa: B905
+    path = [-1]
+    for token in tokens:
+        if (path[-1], token) not in rows:
+            break
+        path.append(rows[path[-1], token])
+    if rows:
+        sequence.commit(path[1:])
+
+
 @dataclass
 class _State:
     sequence: KVSequence
@@ -113,16 +125,9 @@ class ModelDrafter(CachingDrafter):
         return state
 
     def _commit_accepted(self, context: Context, state: _State) -> None:
-        sequence, state.draft = state.sequence, None
-        if not sequence.pending:
-            return
-        rows = {key: row for row, key in enumerate(zip(sequence.parents, sequence.pending))}  # noqa: B905
-        path = [-1]
-        for token in self._unread(context, state)[:-1]:  # the last is needed for its logits
-            if (path[-1], token) not in rows:
-                break
-            path.append(rows[path[-1], token])
-        sequence.commit(path[1:])
+        state.draft = None
+        if state.sequence.pending:  # the last token is needed for its logits
+            commit_along(state.sequence, self._unread(context, state)[:-1])
 
     def _unread(self, context: Context, state: _State) -> list[int]:
         return self._known(context.tokens[state.start + len(state.sequence.tokens) :])

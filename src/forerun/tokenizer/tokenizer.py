@@ -25,12 +25,13 @@ from forerun.tokenizer.thoughts import CLOSING, FORMATS, OPENING, THINK, Thought
 
 _BYTES_END = "<|end|>"
 _LONG_TEXT = 20_000
-_LONGEST_CHARACTER = 4  # in bytes, and so in tokens
+LONGEST_CHARACTER = 4  # in bytes, and so in tokens
 _CONTINUATIONS = {bytes([byte]) for byte in range(0x80, 0xC0)}
 
 # Byte-level BPE spells a printable byte as itself, and the others as the characters from 256 on.
 _UNPRINTABLE = [*range(33), *range(127, 161), 173]
 _BYTE_OF = {chr(256 + _UNPRINTABLE.index(b) if b in _UNPRINTABLE else b): b for b in range(256)}
+_SPELLING_OF = {byte: character for character, byte in _BYTE_OF.items()}
 
 _LONGEST_HEADER = 32  # tokens
 
@@ -135,21 +136,50 @@ class Tokenizer:
                 return both[len(start) :]
         return self.encode(text)
 
+    def encode_bytes(self, data: bytes) -> list[int]:
+        """Encodes bytes from inside a text, which may start or end inside a character."""
+        text = data.decode(errors="ignore")
+        if text.encode() == data:
+            lead = self._lead
+            return self.encode("\n" + text)[len(lead) :] if lead else self.encode(text)
+        if self.token_id("<0x80>") is None:
+            spelt = "".join(map(_SPELLING_OF.__getitem__, data))
+            is_byte_level = self.token_id(_SPELLING_OF[0x80]) is not None
+            return [token.id for token in self._backend.model.tokenize(spelt) if is_byte_level]
+        ids: list[int | None] = []
+        for character in data.decode(errors="surrogateescape"):
+            own = character.encode(errors="surrogateescape")
+            is_part = "\udc80" <= character <= "\udcff"
+            ids += [self.token_id(f"<0x{own[0]:02X}>")] if is_part else self.encode_bytes(own)
+        return [token for token in ids if token is not None]
+
+    @cached_property
+    def _lead(self) -> list[int]:
+        """Returns the tokens of a first line break, if every text gets a space put first."""
+        return self.encode("\n") if b"".join(map(self.token_bytes, self._letter)) != b"a" else []
+
+    def ids_of(self, other: "Tokenizer") -> list[int]:
+        """Returns this tokenizer's id for each of the other's tokens, or -1 if it has none."""
+        ours, theirs = (SPACE if t.token_id("Ġ") is None else "Ġ" for t in (self, other))
+        pieces = (other._backend.id_to_token(token) or "" for token in range(other.size))
+        ids = (self.token_id(piece.replace(theirs, ours)) for piece in pieces)
+        return [-1 if token is None else token for token in ids]
+
     def decode(self, ids: Sequence[int], skip_special_tokens: bool = True) -> str:
         return str(self._backend.decode(list(ids), skip_special_tokens=skip_special_tokens))
 
     def tail(self, ids: list[int]) -> list[int]:
         """Returns the last few visible ids, from a character's start, as context for decoding."""
         shown = (token for token in reversed(ids) if token not in self.hidden)
-        tail = list(islice(shown, 2 * _LONGEST_CHARACTER))[::-1]
-        return tail[self.character_start(tail, max(0, len(tail) - _LONGEST_CHARACTER)) :]
+        tail = list(islice(shown, 2 * LONGEST_CHARACTER))[::-1]
+        return tail[self.character_start(tail, max(0, len(tail) - LONGEST_CHARACTER)) :]
 
     def character_start(self, ids: list[int], index: int) -> int:
         """Returns the index of the token that begins the character in which `ids[index]` starts."""
-        for start in range(index, max(0, index - _LONGEST_CHARACTER), -1):
+        for start in range(index, max(0, index - LONGEST_CHARACTER), -1):
             if self.token_bytes(ids[start])[:1] not in _CONTINUATIONS:
                 return start
-        return max(0, index - _LONGEST_CHARACTER)
+        return max(0, index - LONGEST_CHARACTER)
 
     def token_bytes(self, token: int, before: list[int] | None = None) -> bytes:
         """Returns the token's bytes, which can be part of a character."""
