@@ -1,5 +1,6 @@
 import os
 import signal
+import tempfile
 from functools import partial
 from itertools import count
 from types import SimpleNamespace
@@ -28,6 +29,11 @@ settings.load_profile("seeded")
 
 # A shell's background job ignores Ctrl-C, and the commands that tests interrupt would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+_HOME = (
+    tempfile.TemporaryDirectory()
+)  # so that no test meets the heads that a developer has trained
+os.environ["FORERUN_HOME"] = _HOME.name
 
 interpreter.switch_on_without_a_gpu()
 choice._GPU_DRIVERS = ()  # a test gets a GPU only if it asks for one

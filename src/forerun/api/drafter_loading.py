@@ -3,15 +3,16 @@
 import filecmp
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from forerun.api import vocabularies
+from forerun.api.auto_drafts import AutoDrafts
 from forerun.api.own_drafters import own_drafters
-from forerun.api.siblings import Siblings, is_sibling, place_draft
+from forerun.api.siblings import is_sibling, place_draft
 from forerun.api.user_drafters import users_drafter
 from forerun.backends.callables import Caller
 from forerun.backends.model import Model
-from forerun.backends.native.model import NativeModel
 from forerun.backends.placement import Placement
 from forerun.backends.source import Source, is_function
 from forerun.common.errors import ForerunError, log
@@ -23,7 +24,7 @@ from forerun.drafters.own import has_mtp, only_drafts, own_drafter
 from forerun.drafters.recycle import RecycleDrafter
 from forerun.drafters.retokenizing import RetokenizingDrafter
 from forerun.engine.drafter import Drafter
-from forerun.formats.heads import Head, has_medusa, head_kind, read_head
+from forerun.formats.heads import Head, has_medusa, head_kind, load_head, read_head
 from forerun.jury.drafter import juror_drafters
 from forerun.jury.target import Jury
 from forerun.models.head_graphs import TargetShape, check_config
@@ -31,6 +32,7 @@ from forerun.tokenizer.tokenizer import Tokenizer
 
 _BUILT_IN = {"lookup": LookupDrafter, "recycle": RecycleDrafter}
 DRAFT_WORDS = ("auto", "none", *_BUILT_IN, "juror", "mtp")  # any other is a name or a path
+_MADE_FOR_IT = {"own": "the drafter that was made for the model", "trained": "the trained head"}
 
 Named = dict[str, Drafter]  # by the names that the user is shown
 
@@ -115,24 +117,16 @@ class Drafting:
                 return self._head(head) | {"lookup": LookupDrafter()}
             except ForerunError as error:
                 log.warning(f"going on without the model's Medusa heads: {error}")
-        chats = bool(self.tokenizer and self.tokenizer.template)
-        is_native = isinstance(self.model, NativeModel)
-        for own_draft in own_drafters(target, chats) if target and is_native else ():
+        auto = AutoDrafts.beside(self.model, self.placement, self.tokenizer)
+        for kind, draft in auto.of(target) if target else ():
             try:
-                source = Source.of(own_draft, "draft") if isinstance(own_draft, str) else own_draft
-                return self._own(source) | {"lookup": LookupDrafter()}
+                if named := self._chosen(kind, draft):
+                    return named | {"lookup": LookupDrafter()}
             except ForerunError as error:
-                log.warning(f"going on without the drafter that was made for the model: {error}")
-        pays = not self.placement.is_launch_bound
-        for draft in Siblings().drafts(target, chats) if target and pays else ():
-            try:
-                source = Source.of(draft, "draft") if isinstance(draft, str) else draft
-                if target and isinstance(draft, str) and not is_sibling(target, source):
-                    continue
-                source = replace(source, given_tokenizer=self.draft_tokenizer)
-                return self._model(source, isinstance(draft, Source)) | {"lookup": LookupDrafter()}
-            except ForerunError as error:
-                problem = f"the usual draft cannot be had: {error}"
+                if kind in _MADE_FOR_IT:
+                    log.warning(f"going on without {_MADE_FOR_IT[kind]}: {error}")
+                else:
+                    problem = problem or f"the usual draft cannot be had: {error}"
         if not problem and target and target.gguf:
             problem = f"no much smaller model with the vocabulary of {target.name} was found"
             problem += (
@@ -141,6 +135,23 @@ class Drafting:
         if problem:
             log.warning(f"drafting by lookup, since {problem}")
         return {"lookup": LookupDrafter(), "recycle": RecycleDrafter()}
+
+    def _chosen(self, kind: str, draft: Source | Path | str) -> Named:
+        """Returns nothing if the draft turns out not to suit the target."""
+        assert self.source
+        if isinstance(draft, Path):
+            return self._head(load_head(draft))
+        if kind == "general" and self.tokenizer is None:
+            return {}
+        source = Source.of(draft, "draft") if isinstance(draft, str) else draft
+        if kind == "own":
+            return self._own(source)
+        if kind == "general":
+            return self._model(source)
+        if isinstance(draft, str) and not is_sibling(self.source, source):
+            return {}
+        source = replace(source, given_tokenizer=self.draft_tokenizer)
+        return self._model(source, isinstance(draft, Source))
 
     def _placed(self, draft: Source) -> tuple[Placement, str]:
         return place_draft(self.source, self.model.weights, self.placement, draft, self.weights)

@@ -3,9 +3,9 @@
 import re
 from collections import Counter
 from dataclasses import dataclass, replace
-from itertools import chain
+from pathlib import Path
 
-from forerun.api.own_drafters import own_drafters
+from forerun.api.auto_drafts import AutoDrafts
 from forerun.api.siblings import Siblings
 from forerun.backends.source import Source, read_stored
 from forerun.common.errors import ForerunError
@@ -52,9 +52,12 @@ def _entry(model: StoredModel, siblings: Siblings) -> Entry | None:
                 return None
             entry = replace(entry, weights=_main_type(source.tensors()))
         entry = replace(entry, native=source.graph_refusal is None, problem=source.graph_refusal)
-        draft = next(chain(own_drafters(source), siblings.drafts(source)), None)
+        choices = AutoDrafts(fetches=False, siblings=siblings).of(source)
+        draft = next((choice.draft for choice in choices), None)
     except (ForerunError, OSError) as error:
         return replace(entry, native=False, problem=str(error))
+    if isinstance(draft, Path):
+        return replace(entry, draft=str(draft), draft_on_disk=True)
     if isinstance(draft, Source):
         return replace(entry, draft="mtp" if draft is source else draft.name, draft_on_disk=True)
     on_disk = any(each.name == draft for each in siblings.stored) if draft else None

@@ -2,17 +2,20 @@
 
 import contextlib
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 
+from forerun.api.auto_drafts import AutoDrafts, Choice
 from forerun.api.drafter_loading import DRAFT_WORDS
 from forerun.api.loading import WEIGHTS
-from forerun.api.own_drafters import own_drafters
-from forerun.api.siblings import Siblings, is_sibling, place_draft
+from forerun.api.own_drafters import own_drafters, published_dflash
+from forerun.api.siblings import is_sibling, place_draft
 from forerun.backends.choice import choose_placement
 from forerun.backends.placement import Placement
 from forerun.backends.source import Source, download_limits
-from forerun.common.errors import ForerunError
+from forerun.common.errors import ForerunError, log
 from forerun.common.validation import check_choice
 from forerun.drafters.own import only_drafts, require_mtp, require_whole_model
+from forerun.formats.dflash import kin_of, refuse_kin
 from forerun.formats.gguf_names import is_local, locate_gguf
 from forerun.formats.heads import read_head
 from forerun.formats.hub import HubName, newest_commit
@@ -40,24 +43,39 @@ def pull(
 
 
 def _pull_draft(target: Source, weights: str, placement: Placement, choice: str) -> str | None:
-    name = choice
-    takes_own = choice in ("auto", "mtp") and placement.device is None
-    for found in own_drafters(target, False if choice == "mtp" else None) if takes_own else ():
-        if not isinstance(found, str):
-            return "its own MTP layer" if found is target else found.name
-        with _newest(found, "draft") as source:
-            _fetch_weights(source)
-        return found
-    if choice == "mtp":
-        require_mtp(target)
     if choice == "auto":
-        if placement.is_launch_bound or (best := next(Siblings().drafts(target), None)) is None:
-            return None
-        name = best if isinstance(best, str) else best.name
+        on_cpu, native = placement.device in (None, "cpu"), placement.device is None
+        choices = AutoDrafts(weights, None, native, on_cpu, placement.is_launch_bound).of(target)
+    elif choice == "mtp":
+        own = own_drafters(target, False) if placement.device is None else ()
+        choices = (Choice("own", each) for each in own)
     elif choice.partition(":")[0] in DRAFT_WORDS or ".py:" in choice:
         return None
+    else:
+        return _pull_named(target, weights, placement, choice)
+    for kind, draft in choices:
+        if isinstance(draft, Path):
+            return str(draft)
+        if isinstance(draft, Source) and kind == "own":
+            return "its own MTP layer" if draft is target else draft.name
+        name = draft if isinstance(draft, str) else draft.name
+        try:
+            if _pull_named(target, weights, placement, name, kind == "sibling"):
+                return name
+        except ForerunError as error:
+            if name != published_dflash(target):
+                raise
+            log.warning(f"going on without the model's DFlash drafter: {error}")
+    if choice == "mtp":
+        require_mtp(target)
+    return None
+
+
+def _pull_named(
+    target: Source, weights: str, placement: Placement, name: str, if_sibling: bool = False
+) -> str | None:
     with _newest(name, "draft") as source:
-        if choice == "auto" and not is_sibling(target, source):
+        if if_sibling and not is_sibling(target, source):
             return None
         if only_drafts(source):
             _fetch_weights(source)
@@ -80,6 +98,7 @@ def _newest(name: str, option: str, revision: str | None = None) -> Iterator[Sou
 
 
 def _fetch_weights(source: Source) -> None:
+    refuse_kin(source.name, kin_of(source.config))
     if source.checkpoint:
         source.checkpoint.weight_files()
 

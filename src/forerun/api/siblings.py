@@ -12,6 +12,7 @@ from typing import Any
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 
 from forerun.api import vocabularies
+from forerun.api.base_models import base_configs
 from forerun.backends.native.weights import BITS
 from forerun.backends.placement import Placement
 from forerun.backends.source import Source, read_stored
@@ -22,7 +23,7 @@ from forerun.formats.stores import StoredModel, models_in, stored_models
 from forerun.models.decoder import decoder_graph
 from forerun.models.families import FAMILIES
 from forerun.models.options import text_config
-from forerun.models.pairs import pair_for
+from forerun.models.pairs import Pair, pair_for, pairs_like
 from forerun.tokenizer import tokenizer_files
 from forerun.tokenizer.ollama_template import has_turns
 
@@ -105,6 +106,11 @@ class Profile:
     def vocabulary(self) -> vocabularies.Sample:
         return vocabularies.sample_of(self.source)
 
+    def bytes_per_pass(self, weights: str) -> float:
+        """Returns what one token reads, once the model is loaded with these weights."""
+        bits = self.bits if self.source.is_quantised else BITS.get(weights, self.bits)
+        return self.parameters * bits / 8
+
     def affords(self, parameters: float, bits: float = _INT8_BITS) -> bool:
         """Returns whether a draft model of this size is cheap enough for this target."""
         return parameters * min(bits, _INT8_BITS) <= MAX_COST * self.parameters * self.bits
@@ -128,10 +134,12 @@ class Siblings:
     def stored(self) -> list[StoredModel]:
         return stored_models()
 
-    def drafts(self, source: Source, chats: bool | None = None) -> Iterator[Source | str]:
+    def drafts(
+        self, source: Source, chats: bool | None = None, fetches: bool = True
+    ) -> Iterator[Source | str]:
         """Yields models that are on disk, and then any id to get from the hub. `chats` overrides
         what a checkpoint's files say of its chat template."""
-        target, pair = Profile(source), pair_for(source.config)
+        target, pair = Profile(source), _pair_of(source, fetches)
         if not source.gguf:
             yield from [pair.draft(target.has_template if chats is None else chats)] if pair else []
             return
@@ -170,6 +178,15 @@ class Siblings:
         return self._profiles[key]
 
 
+def _pair_of(source: Source, fetches: bool) -> Pair | None:
+    """A fine-tune that has added tokens no longer looks like its family, but may name its base."""
+    if (own := pair_for(source.config)) or not (alike := pairs_like(source.config)):
+        return own
+    return next(
+        (p for base in base_configs(source, fetches) if (p := pair_for(base)) in alike), None
+    )
+
+
 def is_sibling(target: Source, usual: Source) -> bool:
     """Checks the usual draft for a GGUF target before its weights are fetched. GGUF calls many
     families llama, so equal sizes prove little."""
@@ -195,9 +212,8 @@ def _needs_int4(target: Source, weights: str, placement: Placement, draft: Sourc
     if draft.is_quantised or placement.device is not None:  # which only the CPU would run
         return False
     with contextlib.suppress(UnsupportedModelError):  # then torch runs the draft
-        own = Profile(target)
-        bits = own.bits if target.is_quantised else BITS.get(weights, own.bits)
-        return Profile(draft).parameters * _INT8_BITS > MAX_COST_IN_INT8 * own.parameters * bits
+        most = MAX_COST_IN_INT8 * Profile(target).bytes_per_pass(weights)
+        return Profile(draft).parameters * _INT8_BITS / 8 > most
     return False
 
 

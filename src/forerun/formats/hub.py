@@ -199,11 +199,15 @@ def locate(name: str, revision: str | None = None) -> Checkpoint:
     if cached and cached.has_weights():
         return cached
     try:
-        return Checkpoint(parsed.repository, _anchor(parsed).parent, on_hub=True)
+        return locate_on_hub(parsed)
     except UnreachableError:
         if cached:
             return cached
         raise
+
+
+def locate_on_hub(name: HubName) -> Checkpoint:
+    return Checkpoint(name.repository, _anchor(name).parent, on_hub=True)
 
 
 def cached_checkpoint(name: HubName) -> Checkpoint | None:

@@ -1,4 +1,4 @@
-"""What `--draft auto` fetches: an assistant, or the family's smallest with the same tokenizer."""
+"""What `--draft auto` fetches: an assistant, the family's smallest model, or a general one."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -41,6 +41,9 @@ PAIRS = (
     ),
 )
 
+# A target whose pass reads fewer bytes is too quick for a draft with another tokenizer to pay.
+LEAST_BYTES_FOR_GENERAL = 750e6
+
 
 # Gemma 4's assistants, by the hidden size of their targets.
 _SIZES = {1536: "E2B", 2560: "E4B", 3840: "12B", 2816: "26B-A4B", 5376: "31B"}
@@ -58,11 +61,21 @@ def assistant_for(config: Config) -> str | None:
     return ASSISTANTS.get(width) if kind.startswith("gemma4") and type(width) is int else None
 
 
-def pair_for(config: Config) -> Pair | None:
+def pairs_like(config: Config) -> list[Pair]:
+    """Returns the pairs that would match, if the target had their vocabulary."""
     kind, values = _family_and_options(config)
     width = values.get("hidden_size")
-    for pair in PAIRS:
-        same_family = kind == pair.model_type and values.get("vocab_size") in pair.vocab_sizes
-        if same_family and type(width) is int and width >= pair.min_width:
-            return pair
-    return None
+    return [
+        p for p in PAIRS if kind == p.model_type and type(width) is int and width >= p.min_width
+    ]
+
+
+def pair_for(config: Config) -> Pair | None:
+    size = _family_and_options(config)[1].get("vocab_size")
+    return next((pair for pair in pairs_like(config) if size in pair.vocab_sizes), None)
+
+
+def general_draft(bytes_per_pass: float, chats: bool) -> str | None:
+    if bytes_per_pass < LEAST_BYTES_FOR_GENERAL:
+        return None
+    return f"{_SMOL}-Instruct" if chats else _SMOL

@@ -1,0 +1,65 @@
+"""The store of heads that `forerun train` made without `--out`, where `--draft auto` finds them."""
+
+import os
+import re
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import platformdirs
+
+from forerun.api import fingerprints
+from forerun.backends.source import Source
+from forerun.common.errors import ForerunError, log
+from forerun.common.textfiles import read_json_object
+
+FORMAT = 1
+RECORD = "forerun.json"
+
+
+@dataclass(frozen=True)
+class Record:
+    """Says which weights a stored head is for. The size spares other models being hashed."""
+
+    weights: str
+    size: int
+    fastest: bool  # it beat what `auto` would otherwise use
+
+    @classmethod
+    def of(cls, target: Source, fastest: bool) -> "Record":
+        return cls(fingerprints.of_weights(target), _size(target), fastest)
+
+    def as_json(self) -> dict[str, Any]:
+        return {"format": FORMAT, **asdict(self)}
+
+
+def store() -> Path:
+    home = os.environ.get("FORERUN_HOME") or platformdirs.user_data_dir("forerun", appauthor=False)
+    return Path(home).expanduser() / "heads"
+
+
+def folder_for(name: str, run: dict[str, Any]) -> Path:
+    """Returns the folder for a training run. The same run gets the same one, and so resumes."""
+    label = re.sub(r"[^\w.-]+", "-", Path(name).name, flags=re.ASCII).strip(".-")[:80]
+    return store() / f"{label}-{fingerprints.of_value(run)[:12]}"
+
+
+def trained_heads(target: Source) -> list[Path]:
+    """Returns the heads that were trained on exactly these weights, the newest first."""
+    found = {}
+    for path in store().glob(f"*/{RECORD}") if target.module is None else ():
+        try:
+            record = read_json_object(path)
+            if record.get("format") != FORMAT:
+                raise ForerunError(f"{path} was written by a newer Forerun")
+            fits = record.get("fastest") and record.get("size") == _size(target)
+            if fits and record.get("weights") == fingerprints.of_weights(target):
+                found[path.parent] = path.stat().st_mtime
+        except (ForerunError, OSError) as error:
+            log.warning(f"passing over a trained head: {error}")
+    return sorted(found, key=found.__getitem__, reverse=True)
+
+
+def _size(target: Source) -> int:
+    own = target.checkpoint.weight_files() if target.checkpoint else []
+    return sum(path.stat().st_size for path in (target.gguf.paths if target.gguf else own))
