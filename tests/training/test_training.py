@@ -72,17 +72,20 @@ def test_training_raises_acceptance_and_the_head_drafts(run, target, tmp_path, k
 def test_training_unrolls_a_head_as_decoding_does(target, tmp_path, kind, monkeypatch):
     """What training scores at each depth is what the exported head drafts there."""
     loaded = load_target(target)
-    stream = Replies(loaded, (2, 3, 3) if kind == "eagle3" else (-1,), 0).write(None)
+    stream = Replies(loaded, (0, 3) if kind == "eagle3" else (-1,), 0).write(None)
     write_shard(tmp_path / "shard", list(islice(filter(None, stream), 9)), 0)
     stream.close()
     corpus = Corpus([tmp_path / "shard"])
-    trainer = Trainer(kind, loaded.model, corpus, "cpu", 0)
+    trainer = Trainer(kind, training.HEADS[kind], loaded.model, corpus, "cpu", 0)
     write_head(tmp_path, trainer.head, TargetShape(40, 32, 6), "target")
     text = corpus.training[-1]
     with torch.no_grad():
-        scored = [
-            logits[5] for logits, _ in trainer._unroll(collate([text], "cpu"), trainer.head.ids)
-        ]
+        batch, roots = collate([text], "cpu"), torch.tensor([1, 4, 0]) + text.prompt_length
+        whole, part = ([*trainer.unroll(batch, deeper)] for deeper in (None, roots))
+        scored = [trainer.head.output @ states[5] for states, _ in whole]
+    for (states, rows), (some, their_rows) in zip(whole[1:], part[1:], strict=True):
+        torch.testing.assert_close(some, states[[2, 5, 1]], atol=1e-4, rtol=1e-4)
+        assert their_rows.tolist() == rows[[2, 5, 1]].tolist()
 
     tokens, root, drafted = text.tokens.tolist(), text.prompt_length + 5, []
 
@@ -126,9 +129,9 @@ def test_prompts_from_a_file_are_split_for_holding_out(target, tmp_path, caplog)
     assert all(text.tokens[0] == text.tokens[1] for text in corpus.training)
     assert "left out 1 prompts" in caplog.text
 
-    # Format 2, which users have on disk: a change needs a new number and a migration.
+    # Format 3, which users have on disk: a change needs a new number and a migration.
     work = tmp_path / "head.training"
-    described = {"format": 2, "kind": "medusa", "model": str(target), "data": ANY, "weights": ANY}
+    described = {"format": 3, "kind": "medusa", "model": str(target), "data": ANY, "weights": ANY}
     assert json.loads((work / "run.json").read_text()) == described
     shard = safetensors.torch.load_file(work / "replies-00000.safetensors")
     assert set(shard) == {"tokens", "lengths", "states", "seconds"}
@@ -242,6 +245,7 @@ def test_a_head_learns_from_the_logits_that_the_target_has_scaled(tmp_path, back
     stream.close()
     corpus = Corpus([tmp_path / "shard"])
     batch = collate(corpus.training[:1], "cpu")
-    taught = Trainer("medusa", loaded.model, corpus, "cpu", 0)._teacher(batch, slice(None))
-    expected = reference(batch.tokens[:, :-1]).logits[batch.replying].detach()
+    trainer = Trainer("medusa", training.HEADS["medusa"], loaded.model, corpus, "cpu", 0)
+    taught = trainer.logits(batch.states[batch.scored].float(), trainer.head.output)
+    expected = reference(batch.tokens[:, :-1]).logits[batch.scored].detach()
     np.testing.assert_allclose(taught, expected, atol=0.1 * float(expected.std()))

@@ -10,7 +10,7 @@ from forerun.api.loading import DEFAULT_MODEL
 from forerun.backends.placement import has_torch_extra
 from forerun.cli import options
 from forerun.cli.options import option
-from forerun.cli.terminal import note
+from forerun.cli.terminal import note, printable
 from forerun.common.errors import missing_extra
 from forerun.common.validation import real_number, whole_number
 
@@ -18,8 +18,12 @@ from forerun.common.validation import real_number, whole_number
 @options.with_option_groups
 def train(
     target: options.Target,
-    kind: Annotated[Literal["mlp", "medusa", "eagle3"], typer.Argument(help="The kind of head.")],
-    out: Annotated[Path, option("The head's folder: a new one, or one to resume.", "DIR")],
+    kind: Annotated[
+        Literal["eagle3", "mlp", "medusa"], typer.Argument(help="The kind of head.")
+    ] = "eagle3",
+    out: Annotated[
+        Path | None, option("The head's folder. Default: where --draft auto finds it.", "DIR")
+    ] = None,
     minutes: Annotated[float, option("The time to spend, resumed runs included.", "N")] = 30,
     data: Annotated[Path | None, option("Training prompts. Default: generated.", "FILE")] = None,
     seed: Annotated[int, option("The seed of the prompts and the initial weights.", "N")] = 0,
@@ -37,12 +41,22 @@ def train(
     except KeyboardInterrupt:
         note("stopped: the same command goes on from the last checkpoint")
         raise
-    print(f"{result.tokens_per_pass:.2f} tokens per pass on held-out prompts. To use the head:")
-    folder = f"./{out}" if len(out.parts) == 1 else str(out)
-    model += f"@{target['revision']}" if "revision" in target and "@" not in model else ""
-    own = ["--chat-template", target["chat_template"]] if "chat_template" in target else []
+    speeds, folder = result.speeds, str(result.out)
     print(
-        shlex.join(
-            ["forerun", "chat", "--model", model, *own, "--draft", folder, "--draft", "lookup"]
-        )
+        f"{speeds.tokens_per_pass:.2f} tokens per pass on held-out prompts, and with lookup "
+        f"{speeds.speedup:.2f} times as fast as plain decoding."
     )
+    if not speeds.is_fastest:
+        print(
+            f"--draft auto keeps {printable(str(speeds.rival))}, which gives "
+            f"{speeds.rival_speedup:.2f}. A larger --minutes trains the head further."
+        )
+    model += f"@{target['revision']}" if "revision" in target and "@" not in model else ""
+    command = ["forerun", "chat", "--model", model]
+    command += ["--chat-template", target["chat_template"]] if "chat_template" in target else []
+    if out or not speeds.is_fastest:
+        folder = f"./{folder}" if len(result.out.parts) == 1 else folder
+        command += ["--draft", folder, "--draft", "lookup"]
+    else:
+        print(f"The head is in {printable(folder)}, where --draft auto finds it.")
+    print(f"To use the head:\n{shlex.join(command)}")

@@ -9,6 +9,7 @@ import safetensors.torch
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
+from forerun.backends.prefix_cache import common_length
 from forerun.common.errors import ForerunError, first_line
 from forerun.training.data_generation import Example
 from forerun.training.folder import write_whole
@@ -30,7 +31,7 @@ class Batch:
 
     tokens: torch.Tensor
     states: torch.Tensor
-    replying: torch.Tensor  # true where the hidden state predicted a token of the reply
+    scored: torch.Tensor  # true where the target's prediction from the hidden state counts
 
 
 def write_shard(path: Path, examples: list[Example], seconds: float) -> None:
@@ -55,6 +56,8 @@ class Corpus:
         held = set(prompts[1::_HELD_OUT_SHARE][:_MOST_HELD_OUT])
         self.held_out = [text for text in texts if _prompt(text) in held][:_MOST_HELD_OUT]
         self.training = [text for text in texts if _prompt(text) not in held]
+        # What all prompts start with, such as a system message, would be learnt by heart.
+        self.shared_length = common_length([*min(prompts)], [*max(prompts)]) if prompts else 0
 
     def _read(self, shard: Path) -> Iterator[Text]:
         try:
@@ -79,9 +82,11 @@ def batches(texts: list[Text], rows: int, seed: int) -> list[list[Text]]:
     return groups
 
 
-def collate(texts: list[Text], device: str) -> Batch:
-    replying = [torch.arange(len(text.states)) >= text.prompt_length - 1 for text in texts]
-    parts = [text.tokens for text in texts], [text.states for text in texts], replying
+def collate(texts: list[Text], device: str, start: int = 0) -> Batch:
+    """Scores the replies, and with `start` the prompts too from there on."""
+    starts = (min(text.prompt_length - 1, start or text.prompt_length) for text in texts)
+    scored = [torch.arange(len(text.states)) >= at for text, at in zip(texts, starts, strict=True)]
+    parts = [text.tokens for text in texts], [text.states for text in texts], scored
     return Batch(*(pad_sequence(part, batch_first=True).to(device) for part in parts))
 
 

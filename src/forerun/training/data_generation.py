@@ -3,6 +3,7 @@
 import random
 from collections.abc import Generator, Iterator, Mapping
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -11,23 +12,11 @@ from forerun.api.loading import Loaded
 from forerun.backends.model import FINAL, Floats
 from forerun.backends.prefix_cache import common_length
 from forerun.engine.events import Event, Reply
+from forerun.training.prompts import Opening
 
 MAX_PROMPT_TOKENS = 512
-_WRITTEN_PROMPT_TOKENS = 80
 _REPLY_TOKENS = 160
 _CACHE_BYTES = 2 << 30
-
-# The target writes its own prompts by continuing these, inside a user's turn.
-_OPENINGS = (
-    *("What", "What is", "What are", "Why", "Why do", "How", "How do I", "How many", "How does"),
-    *("Who", "Who was", "When did", "Where", "Which", "Can you", "Could you help me", "Is it"),
-    *("Write a", "Write a short story about", "Write an email to", "Write a blog post about"),
-    *("Explain", "Describe", "Compare", "List", "Suggest", "Give me", "Tell me about", "Imagine"),
-    *("I", "I am", "I have", "I need", "My", "Pretend that you are", "Create a", "Rewrite this:"),
-    *("Write a Python function that", "Solve", "Calculate", "If", "A", "There are", "A shop sells"),
-    *("Anna has", "A farmer", "The", "In", "Translate into English:", "Summarize this news:"),
-    *("Summarize this text:", "Read this and answer the question. Text:", "Extract"),
-)
 
 
 @dataclass(frozen=True)
@@ -48,9 +37,8 @@ class Replies:
         self._handle = self._service.submit(stream=False)
         self._random = random.Random(seed)
         per_reply = target.model.bytes_per_token * (MAX_PROMPT_TOKENS // 2 + _REPLY_TOKENS)
-        self._most_at_once = max(4, min(60, _CACHE_BYTES // per_reply))
-        # By their seeds: the requests that write a prompt, and those that write a reply.
-        self._openings: dict[int, str] = {}
+        self._most_at_once = max(4, min(64, _CACHE_BYTES // per_reply))
+        self._openings: dict[int, Opening] = {}  # by the seeds of the requests that write a prompt
         self._recordings: dict[int, tuple[list[int], list[Floats]]] = {}  # prompt and state rows
         self._first: Example | None = None  # its start is the chat template's, which all share
 
@@ -78,7 +66,7 @@ class Replies:
         return [
             Example(tokens, len(prompt), np.vstack(rows))
             for seed, (prompt, rows) in self._recordings.items()
-            if len(prompt) < len(rows)
+            if len(prompt) < len(rows) and seed not in self._openings
             if len(rows) == len(tokens := self._handle.unfinished[seed][0].context.tokens) - 1
         ]
 
@@ -87,36 +75,48 @@ class Replies:
         self._service.worker.wait()
 
     def _invent(self) -> None:
-        llm, opening = self._llm, self._random.choice(_OPENINGS)
+        llm, opening = self._llm, Opening.draw(self._random)
         if not llm.has_tokenizer:
             self._reply_to(self._random.choices(range(self._service.encoder.vocab_size), k=4))
         elif not llm.has_chat_template:
-            self._reply_to(llm.encode(opening))
+            self._reply_to(llm.encode(opening.start))
         else:
             before = llm.decode(llm.encode("MARK")).rpartition("MARK")[0]
-            ids = self._service.encoder.encode_text(before + opening, "the prompt")
-            self._openings[seed := self._random.getrandbits(62)] = opening
-            options = {"seed": seed, "temperature": 1.0, "max_tokens": _WRITTEN_PROMPT_TOKENS}
-            self._handle.add(seed, self._service.request(ids, options))
+            ids = self._service.encoder.encode_text(before + opening.start, "the prompt")
+            room = (self._service.encoder.context_length - len(ids)) // 2
+            options: dict[str, Any] = {
+                "temperature": 1.0,
+                "top_p": 1.0,
+                "max_tokens": min(opening.max_tokens, room),
+            }
+            if opening.task:  # whose text must not end early
+                options["logit_bias"] = dict.fromkeys(
+                    self._service.request(ids, {}).end_tokens, -100
+                )
+            self._openings[self._record(ids, options, self._first)] = opening
 
-    def _reply_to(self, ids: list[int]) -> None:
+    def _reply_to(self, ids: list[int], known: Example | None = None) -> None:
+        self._record(ids, {"temperature": 0.7, "max_tokens": _REPLY_TOKENS}, known or self._first)
+
+    def _record(self, ids: list[int], options: dict[str, Any], known: Example | None) -> int:
+        """Starts a request whose hidden states are recorded, and returns its seed."""
         # Cached tokens give no hidden states, so only those whose states are known may be reused.
-        first = self._first
-        rows = list(first.states[: common_length(first.tokens[:-1], ids)]) if first else []
+        rows = list(known.states[: common_length(known.tokens[:-1], ids)]) if known else []
 
         def watch(start: int, states: Mapping[int, Floats]) -> None:
             rows[start:] = np.hstack([states[layer] for layer in self._layers])
 
         self._recordings[seed := self._random.getrandbits(62)] = ids, rows
-        options = {"seed": seed, "temperature": 0.7, "max_tokens": _REPLY_TOKENS}
-        request = replace(self._service.request(ids, options), hidden_state_layers=self._layers)
-        self._handle.add(seed, replace(request, watch=watch, max_cached_tokens=len(rows)))
+        request = self._service.request(ids, {**options, "seed": seed})
+        request = replace(request, hidden_state_layers=self._layers, watch=watch)
+        self._handle.add(seed, replace(request, max_cached_tokens=len(rows)))
+        return seed
 
     def _finish(self, seed: int, reply: Reply) -> Example | None:
-        if seed in self._openings:
-            self._reply_to(self._llm.encode(self._openings.pop(seed) + reply.text))
-            return None
         prompt, rows = self._recordings.pop(seed)
         example = Example(prompt + reply.token_ids, len(prompt), np.vstack(rows))
         self._first = self._first or example
+        if opening := self._openings.pop(seed, None):
+            self._reply_to(self._llm.encode(opening.prompt(reply.text)), example)
+            return None
         return example

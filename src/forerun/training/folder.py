@@ -15,7 +15,7 @@ from typing import Any
 from forerun.common.errors import ForerunError, first_line, log
 from forerun.common.textfiles import read_json_object
 
-FORMAT = 2
+FORMAT = 3  # differs from 2 in the shape of an EAGLE-3 head
 DISK_BUDGET = 16 << 30  # for replies and their hidden states
 _RUN = "run.json"
 
@@ -26,6 +26,12 @@ class Folder:
         self.work = Path(f"{out.resolve()}.training")
         self.checkpoint = self.work / "checkpoint.pt"
         self._format_1 = out / "training"  # where format 1 put the state, with no weights hash
+
+    @property
+    def format(self) -> int:
+        """That of the run that the folders hold or will hold. A run in format 1 moves to 2."""
+        runs = (path for path in (self._format_1 / _RUN, self.work / _RUN) if path.is_file())
+        return 2 if any(read_json_object(run).get("format") in (1, 2) for run in runs) else FORMAT
 
     @contextmanager
     def claimed(
@@ -51,7 +57,7 @@ class Folder:
                 self._move_out(work)
             self.work.mkdir(exist_ok=True)
             self.work.chmod(0o700)
-            write_json(self.work / _RUN, {"format": FORMAT, **run})
+            write_json(self.work / _RUN, {"format": self.format, **run})
             yield
 
     def _require_same(
@@ -61,7 +67,7 @@ class Folder:
         work: Path,
         from_target: Callable[[Path], bool],
     ) -> None:
-        if earlier.get("format") not in (1, FORMAT):
+        if earlier.get("format") not in (1, 2, FORMAT):
             raise ForerunError(f"{work} was written by a newer Forerun: choose a new --out")
         if other := next(
             (key for key in run if key != "weights" and earlier.get(key) != run[key]), None

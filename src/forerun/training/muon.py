@@ -10,6 +10,7 @@ import torch
 _MOMENTUM = 0.9
 _WEIGHT_DECAY = 0.1
 _ITERATIONS = 4
+_BLOCK = 320  # rows. Whole matrices would take half of the training's time, and learn as much.
 _POLYNOMIAL = 3.4445, -4.7750, 2.0315
 
 
@@ -33,12 +34,15 @@ class Muon(torch.optim.Optimizer):
 
 
 def _orthogonalised(matrix: torch.Tensor) -> torch.Tensor:
-    """Brings every singular value to about 1, by Newton-Schulz iterations."""
+    """Brings every singular value to about 1, by Newton-Schulz iterations, in blocks of rows."""
     if matrix.shape[0] > matrix.shape[1]:
         return _orthogonalised(matrix.T).T
     a, b, c = _POLYNOMIAL
-    matrix = matrix / matrix.norm().clamp(min=1e-7)
+    count = next(n for n in range(max(1, len(matrix) // _BLOCK), 0, -1) if len(matrix) % n == 0)
+    blocks = matrix.reshape(count, -1, matrix.shape[1])
+    blocks = blocks / blocks.norm(dim=(1, 2), keepdim=True).clamp(min=1e-7)
     for _ in range(_ITERATIONS):
-        gram = matrix @ matrix.T
-        matrix = torch.addmm(matrix, torch.addmm(gram, gram, gram, beta=b, alpha=c), matrix, beta=a)
-    return matrix
+        gram = blocks @ blocks.mT
+        factor = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
+        blocks = torch.baddbmm(blocks, factor, blocks, beta=a)
+    return blocks.reshape(matrix.shape)

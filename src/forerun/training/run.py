@@ -15,7 +15,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from forerun.api import fingerprints
+from forerun.api import fingerprints, trained_heads
+from forerun.api.auto_drafts import AutoDrafts
 from forerun.api.loading import Loaded, load_target
 from forerun.api.workload import read_cases
 from forerun.backends.model import FINAL, ForwardInput
@@ -27,11 +28,18 @@ from forerun.models.head_graphs import TargetShape, design_of
 from forerun.tokenizer.prompts import Prompt, PromptTooLongError
 from forerun.training.corpus import Corpus, write_shard
 from forerun.training.data_generation import MAX_PROMPT_TOKENS, Example, Replies
+from forerun.training.eagle3 import Eagle3, InductionEagle3
 from forerun.training.export import write_card, write_head
-from forerun.training.folder import Folder, write_whole
-from forerun.training.heads import HEADS
+from forerun.training.folder import Folder, write_json, write_whole
+from forerun.training.heads import Medusa, Speculator, TrainableHead
+from forerun.training.measuring import Speeds, measure
 from forerun.training.trainer import Trainer
 
+HEADS: dict[str, type[TrainableHead]] = {
+    "eagle3": InductionEagle3,
+    "mlp": Speculator,
+    "medusa": Medusa,
+}
 MAX_PROMPTS = 1_000_000
 _CLOSING_SHARE, _MOST_CLOSING_S = 0.12, 45  # for exporting and measuring
 _SAVE_EVERY_S = 30
@@ -44,21 +52,25 @@ _MOST_STATE_ERROR = 0.05  # what another machine's rounding can explain
 
 @dataclass(frozen=True)
 class Result:
-    tokens_per_pass: float
+    out: Path
+    speeds: Speeds
     acceptance: list[float]
     steps: int
 
 
 def train(
     kind: str,
-    out: Path,
+    out: Path | None,
     minutes: float,
     loading: dict[str, Any],
     data: Path | None = None,
     seed: int = 0,
     report: Callable[[str], None] = lambda line: None,
 ) -> Result:
-    """Trains a head. `minutes` counts all attempts, and `loading` has load_target's arguments."""
+    """Trains a head. `minutes` counts all attempts, and `loading` has load_target's arguments.
+
+    Without `out`, the head goes where `--draft auto` finds it.
+    """
     cases = read_cases(data, MAX_PROMPTS) if data else None
     prompts = [case.prompt for case in cases] if cases else None
     bare = repr([case.bare for case in cases or ()])
@@ -69,15 +81,33 @@ def train(
     if device and Source.of(loading["model"], "model", None, loading.get("revision")).gguf:
         usable_device(device)  # only the trainer uses it, and a mistake should not wait for that
         loading = {**loading, "device": None}
-    target, folder = load_target(**loading), Folder(out)
+    target = load_target(**loading)
     assert target.source
-    run = _Run(kind, target, folder, 60 * minutes, seed, report)
     weights = fingerprints.of_weights(target.source)
     described = {"kind": kind, "model": name, "data": source, "weights": weights}
+    folder = Folder(out or trained_heads.folder_for(name, described))
+    run = _Run(kind, target, folder, 60 * minutes, seed, report)
     with folder.claimed(described, run.head_config, run.has_the_targets_states):
         corpus = run.write_replies(prompts)
         trainer = run.train(corpus, usable_device(device))
-        return run.publish(trainer, corpus, "a file's prompts" if prompts else "its own prompts")
+        origin = "a file's prompts" if prompts else "its own prompts"
+        result = run.publish(trainer, corpus, origin, None if out else _rival(target))
+        if out is None:
+            record = trained_heads.Record.of(target.source, result.speeds.is_fastest)
+            write_json(folder.out / trained_heads.RECORD, record.as_json())
+        return result
+
+
+def _rival(target: Loaded) -> str | None:
+    """Returns the draft model that `auto` has without a trained head, if that is on disk."""
+    assert target.source
+    auto = AutoDrafts.beside(target.model, target.placement, target.tokenizer, fetches=False)
+    draft = next(
+        (c.draft for c in auto.of(target.source) if c.kind in ("sibling", "general")), None
+    )
+    if isinstance(draft, Source):
+        return draft.name
+    return next((model.name for model in auto.siblings.stored if model.name == draft), None)
 
 
 class _Run:
@@ -96,7 +126,8 @@ class _Run:
         self._working_s = seconds - self._closing_s
         model = target.model
         self._shape = TargetShape(model.vocab_size, model.hidden_size, model.layers)
-        self.head_config = HEADS[kind].config(self._shape, "")
+        self._head_type = Eagle3 if (kind, folder.format) == ("eagle3", 2) else HEADS[kind]
+        self.head_config = self._head_type.config(self._shape, "")
         config = Config(f"a {kind} head", self.head_config)
         self._layers = design_of(
             kind, config, {"0.0.linear.weight"}, self._shape
@@ -127,7 +158,7 @@ class _Run:
 
     def write_replies(self, prompts: list[Prompt] | None) -> Corpus:
         folder, corpus = self._folder, Corpus(self._folder.shards())
-        allowed = self._working_s * HEADS[self._kind].writing_share
+        allowed = self._working_s * self._head_type.writing_share
         if corpus.seconds < 0.98 * allowed and folder.has_room():
             ids = self._encoded(prompts, corpus.count) if prompts else None
             replies = Replies(self._target, self._layers, self._seed + len(folder.shards()))
@@ -181,7 +212,9 @@ class _Run:
 
     def train(self, corpus: Corpus, device: str) -> Trainer:
         path = self._folder.checkpoint
-        trainer = Trainer(self._kind, self._target.model, corpus, device, self._seed)
+        trainer = Trainer(
+            self._kind, self._head_type, self._target.model, corpus, device, self._seed
+        )
         if path.is_file():
             try:
                 trainer.restore(torch.load(path, device, weights_only=True))
@@ -209,28 +242,23 @@ class _Run:
                 return trainer
             losses.append(trainer.step(progress))
 
-    def publish(self, trainer: Trainer, corpus: Corpus, prompts: str) -> Result:
+    def publish(self, trainer: Trainer, corpus: Corpus, prompts: str, rival: str | None) -> Result:
         deadline, out = time.monotonic() + 0.6 * self._closing_s, self._folder.out
         name, repository = _public_names(self._target)
         trainer.head.load_state_dict(trainer.best)
         acceptance = trainer.held_out_acceptance()
         write_head(out, trainer.head, self._shape, name)
-        llm, tokens, passes = self._target.with_draft(out), 0, 0
-        for text in corpus.held_out:
-            prompt = text.tokens[: text.prompt_length].tolist()
-            stats = llm.generate(prompt, temperature=0, max_tokens=64).stats
-            tokens, passes = tokens + stats.tokens, passes + stats.passes
-            if time.monotonic() > deadline:
-                break
+        held_out = (text.tokens[: text.prompt_length].tolist() for text in corpus.held_out)
+        speeds = measure(self._target, out, rival, held_out, lambda: time.monotonic() < deadline)
         facts = [
             f"Data: {corpus.reply_tokens} tokens of the model's replies to {prompts}.",
             f"Training: {trainer.steps} steps; {(corpus.seconds + trainer.seconds) / 60:.0f} "
             "minutes with the writing of the replies.",
             f"Held-out acceptance of the first choice: {_by_depth(acceptance)}.",
-            f"Tokens per pass on held-out prompts, greedy: {tokens / passes:.2f}.",
+            f"Tokens per pass on held-out prompts, greedy: {speeds.tokens_per_pass:.2f}.",
         ]
         write_card(self._folder, self._kind, name, repository, facts)
-        return Result(tokens / passes, acceptance, trainer.steps)
+        return Result(out, speeds, acceptance, trainer.steps)
 
 
 def _public_names(target: Loaded) -> tuple[str, str | None]:
