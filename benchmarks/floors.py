@@ -53,6 +53,19 @@ def _against_llama_servers(table: Table) -> dict[str, Floor]:
     return floors
 
 
+def _without_a_sibling(table: Table) -> dict[str, Floor]:
+    """Sampling must keep nine tenths of the floor. The floors are for AVX-512."""
+    known = {"SmolLM3-3B": (2.0, 1.7), "OLMo-2-0425-1B-Instruct": (1.7, 1.5)}
+    wide, floors = "avx512_vnni" in _native.instruction_sets(), {}
+    for group in _groups(table):
+        name, _, forced = group.partition(" on ")
+        own = known.get(name.removesuffix("-Q4_K_M")) if wide and forced in _WIDE else None
+        least = own and own[name.endswith("-Q4_K_M")]
+        floors[f"{group}: greedy"] = Floor(least) if least else NEVER_SLOWER
+        floors[f"{group}: temperature 0.7"] = Floor(0.9 * least) if least else NEVER_SLOWER
+    return floors
+
+
 def _for_each_group(floors: dict[str, Floor]):
     return lambda table: {f"{g}: {row}": own for g in _groups(table) for row, own in floors.items()}
 
@@ -103,6 +116,7 @@ FLOORS = {
         "Speed-up, with acceptance simulated at 75%": Floor(2),
         "The larger of the two, relative to that need": Floor(at_most=1.1),
     },
+    "no-sibling": _without_a_sibling,
     "kernel-sets": lambda table: dict.fromkeys(
         table.rows, Floor(at_most=1.05, reason="The default kernels should be the fastest.")
     ),

@@ -30,6 +30,7 @@ _FUNCTIONS = (
     "decoding.decoding",
     "decoding.long_context",
     "decoding.gpt2",
+    "general_draft.no_sibling",
     "juries.jury",
     "juries.hydra",
     "functions.functions",

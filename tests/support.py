@@ -220,6 +220,28 @@ def run_together(llm, prompts, after_step=lambda engine: None, **options):
     return [req.reply(engine.target) for req in reqs]
 
 
+def simulated_speedup(target, drafter, costs, prompts, **options):
+    """The target's pass costs 1 for up to 8 rows. `costs` has the same for the drafter's models."""
+    now, llm = [0.0], eager(target)
+
+    def charged(run, cost):
+        def forward(batch, *layers):
+            now[0] += cost * max(1, sum(len(rows.tokens) for rows in batch) / 8)
+            return run(batch, *layers)
+
+        return forward
+
+    for model, cost in {target.model: 1, **costs}.items():
+        model.forward = charged(model.forward, cost)
+    engine = Engine(target.target, Planner(target.model, [drafter], clock=lambda: now[0]))
+    reqs = [state_of(llm, service_of(llm).request(prompt, options)) for prompt in prompts]
+    for req in reqs:
+        engine.submit(req)
+        while engine.requests:
+            engine.step()
+    return sum(req.stats.tokens for req in reqs) / now[0]
+
+
 class Oracle(Drafter):
     """Knows the replies. At each depth it offers `width` tokens, and with probability `right` the
     true token is among them, at any rank."""

@@ -91,3 +91,10 @@ def test_a_gguf_file_names_its_base_too(family, tmp_path):
     keys = {"general.base_model.0.repo_url": "https://huggingface.co/our/base"}
     target = small_gguf(tmp_path / "b/big.gguf", **sizes, keys=keys)
     assert draft_of(target) == "our/small (int4) + lookup"
+
+
+def test_a_mixture_of_experts_gets_no_general_draft(general, own_hub, monkeypatch, tmp_path):
+    monkeypatch.setattr("forerun.models.pairs.LEAST_BYTES_FOR_GENERAL", 0)
+    experts = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+    assert draft_of(save_tiny(tmp_path / "experts", "qwen3_moe", **experts)) == "lookup + recycle"
+    assert not own_hub.paths

@@ -13,15 +13,12 @@ from support import (
     held_pages,
     random_ids,
     run_together,
-    state_of,
+    simulated_speedup,
     tiny_model,
 )
 from tiny_families import FAMILIES, FULL, SLIDING
 
 import forerun
-from forerun.api.llm import service_of
-from forerun.engine.loop import Engine
-from forerun.engine.planner.planner import Planner
 
 OPTIONS = {"temperature": 1.0, "seed": 5}
 MIXED = (SLIDING, FULL, SLIDING)
@@ -190,25 +187,9 @@ def test_it_serves_a_rule_that_draws_its_tokens(trained):
 
 
 def speedup(paths, block_cost, prompts, **options):
-    """On a simulated clock, where a pass costs 1 for up to 8 rows."""
-    (target, drafter), now = loaded(*paths), [0.0]
-
-    def charge(model, cost):
-        def forward(batch, *layers, run=model.forward):
-            now[0] += cost * max(1, sum(len(rows.tokens) for rows in batch) / 8)
-            return run(batch, *layers)
-
-        model.forward = forward
-
-    for model, cost in ((target.model, 1), (drafter.model, block_cost), (drafter._encoder, 0.02)):
-        charge(model, cost)
-    engine = Engine(target.target, Planner(target.model, [drafter], clock=lambda: now[0]))
-    llm = eager(target)
-    for prompt in prompts:
-        engine.submit(state_of(llm, service_of(llm).request(prompt, options)))
-        while engine.requests:
-            engine.step()
-    return len(prompts) * options["max_tokens"] / now[0]
+    target, drafter = loaded(*paths)
+    costs = {drafter.model: block_cost, drafter._encoder: 0.02}
+    return simulated_speedup(target, drafter, costs, prompts, **options)
 
 
 def test_the_planner_calls_it_only_where_it_pays(trained, tmp_path):

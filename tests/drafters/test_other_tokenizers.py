@@ -1,5 +1,14 @@
 import pytest
-from support import DISTILGPT2, SMOL, eager, run_together, slow
+from support import (
+    DISTILGPT2,
+    SMOL,
+    eager,
+    run_together,
+    save_tiny,
+    simulated_speedup,
+    slow,
+    with_tokenizer,
+)
 
 from forerun.api.loading import load_target
 from forerun.drafters.retokenizing import RetokenizingDrafter
@@ -93,3 +102,12 @@ def test_a_draft_does_not_depend_on_how_the_text_was_read(granite, smol):
 
     assert any(len(step.kept) > 1 for step in drafts(False))
     assert drafts(True) == drafts(False)
+
+
+def test_the_planner_leaves_a_useless_one_alone(tmp_path):
+    target = load_target(with_tokenizer(tmp_path / "target"))
+    draft = load_target(save_tiny(tmp_path / "draft", seed=1, vocab_size=257), tokenizer="bytes")
+    drafter = RetokenizingDrafter(draft.model, draft.tokenizer, target.tokenizer)
+    options = {"max_tokens": 200, "temperature": 0, "repetition_penalty": 2}
+    prompts = [[5 + n] for n in range(6)]
+    assert simulated_speedup(target, drafter, {draft.model: 0.3}, prompts, **options) > 0.95

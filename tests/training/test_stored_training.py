@@ -8,9 +8,10 @@ import pytest
 import safetensors.torch
 import torch
 from devices import on_triton
-from support import ROOT
+from support import ROOT, engine_of, simulated_speedup
 
 import forerun
+from forerun.api.loading import load_target
 
 STORED = ROOT / "tests/stored/training-1"
 TARGET = STORED / "target"
@@ -111,3 +112,24 @@ def test_format_2_trains_on(run, tmp_path):
     command = "train", "mlp", "--model", TARGET, "--out", tmp_path / "head", "--minutes=0.2"
     status, _, err = run(*command)
     assert (status, "resuming at step 8" in err) == (0, True)
+
+
+@pytest.mark.usefixtures("steady_clock")
+def test_a_head_in_the_store_is_found_and_its_run_in_format_3_trains_on(run, tmp_path, monkeypatch):
+    home = shutil.copytree(ROOT / "tests/stored/training-3", tmp_path / "home")
+    monkeypatch.setenv("FORERUN_HOME", str(home))
+    monkeypatch.setattr("forerun.training.run._MOST_EPOCHS", 25)
+    reply = reply_with("auto")
+    assert [step.draft for step in reply.trace] == json.loads((home / "drafts.json").read_text())
+
+    described = home / "heads/tiny.training/run.json"
+    described.write_text(described.read_text().replace("/models/tiny", str(TARGET)))
+    status, _, err = run("train", "--model", TARGET, "--out", home / "heads/tiny", "--minutes=0.1")
+    assert (status, "resuming at step" in err) == (0, True)
+
+
+def test_the_planner_leaves_a_head_that_is_too_slow_alone():
+    target = load_target(TARGET)
+    llm = target.with_draft(ROOT / "tests/stored/training-3/heads/tiny")
+    head, prompts = engine_of(llm).drafters.all[-1], [[n % 30, 2] for n in range(60)]
+    assert simulated_speedup(target, head, {head._encoder: 0.01, head.model: 0.8}, prompts) > 0.93

@@ -22,7 +22,7 @@ from forerun.engine.draft import Draft
 from forerun.models.head_graphs import TargetShape
 from forerun.training import run as training
 from forerun.training.corpus import Corpus, collate, write_shard
-from forerun.training.data_generation import Replies
+from forerun.training.data_generation import Example, Replies
 from forerun.training.export import write_head
 from forerun.training.folder import Folder, write_whole
 from forerun.training.muon import Muon
@@ -205,6 +205,56 @@ def test_muon_in_f32_steps_as_torchs_does_in_bf16(shape):
             optimizer.param_groups[0]["lr"] = 0.5
             optimizer.step()
     assert (ours - theirs).norm() < 0.03 * theirs.norm()
+
+
+def test_a_new_head_copies_before_any_training(smol, tmp_path):
+    """Random words can be told only from their first time in the text."""
+    words = np.random.default_rng(0).integers(1000, 9000, (12, 30)).tolist()
+    head, examples = training.HEADS["eagle3"], []
+    for tokens in (own * 2 for own in words):
+        rows = ForwardInput.chain(smol.model.new_sequence(), tokens[:-1], 0)
+        states = smol.model.forward([rows], (-1, 0, 27))[0].states
+        examples.append(Example(tokens, 35, np.hstack([states[n] for n in (0, 27, -1)])))
+    write_shard(tmp_path / "shard", examples, 0)
+    trainer = Trainer("eagle3", head, smol.model, Corpus([tmp_path / "shard"]), "cpu", 0)
+    assert trainer.held_out_acceptance()[0] > 0.3
+
+
+def draft_of(target):
+    return forerun.load(target).description.split("draft: ")[1].split(", back end")[0]
+
+
+@pytest.mark.usefixtures("steady_clock")
+def test_without_options_auto_finds_the_head_for_exactly_those_weights(
+    run, target, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("FORERUN_HOME", str(tmp_path / "home"))
+    status, printed, _ = run("train", "--model", target, "--minutes=0.1")
+    assert (status, printed.splitlines()[-1]) == (0, f"forerun chat --model {target}")
+    assert re.search(r"[\d.]+ times as fast as plain", printed)
+    (record,) = (tmp_path / "home/heads").glob("*/forerun.json")
+    found = f"{record.parent} (eagle3, int8) + lookup"
+    copy = shutil.copytree(target, tmp_path / "copy")
+    assert draft_of(target) == draft_of(copy) == found
+    assert "resuming" in run("train", "--model", target, "--minutes=0.12")[2]
+
+    tiny_model(seed=1, max_position_embeddings=40, **SIZES).save_pretrained(copy)
+    assert draft_of(copy) == "lookup + recycle"
+    (record.parent / "model.safetensors").write_text("damaged")
+    assert draft_of(target) == "lookup + recycle"
+
+
+@pytest.mark.usefixtures("steady_clock")
+def test_auto_keeps_a_draft_that_is_faster_than_the_new_head(run, target, tmp_path, monkeypatch):
+    monkeypatch.setenv("FORERUN_HOME", str(tmp_path / "home"))
+    assert run("train", "mlp", "--model", target, "--minutes=0.05")[0] == 0
+    first = draft_of(target)
+    monkeypatch.setattr("forerun.training.measuring._NOISE", -1000)  # no head can win by so much
+    printed = run("train", "medusa", "--model", target, "--minutes=0.05")[1]
+    assert f"--draft auto keeps {first.split()[0]}," in printed
+    assert "--draft lookup" in printed
+    assert "(mlp," in first
+    assert draft_of(target) == first
 
 
 def test_a_folder_that_is_not_this_runs_is_left_alone(refused, target, tmp_path):

@@ -57,6 +57,8 @@ class AutoDrafts:
 
     def _general(self, target: Profile) -> str | None:
         with contextlib.suppress(UnsupportedModelError):  # whose cost is unknown
+            if any(layer.experts for layer in target.source.model_config.layers):
+                return None  # each further row reads more experts, so only long matches pay
             chats = target.has_template if self.chats is None else self.chats
             return general_draft(target.bytes_per_pass(self.weights), chats)
         return None

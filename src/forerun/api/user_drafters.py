@@ -9,7 +9,6 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
-from urllib.parse import quote, unquote
 
 from forerun.api.user_modules import import_file
 from forerun.common.errors import ForerunError
@@ -17,7 +16,7 @@ from forerun.engine.drafter import Drafter
 from forerun.engine.tracebacks import UserCodeError, summary
 
 # Both the path and the arguments may hold `.py:`, so the first one before a name divides them.
-_FORMS = (r"(.*?\.py):(\w+\s*(?:[(%].*)?)", r"(.*?\.py):(.*)")
+_FORMS = (r"(.*?\.py):(\w+\s*(?:\(.*)?)", r"(.*?\.py):(.*)")
 _EXAMPLE = """'file.py:Name(3, path="a.txt")'"""
 
 
@@ -31,7 +30,7 @@ class _Call:
 
 def users_drafter(choice: Any) -> Any:
     """Returns the drafter or function that `choice` names, and any other choice as it is."""
-    if parts := _split(choice):
+    if parts := file_and_name(choice):
         return _from_file(parts[0], _parse(parts[1]))
     if isinstance(choice, str) and choice.endswith(".py") and os.path.isfile(choice):
         raise ForerunError(f"name the drafter in that file, as in {choice}:Name")
@@ -42,20 +41,15 @@ def with_files_loaded(draft: Any) -> Any:
     """Loads each `file.py:Name` of a list. As objects, two of one name are told apart by number."""
     if not isinstance(draft, list | tuple):
         return draft
-    distinct = (c for i, c in enumerate(draft) if not (_split(c) and c in draft[:i]))
-    return [users_drafter(choice) if _split(choice) else choice for choice in distinct]
+    distinct = (c for i, c in enumerate(draft) if not (file_and_name(c) and c in draft[:i]))
+    return [users_drafter(choice) if file_and_name(choice) else choice for choice in distinct]
 
 
-def with_quoted_colons(choice: str) -> str:
-    """Returns an equivalent choice in which the last colon ends the file's path."""
-    parts = _split(choice)
-    return f"{parts[0]}:{quote(parts[1])}" if parts and ":" in parts[1] else choice
-
-
-def _split(choice: Any) -> tuple[str, str] | None:
+def file_and_name(choice: Any) -> tuple[str, str] | None:
+    """Divides `file.py:Name(arguments)`, and returns None for any other choice."""
     for form in _FORMS if isinstance(choice, str) else ():
         if found := re.fullmatch(form, choice, re.DOTALL):
-            return found[1], found[2] if "(" in found[2] else unquote(found[2])
+            return found[1], found[2]
     return None
 
 

@@ -18,6 +18,7 @@ from forerun.api.loading import DEFAULT_MODEL
 from forerun.api.reasoning import merged_options, procedure_for
 from forerun.api.records import concurrency_for
 from forerun.api.service import Service
+from forerun.api.user_drafters import file_and_name
 from forerun.backends.source import Source, read_member
 from forerun.batch.jobs import Job, PromptJob, Result
 from forerun.batch.lines import Line
@@ -26,7 +27,7 @@ from forerun.engine.procedure import Work
 from forerun.formats.lora import Adapter
 
 _DEFAULTS = {"model": DEFAULT_MODEL, "weights": "stored", "backend": "auto", "accept": "exact"}
-_SPEED_ONLY = ("threads", "cache_mb", "cache_salt")
+_SPEED_ONLY = ("threads", "cache_mb", "cache_salt", "strict_drafts")
 _DRAFTING = ("draft", "draft_weights", "draft_tokens")
 
 
@@ -60,8 +61,8 @@ class Task:
             source = replace(model, adapter=juror) if isinstance(juror, Adapter) else juror
             parts.append(fingerprints.of_weights(source))
         for draft in () if self._is_exact(lines_are_exact) else loading.get("draft", ()):
-            if ".py:" in draft:
-                parts.append(fingerprints.of_file(Path(draft.rpartition(":")[0]).expanduser()))
+            if own := file_and_name(draft):
+                parts.append(fingerprints.of_file(Path(own[0]).expanduser()))
             elif draft.partition(":")[0] not in DRAFT_WORDS:
                 parts.append(fingerprints.of_weights(Source.of(draft, "draft"), "head"))
         return fingerprints.of_value(parts)
@@ -115,8 +116,8 @@ def _absolute(name: Any) -> Any:
         return [_absolute(each) for each in name]
     if name in ("", *DRAFT_WORDS):
         return name
-    file, colon, rest = name.rpartition(":") if ".py:" in name else (name, "", "")
+    file, *rest = file_and_name(name) or [name]
     path = Path(file).expanduser()
-    if not colon and os.path.isfile(path):  # a split file's other parts lie beside the link
+    if not rest and os.path.isfile(path):  # a split file's other parts lie beside the link
         return str(path.parent.resolve() / path.name)
-    return f"{path.resolve()}{colon}{rest}" if os.path.exists(path) else name
+    return ":".join([str(path.resolve()), *rest]) if os.path.exists(path) else name

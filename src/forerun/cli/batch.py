@@ -15,7 +15,6 @@ from forerun.api.prompt_files import records_in
 from forerun.api.reasoning import merged_options, method_of
 from forerun.api.records import MAX_CONCURRENCY
 from forerun.api.tables import EXPECTED_KEYS
-from forerun.api.user_drafters import with_quoted_colons
 from forerun.batch.cluster import run_on_ray
 from forerun.batch.jobs import expected_key
 from forerun.batch.lines import Input, Line, spooled
@@ -66,8 +65,6 @@ def batch(
     expected = reasoning.pop("expected", None)
     if expected is not None and not reasoning.setdefault("reason", True):
         raise ForerunError("--expected scores reasoning, so leave --no-reason out")
-    if "draft" in loading:  # a task takes all before the last colon for the drafter's file
-        loading["draft"] = list(map(with_quoted_colons, loading["draft"]))
     task = Task(loading, {"seed": 0} | request | reasoning, raw, concurrency, expected)
     branches, shared = merged_options(task.options, {})
     if branches:
@@ -80,9 +77,7 @@ def batch(
     with spooled(records_in(text, name)) as source:
         _check(source, name, task)
         task = replace(task, is_openai=source.is_openai)
-        # It changes no text, so a batch may be resumed with or without it.
-        stamped = replace(task, loading={k: v for k, v in loading.items() if k != "strict_drafts"})
-        with opened(None if str(out) == "-" else out, source, stamped) as output:
+        with opened(None if str(out) == "-" else out, source, task) as output:
             before = output.totals.copy()
             task = replace(task, date=output.date or task.date)
             # Ray's workers fingerprint their own copies of the model.

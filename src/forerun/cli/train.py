@@ -54,9 +54,10 @@ def train(
     model += f"@{target['revision']}" if "revision" in target and "@" not in model else ""
     command = ["forerun", "chat", "--model", model]
     command += ["--chat-template", target["chat_template"]] if "chat_template" in target else []
-    if out or not speeds.is_fastest:
+    if not result.is_automatic:
         folder = f"./{folder}" if len(result.out.parts) == 1 else folder
         command += ["--draft", folder, "--draft", "lookup"]
-    else:
-        print(f"The head is in {printable(folder)}, where --draft auto finds it.")
+    if out is None:
+        print(f"The head is in {printable(str(result.out))}.")
+        print("The .training folder beside it is large, and needed only to train further.")
     print(f"To use the head:\n{shlex.join(command)}")

@@ -90,9 +90,9 @@ class Replies:
                 "max_tokens": min(opening.max_tokens, room),
             }
             if opening.task:  # whose text must not end early
-                options["logit_bias"] = dict.fromkeys(
-                    self._service.request(ids, {}).end_tokens, -100
-                )
+                ends = self._service.request(ids, {}).end_tokens
+                size = self._service.encoder.vocab_size
+                options["logit_bias"] = {token: -100 for token in ends if token < size}
             self._openings[self._record(ids, options, self._first)] = opening
 
     def _reply_to(self, ids: list[int], known: Example | None = None) -> None:

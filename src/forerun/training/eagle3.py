@@ -15,7 +15,7 @@ from forerun.training.heads import TrainableHead, random_matrix
 
 Tensor = torch.Tensor
 
-_DRAFT_VOCABULARY = 16384
+_DRAFT_VOCABULARY = 24576
 _LAYERS = "eagle_aux_hidden_state_layer_ids"
 # A head is trained on short texts. Most dimensions must barely turn in a long one.
 _ROPE_THETA = 1e8

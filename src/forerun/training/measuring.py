@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from forerun.api.loading import Loaded
+from forerun.common.errors import ForerunError
 from forerun.engine.events import Reply
 
 _REPLY_TOKENS = 64
@@ -15,7 +16,7 @@ _NOISE = 0.05  # of a speed-up from a few short replies
 class Speeds:
     tokens_per_pass: float  # of the head by itself
     speedup: float  # with lookup, as it is used
-    rival: str | None  # the draft that `auto` has without a trained head
+    rival: str | None  # the draft that `auto` has without this head
     rival_speedup: float
 
     @property
@@ -31,8 +32,11 @@ def measure(
     has_time: Callable[[], bool],
 ) -> Speeds:
     """The engines take turns, prompt by prompt, until the time is over."""
-    drafts = ["none", head, [head, "lookup"], *([[rival, "lookup"]] if rival else [])]
-    engines = [target.with_draft(draft) for draft in drafts]
+    engines = [target.with_draft(draft) for draft in ("none", head, [head, "lookup"])]
+    try:
+        engines += [target.with_draft([rival, "lookup"])] if rival else []
+    except ForerunError:  # `auto` would pass it over too
+        rival = None
     replies: list[list[Reply]] = [[] for _ in engines]
     for prompt in prompts:
         for llm, own in zip(engines, replies, strict=True):

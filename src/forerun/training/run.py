@@ -8,7 +8,7 @@ import re
 import time
 from collections.abc import Callable, Iterator
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -56,6 +56,7 @@ class Result:
     speeds: Speeds
     acceptance: list[float]
     steps: int
+    is_automatic: bool = False  # `--draft auto` now takes it
 
 
 def train(
@@ -91,23 +92,28 @@ def train(
         corpus = run.write_replies(prompts)
         trainer = run.train(corpus, usable_device(device))
         origin = "a file's prompts" if prompts else "its own prompts"
-        result = run.publish(trainer, corpus, origin, None if out else _rival(target))
-        if out is None:
-            record = trained_heads.Record.of(target.source, result.speeds.is_fastest)
-            write_json(folder.out / trained_heads.RECORD, record.as_json())
-        return result
+        rival = None if out else _rival(target, folder.out)
+        result = run.publish(trainer, corpus, origin, rival[1] if rival else None)
+        if out is not None:
+            return result
+        record = trained_heads.Record.of(target.source, result.speeds.is_fastest)
+        write_json(folder.out / trained_heads.RECORD, record.as_json())
+        # A model's own drafter comes before any trained head.
+        return replace(result, is_automatic=record.fastest and not (rival and rival[0] == "own"))
 
 
-def _rival(target: Loaded) -> str | None:
-    """Returns the draft model that `auto` has without a trained head, if that is on disk."""
+def _rival(target: Loaded, head: Path) -> tuple[str, str] | None:
+    """Returns the kind and name of the first draft on disk that `auto` has, but for this head."""
     assert target.source
     auto = AutoDrafts.beside(target.model, target.placement, target.tokenizer, fetches=False)
-    draft = next(
-        (c.draft for c in auto.of(target.source) if c.kind in ("sibling", "general")), None
-    )
-    if isinstance(draft, Source):
-        return draft.name
-    return next((model.name for model in auto.siblings.stored if model.name == draft), None)
+    for kind, draft in auto.of(target.source):
+        if isinstance(draft, Source):
+            return kind, "mtp" if draft is target.source else draft.name
+        if isinstance(draft, Path) and draft != head:
+            return kind, str(draft)
+        if any(model.name == draft for model in auto.siblings.stored):
+            return kind, str(draft)
+    return None
 
 
 class _Run:
