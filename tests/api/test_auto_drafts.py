@@ -27,7 +27,7 @@ def general(home, own_hub, monkeypatch, tmp_path):
 def test_a_model_without_a_sibling_gets_the_general_one(general, tmp_path, run, always_drafting):
     target = small_gguf(tmp_path / "models/big.gguf", width=96, layers=4, tokens=OTHER_TOKENS)
     assert "with our/general-Instruct" in "".join(run("pull", target)[1:])
-    assert draft_of(target).startswith("our/general-Instruct (int4) through text + lookup")
+    assert draft_of(target) == "our/general-Instruct (int4) through text + lookup + recycle"
     drafted, plain = (
         forerun.load(target, draft=draft).generate("hello", max_tokens=12, seed=0)
         for draft in ("auto", "none")

@@ -9,8 +9,8 @@ from torch.nn import functional
 from transformers import AutoModelForCausalLM
 
 import forerun
-from forerun.api.drafter_loading import Siblings
 from forerun.api.loading import load_target
+from forerun.api.siblings import Siblings
 from forerun.backends.model import ATTENTION, ForwardInput
 from forerun.backends.placement import Placement
 from forerun.backends.torch import device as devices

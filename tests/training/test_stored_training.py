@@ -128,8 +128,9 @@ def test_a_head_in_the_store_is_found_and_its_run_in_format_3_trains_on(run, tmp
     assert (status, "resuming at step" in err) == (0, True)
 
 
-def test_the_planner_leaves_a_head_that_is_too_slow_alone():
+def test_the_planner_leaves_a_useless_head_alone():
     target = load_target(TARGET)
     llm = target.with_draft(ROOT / "tests/stored/training-3/heads/tiny")
-    head, prompts = engine_of(llm).drafters.all[-1], [[n % 30, 2] for n in range(60)]
-    assert simulated_speedup(target, head, {head._encoder: 0.01, head.model: 0.8}, prompts) > 0.93
+    head, prompts = engine_of(llm).drafters.all[-1], [[n % 20, 2] for n in range(60)]
+    costs = {head._encoder: 0.01, head.model: 0.2}
+    assert simulated_speedup(target, head, costs, prompts, seed=0, temperature=0) > 0.95

@@ -16,6 +16,7 @@ from support import SMOL, engine_of, slow, tiny_model
 import forerun
 from forerun.api import fingerprints
 from forerun.api.loading import load_target
+from forerun.backends.logits import whole_row
 from forerun.backends.model import ForwardInput
 from forerun.backends.source import Source
 from forerun.engine.draft import Draft
@@ -90,7 +91,7 @@ def test_training_unrolls_a_head_as_decoding_does(target, tmp_path, kind, monkey
     tokens, root, drafted = text.tokens.tolist(), text.prompt_length + 5, []
 
     def follow_the_text(draft, node, logits):
-        drafted.append(logits)
+        drafted.append(whole_row(logits))
         draft.add(node, tokens[root + 1 + draft.depth(node)])
 
     monkeypatch.setattr(Draft, "add_logits", follow_the_text)
@@ -233,7 +234,7 @@ def test_without_options_auto_finds_the_head_for_exactly_those_weights(
     assert (status, printed.splitlines()[-1]) == (0, f"forerun chat --model {target}")
     assert re.search(r"[\d.]+ times as fast as plain", printed)
     (record,) = (tmp_path / "home/heads").glob("*/forerun.json")
-    found = f"{record.parent} (eagle3, int8) + lookup"
+    found = f"{record.parent} (eagle3, int4) + lookup"
     copy = shutil.copytree(target, tmp_path / "copy")
     assert draft_of(target) == draft_of(copy) == found
     assert "resuming" in run("train", "--model", target, "--minutes=0.12")[2]

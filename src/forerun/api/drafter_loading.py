@@ -121,7 +121,9 @@ class Drafting:
         for kind, draft in auto.of(target) if target else ():
             try:
                 if named := self._chosen(kind, draft):
-                    return named | {"lookup": LookupDrafter()}
+                    # A general model often rests on a long prompt, and never learns the style.
+                    recycle: Named = {"recycle": RecycleDrafter()} if kind == "general" else {}
+                    return named | {"lookup": LookupDrafter()} | recycle
             except ForerunError as error:
                 if kind in _MADE_FOR_IT:
                     log.warning(f"going on without {_MADE_FOR_IT[kind]}: {error}")

@@ -14,7 +14,7 @@ from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 from forerun.api import vocabularies
 from forerun.api.base_models import base_configs
 from forerun.backends.native.weights import BITS
-from forerun.backends.placement import Placement
+from forerun.backends.placement import MAX_COST_IN_INT8, Placement
 from forerun.backends.source import Source, read_stored
 from forerun.common.errors import ForerunError
 from forerun.formats.config import UnsupportedModelError
@@ -29,8 +29,6 @@ from forerun.tokenizer.ollama_template import has_turns
 
 # A pass costs its bytes, and a draft model that costs more than this share of one seldom pays.
 MAX_COST = 1 / 3
-# Above this share, a draft model saves more time in int4 than it loses in accepted tokens.
-MAX_COST_IN_INT8 = 1 / 40
 MIN_PARAMETERS = 50e6  # a smaller model is a toy, or a test's random weights
 
 _INT8_BITS = BITS["int8"]  # the most that a draft model's floats are loaded with

@@ -16,7 +16,7 @@ Ids = NDArray[np.int32]
 
 @dataclass(frozen=True)
 class Candidates:
-    """A few hundred tokens of one row, in no order. Its likeliest are nearly all among them."""
+    """Some tokens of one row, in no order. Its likeliest are nearly all among them."""
 
     ids: Ids
     values: Floats
@@ -71,6 +71,13 @@ def for_drafting(logits: Logits, row: int) -> DraftLogits:
 
 def whole_row(logits: DraftLogits) -> Floats:
     return logits.whole() if isinstance(logits, Candidates) else logits
+
+
+def spread(ids: Ids, values: Floats, vocab_size: int) -> Floats:
+    """Returns a whole row in which only these tokens are possible."""
+    row = np.full(vocab_size, -np.inf, np.float32)
+    row[ids] = values
+    return row
 
 
 def top_k(logits: DraftLogits, k: int) -> tuple[Ids, Floats]:

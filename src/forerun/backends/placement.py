@@ -30,6 +30,8 @@ from forerun.models.graph import Graph
 BACKENDS = ("auto", "native", "torch", "triton")
 CACHE_TYPES = ("auto", "f16", "f32", "int8")
 QUANTISED = ("int8", "int4")
+# Above this share of its target's bytes, a drafter saves more time in int4 than it loses in tokens.
+MAX_COST_IN_INT8 = 1 / 40
 
 T = TypeVar("T")
 

@@ -10,7 +10,7 @@ from typing import cast
 
 import numpy as np
 
-from forerun.backends.logits import Candidates, DraftLogits, Ids
+from forerun.backends.logits import Candidates, DraftLogits, Ids, spread
 from forerun.backends.model import FINAL, FINAL_WITH_LOGITS, Floats, ForwardInput
 from forerun.backends.native.cache_reader import CacheReader
 from forerun.engine.context import Context
@@ -54,10 +54,4 @@ class AssistantDrafter(Drafter):
     def _by_token(self, logits: Floats) -> DraftLogits:
         if (ids := self._token_ids) is None:
             return logits
-        return Candidates(ids, logits, len(ids), partial(_spread, ids, logits))
-
-
-def _spread(ids: Ids, logits: Floats) -> Floats:
-    row = np.full(len(ids), -np.inf, np.float32)
-    row[ids] = logits
-    return row
+        return Candidates(ids, logits, len(ids), partial(spread, ids, logits, len(ids)))

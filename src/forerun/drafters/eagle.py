@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from forerun.backends.logits import Candidates, DraftLogits, for_drafting, whole_row
+from forerun.backends.logits import Candidates, DraftLogits, for_drafting, spread, whole_row
 from forerun.backends.model import FINAL, Floats, ForwardInput, KVSequence, Model
 from forerun.engine.context import Context
 from forerun.engine.draft import Draft
@@ -42,7 +42,8 @@ class EagleDrafter(CachingDrafter):
         """`target_ids` has the token of each logit, if the head has a vocabulary of its own."""
         self.reads = hidden_state_layers
         super().__init__(layer)
-        self._encoder, self._target_ids = encoder, target_ids
+        self._encoder = encoder
+        self._target_ids = None if target_ids is None else target_ids.astype(np.int32)
         self._states: dict[Context, _State] = {}
 
     def reusable(self, context: Context) -> int:
@@ -81,7 +82,7 @@ class EagleDrafter(CachingDrafter):
             for index, node in enumerate(draft.frontier):
                 state.expanded[node] = first + index, outputs[index]
                 logits = for_drafting(output.logits, index)
-                draft.add_logits(node, self._spread(logits, draft.vocab_size))
+                draft.add_logits(node, self._by_token(logits, draft.vocab_size))
 
     def release(self, context: Context) -> None:
         if context in self._states:
@@ -117,13 +118,10 @@ class EagleDrafter(CachingDrafter):
             self.model.forward([self._unread_rows(context, rows, num_logits=0)])
             self._states[context].sequence.commit(list(range(rows)))
 
-    def _spread(self, logits: DraftLogits, vocab_size: int) -> DraftLogits:
-        if self._target_ids is None:
+    def _by_token(self, logits: DraftLogits, vocab_size: int) -> DraftLogits:
+        if (ids := self._target_ids) is None:
             return logits
+        whole = lambda: spread(ids, whole_row(logits), vocab_size)  # noqa: E731
         if isinstance(logits, Candidates):
-            ids, fetch = self._target_ids[logits.ids].astype(np.int32), logits.whole
-            spread_row = lambda: whole_row(self._spread(fetch(), vocab_size))  # noqa: E731
-            return Candidates(ids, logits.values, vocab_size, spread_row)
-        spread = np.full(vocab_size, -np.inf, np.float32)
-        spread[self._target_ids] = logits
-        return spread
+            return Candidates(ids[logits.ids], logits.values, vocab_size, whole)
+        return Candidates(ids, logits, vocab_size, whole)

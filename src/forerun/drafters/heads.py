@@ -1,12 +1,14 @@
 """Fits a head's checkpoint to a target, and makes the drafter that runs it."""
 
+import math
 from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
 
 from forerun.backends.model import Model
-from forerun.backends.placement import Placement
+from forerun.backends.native.model import NativeModel
+from forerun.backends.placement import MAX_COST_IN_INT8, Placement
 from forerun.common.errors import ForerunError
 from forerun.drafters.eagle import EagleDrafter
 from forerun.drafters.medusa_mlp import MultiHeadDrafter
@@ -31,11 +33,11 @@ def head_drafter(
     if head.kind == "eagle3" and "lm_head.weight" not in stored:
         head = _with_output_of(target, head)
         stored = head.tensors.by_name
-    design = head_graphs.design_of(head.kind, head.config, stored, shape)
+    placement, weights = placement.for_draft(weights or _default_weights(head, target))
+    design = head_graphs.design_of(head.kind, head.config, stored, shape, placement.device is None)
     borrowed = (head_graphs.TARGET_EMBEDDING, head_graphs.TARGET_OUTPUT)
     lent = {f"{name}.weight": t for name, t in zip(borrowed, target.tables(), strict=True)}
     graphs = [*design.stages, *([design.encoder] if design.encoder else [])]
-    placement, weights = placement.for_draft(weights)
     tensors = Tensors(head.name, {**stored, **lent})
     models = placement.attempt(lambda own: own.open_graphs(graphs, tensors, weights))
     if graphs[0].cache_layers:
@@ -44,6 +46,15 @@ def head_drafter(
         return EagleDrafter(models[0], encoder, design.hidden_state_layers, ids), models[0].weights
     reads_tokens = any(isinstance(step.operation, Embed) for step in graphs[0].steps)
     return MultiHeadDrafter(models, reads_tokens), models[0].weights
+
+
+def _default_weights(head: Head, target: Model) -> str | None:
+    """An EAGLE-3 head that is dear beside its target gets int4, as a draft model does."""
+    if head.kind != "eagle3" or not isinstance(target, NativeModel):
+        return None
+    read = (t for name, t in head.tensors.by_name.items() if name != "embed_tokens.weight")
+    size = sum(math.prod(tensor.shape) for tensor in read)
+    return "int4" if size > MAX_COST_IN_INT8 * target.weight_bytes else None
 
 
 def _with_output_of(target: Model, head: Head) -> Head:

@@ -14,7 +14,6 @@ from forerun.backends.logits import (
     Candidates,
     DraftLogits,
     Floats,
-    Ids,
     Logits,
     for_drafting,
     whole_row,
@@ -27,11 +26,33 @@ _SHARE = 0.25
 _FADING = 0.6  # for each level further down the tree
 
 
+class SameTokens:
+    """Compares logits across two vocabularies, on the tokens that both have."""
+
+    def __init__(self, target_ids: list[int], size: int) -> None:
+        """Takes the target's id, or -1, for each of the draft's first tokens. It has `size`."""
+        self.ids = np.array((target_ids + [-1] * size)[:size], np.intp)
+        self._is_known = (self.ids >= 0).astype(np.float32)
+        self._count = float(self._is_known.sum())
+
+    def error(self, pairs: list[tuple[DraftLogits, DraftLogits]]) -> Floats | None:
+        """The other tokens get the mean error."""
+        with np.errstate(all="ignore"):
+            error = np.zeros(len(self.ids), np.float32)
+            for new, old in pairs:
+                error += whole_row(new).take(self.ids, mode="clip")
+                error -= whole_row(old)
+            error *= self._is_known
+            error -= (mean := error.sum() / self._count)
+            error *= self._is_known
+            return error if np.isfinite(mean) else None
+
+
 class LogitCorrection:
     """Holds the draft model's latest error on one request."""
 
-    def __init__(self, same_tokens: Ids | None = None) -> None:
-        """`same_tokens` has the target's id or -1 for each token, if the vocabularies differ."""
+    def __init__(self, same_tokens: SameTokens | None = None) -> None:
+        """`same_tokens` is given if the vocabularies differ."""
         self._same_tokens = same_tokens
         self._own: dict[
             tuple[int, ...], DraftLogits
@@ -66,7 +87,7 @@ class LogitCorrection:
             return logits
         self._own[tuple(draft.path(node))] = logits
         if self._pairs and self._same_tokens is not None:
-            self._pairs, self._error = [], _error_of_same_tokens(self._pairs, self._same_tokens)
+            self._pairs, self._error = [], self._same_tokens.error(self._pairs)
         elif self._pairs:
             self._pairs, self._error = [], _summed_error(self._pairs, draft.vocab_size)
         if self._error is None:
@@ -95,18 +116,6 @@ def _summed_error(pairs: list[tuple[DraftLogits, DraftLogits]], vocab_size: int)
         for other in others:
             error += other
         return error if np.isfinite(error.sum()) else None
-
-
-def _error_of_same_tokens(pairs: list[tuple[DraftLogits, DraftLogits]], ids: Ids) -> Floats | None:
-    """The tokens that the target lacks get the mean error."""
-    with np.errstate(invalid="ignore", over="ignore"):
-        error = np.zeros(len(ids), np.float32)
-        for new, old in pairs:
-            error += whole_row(new).take(ids, mode="clip")
-            error -= whole_row(old)
-        is_known = (ids >= 0).astype(np.float32)
-        error -= (mean := (error * is_known).sum() / is_known.sum())
-        return error * is_known if np.isfinite(mean) else None
 
 
 def _error_of_candidates(picked: list[Candidates], vocab_size: int) -> Floats | None:

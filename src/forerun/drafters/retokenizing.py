@@ -16,11 +16,10 @@ from dataclasses import dataclass, field
 from functools import partial
 
 import numpy as np
-from numpy.typing import NDArray
 
-from forerun.backends.logits import Candidates, DraftLogits, Floats, for_drafting, top_k
+from forerun.backends.logits import Candidates, DraftLogits, for_drafting, spread, top_k
 from forerun.backends.model import ForwardInput, KVSequence, Model
-from forerun.drafters.logit_correction import LogitCorrection
+from forerun.drafters.logit_correction import LogitCorrection, SameTokens
 from forerun.drafters.model import WINDOW, commit_along, window_start
 from forerun.engine.context import Context
 from forerun.engine.draft import Draft
@@ -66,9 +65,7 @@ class RetokenizingDrafter(CachingDrafter):
         super().__init__(model)
         self._own, self._target = Speller(own, True), Speller(target, False)
         self._translate = PromptTranslator(target, own)
-        self._same_tokens = np.full(model.vocab_size, -1, np.int32)
-        same = target.ids_of(own)[: model.vocab_size]
-        self._same_tokens[: len(same)] = same
+        self._same_tokens = SameTokens(target.ids_of(own), model.vocab_size)
         self._end = target.eos_id  # stands for the model's special tokens
         self._window = min(model.context_length, WINDOW)
         self._states: dict[Context, _State] = {}
@@ -192,7 +189,7 @@ class RetokenizingDrafter(CachingDrafter):
     def _pair_last(self, state: _State, tree: _Tree) -> None:
         """Gives the correction the row that predicted the root, if the root is one piece."""
         pieces = tree.pieces[0]
-        if self._same_tokens[pieces[-1]] == tree.draft.token(0) and pieces[:-1] in tree.logits:
+        if self._same_tokens.ids[pieces[-1]] == tree.draft.token(0) and pieces[:-1] in tree.logits:
             state.correction.pair_last(tree.logits[pieces[:-1]])
 
     def _continuations(self, tree: _Tree, pieces: Ids) -> list[tuple[bytes, float, bool]]:
@@ -253,7 +250,7 @@ class RetokenizingDrafter(CachingDrafter):
             return
         ids = np.fromiter(shares, np.int32)
         values = np.array([math.log(max(share, _TINY)) for share in shares.values()], np.float32)
-        whole = partial(_spread, ids, values, draft.vocab_size)
+        whole = partial(spread, ids, values, draft.vocab_size)
         children = draft.add_logits(node, Candidates(ids, values, draft.vocab_size, whole))
         for child in tree.children.get(node, ()):
             if child not in children:
@@ -264,9 +261,3 @@ class RetokenizingDrafter(CachingDrafter):
 def _likeliest(logits: DraftLogits) -> dict[int, float]:
     pieces, values = top_k(logits, _PIECES)
     return dict(zip(pieces.tolist(), (values - values[0]).tolist(), strict=True))
-
-
-def _spread(ids: NDArray[np.int32], values: Floats, size: int) -> Floats:
-    row = np.full(size, -np.inf, np.float32)
-    row[ids] = values
-    return row

@@ -5,6 +5,7 @@ A graph takes a token and a state per row, and gives logits and the state for th
 
 from collections.abc import Container
 from dataclasses import dataclass, replace
+from functools import partial
 
 from forerun.common.errors import ForerunError
 from forerun.formats.config import Config
@@ -37,10 +38,15 @@ class Design:
     logit_count: int = 0
 
 
-def design_of(kind: str, config: Config, stored: Container[str], target: TargetShape) -> Design:
-    """Builds the graphs of a head of this kind. `stored` has the names of its tensors."""
-    designer = {"mlp": _mlp, "medusa": _medusa, "eagle": _eagle, "eagle3": _eagle3}[kind]
-    design = designer(config, stored, target)
+def design_of(
+    kind: str, config: Config, stored: Container[str], target: TargetShape, narrows: bool = False
+) -> Design:
+    """Builds the graphs of a head of this kind. `stored` has the names of its tensors.
+
+    If it `narrows`, an EAGLE-3 head only caches keys and values for the rows that need no logits.
+    """
+    designers = {"mlp": _mlp, "medusa": _medusa, "eagle": _eagle}
+    design = designers.get(kind, partial(_eagle3, narrows=narrows))(config, stored, target)
     assert design.stages[0].logits
     return replace(design, logit_count=design.stages[0].logits.width)
 
@@ -77,10 +83,13 @@ def _matrix(name: str, outputs: int, inputs: int, sensitive: bool = False) -> op
     return op.Matrix(((name, outputs),), inputs, sensitive=sensitive)
 
 
-def _finish(graph: Graph, state: Value, scored: Value, output: str, count: int) -> Graph:
+def _finish(
+    graph: Graph, state: Value, scored: Value, output: str, count: int, sensitive: bool = True
+) -> Graph:
     graph.states[FINAL] = state
-    linear = op.Linear(_matrix(output, count, scored.width, sensitive=True))
-    graph.logits = graph.apply(linear, graph.apply(op.SelectLogitRows(), scored))
+    scored = scored if scored.logit_rows_only else graph.apply(op.SelectLogitRows(), scored)
+    linear = op.Linear(_matrix(output, count, scored.width, sensitive))
+    graph.logits = graph.apply(linear, scored)
     return graph
 
 
@@ -145,9 +154,17 @@ def _embedded(decoder: Decoder, stored: Container[str], target: TargetShape) -> 
     return decoder.graph.apply(op.Embed(decoder.table(name, target.vocab_size)))
 
 
-def _block(decoder: Decoder, residual: Value, x: Value, prefix: str, own: AttentionConfig) -> Value:
+def _block(
+    decoder: Decoder,
+    residual: Value,
+    x: Value,
+    prefix: str,
+    own: AttentionConfig,
+    narrows: bool = False,
+) -> Value:
     layer = decoder.config.layers[0]  # a head's layers are all alike
-    x = decoder.graph.apply(op.Add(), residual, decoder.attention(x, own, layer.norms, prefix))
+    x = decoder.attention(x, own, layer.norms, prefix, narrows)
+    x = decoder.graph.apply(op.Add(), decoder.select(residual) if narrows else residual, x)
     return decoder.mlp_block(x, layer, prefix)
 
 
@@ -167,7 +184,7 @@ def _eagle(config: Config, stored: Container[str], target: TargetShape) -> Desig
     return Design((FINAL,), [_finish(graph, x, x, TARGET_OUTPUT, target.vocab_size)])
 
 
-def _eagle3(config: Config, stored: Container[str], target: TargetShape) -> Design:
+def _eagle3(config: Config, stored: Container[str], target: TargetShape, narrows: bool) -> Design:
     own = _own_config(config.owner, config.get("transformer_layer_config", config.values))
     sizes = {"width": config.get("target_hidden_size", own.hidden_size)}
     _check(Config(config.owner, {**sizes, "vocab_size": own.vocab_size}), "width", target)
@@ -193,10 +210,11 @@ def _eagle3(config: Config, stored: Container[str], target: TargetShape) -> Desi
     token = decoder.norm(_embedded(decoder, stored, target), "midlayer.input_layernorm")
     residual = normed if config.flag("norm_before_residual") else state
     x = graph.apply(op.Concatenate(), token, normed)
-    x = _block(decoder, residual, x, "midlayer.", own.attention[0])
+    x = _block(decoder, residual, x, "midlayer.", own.attention[0], narrows)
     scored = decoder.norm(x, "norm")
     count = config.size("draft_vocab_size", target.vocab_size)
-    _finish(graph, scored if config.flag("norm_output") else x, scored, "lm_head", count)
+    state = scored if config.flag("norm_output") else x
+    _finish(graph, state, scored, "lm_head", count, sensitive=False)  # it is most of a step's bytes
     return Design(hidden_state_layers, [graph], encoder.graph)
 
 
