@@ -116,6 +116,10 @@ FLOORS = {
         "Speed-up, with acceptance simulated at 75%": Floor(2),
         "The larger of the two, relative to that need": Floor(at_most=1.1),
     },
+    "heads": {
+        "The best head by itself: tokens per pass": Floor(1.9),
+        "The best head by itself: speed-up": Floor(1.5),
+    },
     "no-sibling": _without_a_sibling,
     "kernel-sets": lambda table: dict.fromkeys(
         table.rows, Floor(at_most=1.05, reason="The default kernels should be the fastest.")

@@ -21,5 +21,8 @@ def heads(settings: Settings) -> Table:
         label: [one.tokens_per_pass, one.speedup, both.tokens_per_pass, both.speedup]
         for label, one, both in zip(labels, results[::2], results[1::2], strict=True)
     }
+    best = max(results[2:-2:2], key=lambda result: result.speedup)
+    rows["The best head by itself: tokens per pass"] = ["", "", "", best.tokens_per_pass]
+    rows["The best head by itself: speed-up"] = ["", "", "", best.speedup]
     columns = "Tokens per pass", "Speed-up"
     return Table(rows, ("Draft", *columns, *(f"{column} with lookup" for column in columns)))
