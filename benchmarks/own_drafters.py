@@ -18,7 +18,7 @@ from benchmarks.table import Figure, Table, megabytes
 from forerun.api.loading import Loaded
 from forerun.backends.logits import top_k
 from forerun.backends.model import ForwardInput, Model
-from forerun.backends.prefix_cache import common_length
+from forerun.common.prefixes import common_length
 from forerun.formats.config import Config
 from forerun.models.describe import describe
 from forerun.models.options import assistant_config

@@ -6,6 +6,7 @@ import threading
 import weakref
 
 import pytest
+from serving import serving
 from support import eager, engine_of, eventually, held_pages, random_ids, state_of
 
 import forerun
@@ -119,6 +120,16 @@ def test_a_late_calls_error_is_not_lost(tiny):
     eventually(engine.drafters.all[-1]._last.call.done)
     engine.step()  # the last token is never drafted
     assert isinstance(events[-1].__cause__, ZeroDivisionError)
+
+
+def test_the_server_takes_the_blame_for_a_strict_drafter(tiny):
+    with serving(tiny.with_draft(Picky("read"), draft_tokens=2, strict_drafts=True)) as served:
+        failed, next_one = (
+            served.http.post("/v1/completions", json={"model": "m", "prompt": prompt, **OPTIONS})
+            for prompt in ([1], [2])
+        )
+    assert (failed.status_code, next_one.status_code) == (500, 200)
+    assert "Picky failed" in failed.json()["error"]["message"]
 
 
 def test_the_commands(run, tiny_folder, tmp_path):

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -14,13 +14,20 @@ from forerun.backends.native.model import NativeModel
 from forerun.backends.placement import Placement
 from forerun.backends.source import Source
 from forerun.formats.config import UnsupportedModelError
+from forerun.formats.heads import has_medusa
 from forerun.models.pairs import general_draft
 from forerun.tokenizer.tokenizer import Tokenizer
 
 
 class Choice(NamedTuple):
-    kind: Literal["own", "trained", "sibling", "general"]
+    kind: Literal["medusa", "own", "trained", "sibling", "general"]
     draft: Source | Path | str  # a str is a name to get from the hub
+
+    def option(self, target: Source) -> str:
+        """Returns the `draft` option that asks for it."""
+        if self.kind == "own" and self.draft is target:
+            return "mtp"
+        return self.draft.name if isinstance(self.draft, Source) else str(self.draft)
 
 
 @dataclass(frozen=True)
@@ -34,16 +41,24 @@ class AutoDrafts:
     siblings: Siblings = field(default_factory=Siblings)
 
     @classmethod
+    def at(cls, placement: Placement, weights: str) -> "AutoDrafts":
+        """Returns the order for a target that would be loaded there."""
+        native, on_cpu = placement.device is None, placement.device in (None, "cpu")
+        return cls(weights, None, native, on_cpu, placement.is_launch_bound)
+
+    @classmethod
     def beside(
         cls, model: Model, placement: Placement, tokenizer: Tokenizer | None, fetches: bool = True
     ) -> "AutoDrafts":
         """Returns the order for a target that is loaded."""
         chats, native = bool(tokenizer and tokenizer.template), isinstance(model, NativeModel)
-        on_cpu = placement.device in (None, "cpu")
-        return cls(model.weights, chats, native, on_cpu, placement.is_launch_bound, fetches)
+        auto = cls.at(placement, model.weights)
+        return replace(auto, chats=chats, native=native, fetches=fetches)
 
     def of(self, target: Source) -> Iterator[Choice]:
         """Yields the choices, best first. A later one is not looked for until it is asked for."""
+        if target.checkpoint and has_medusa(target.checkpoint):
+            yield Choice("medusa", target)
         for own in own_drafters(target, self.chats) if self.native else ():
             yield Choice("own", own)
         for head in trained_heads(target):
@@ -54,6 +69,10 @@ class AutoDrafts:
             yield Choice("sibling", sibling)
         if self.on_cpu and (name := self._general(Profile(target))):
             yield Choice("general", name)
+
+    def is_on_disk(self, choice: Choice) -> bool:
+        names = (model.name for model in self.siblings.stored)
+        return not isinstance(choice.draft, str) or choice.draft in names
 
     def _general(self, target: Profile) -> str | None:
         with contextlib.suppress(UnsupportedModelError):  # whose cost is unknown

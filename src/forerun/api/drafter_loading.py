@@ -24,7 +24,7 @@ from forerun.drafters.own import has_mtp, only_drafts, own_drafter
 from forerun.drafters.recycle import RecycleDrafter
 from forerun.drafters.retokenizing import RetokenizingDrafter
 from forerun.engine.drafter import Drafter
-from forerun.formats.heads import Head, has_medusa, head_kind, load_head, read_head
+from forerun.formats.heads import Head, head_kind, load_head, read_head
 from forerun.jury.drafter import juror_drafters
 from forerun.jury.target import Jury
 from forerun.models.head_graphs import TargetShape, check_config
@@ -32,7 +32,11 @@ from forerun.tokenizer.tokenizer import Tokenizer
 
 _BUILT_IN = {"lookup": LookupDrafter, "recycle": RecycleDrafter}
 DRAFT_WORDS = ("auto", "none", *_BUILT_IN, "juror", "mtp")  # any other is a name or a path
-_MADE_FOR_IT = {"own": "the drafter that was made for the model", "trained": "the trained head"}
+_MADE_FOR_IT = {
+    "medusa": "the model's Medusa heads",
+    "own": "the drafter that was made for the model",
+    "trained": "the trained head",
+}
 
 Named = dict[str, Drafter]  # by the names that the user is shown
 
@@ -111,12 +115,6 @@ class Drafting:
 
     def _automatic(self) -> Named:
         target, problem = self.source, None
-        own = target and target.checkpoint
-        if target and own and has_medusa(own) and (head := read_head(own, target.config)):
-            try:
-                return self._head(head) | {"lookup": LookupDrafter()}
-            except ForerunError as error:
-                log.warning(f"going on without the model's Medusa heads: {error}")
         auto = AutoDrafts.beside(self.model, self.placement, self.tokenizer)
         for kind, draft in auto.of(target) if target else ():
             try:
@@ -146,6 +144,9 @@ class Drafting:
         if kind == "general" and self.tokenizer is None:
             return {}
         source = Source.of(draft, "draft") if isinstance(draft, str) else draft
+        if kind == "medusa":
+            head = source.checkpoint and read_head(source.checkpoint, source.config)
+            return self._head(head) if head else {}
         if kind == "own":
             return self._own(source)
         if kind == "general":

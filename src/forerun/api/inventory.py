@@ -3,11 +3,10 @@
 import re
 from collections import Counter
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 from forerun.api.auto_drafts import AutoDrafts
 from forerun.api.siblings import Siblings
-from forerun.backends.source import Source, read_stored
+from forerun.backends.source import read_stored
 from forerun.common.errors import ForerunError
 from forerun.drafters.own import only_drafts
 from forerun.formats.config import Config
@@ -52,16 +51,13 @@ def _entry(model: StoredModel, siblings: Siblings) -> Entry | None:
                 return None
             entry = replace(entry, weights=_main_type(source.tensors()))
         entry = replace(entry, native=source.graph_refusal is None, problem=source.graph_refusal)
-        choices = AutoDrafts(fetches=False, siblings=siblings).of(source)
-        draft = next((choice.draft for choice in choices), None)
+        auto = AutoDrafts(fetches=False, siblings=siblings)
+        choice = next(auto.of(source), None)
     except (ForerunError, OSError) as error:
         return replace(entry, native=False, problem=str(error))
-    if isinstance(draft, Path):
-        return replace(entry, draft=str(draft), draft_on_disk=True)
-    if isinstance(draft, Source):
-        return replace(entry, draft="mtp" if draft is source else draft.name, draft_on_disk=True)
-    on_disk = any(each.name == draft for each in siblings.stored) if draft else None
-    return replace(entry, draft=draft, draft_on_disk=on_disk)
+    if choice is None:
+        return entry
+    return replace(entry, draft=choice.option(source), draft_on_disk=auto.is_on_disk(choice))
 
 
 def _writes_text(config: Config) -> bool:

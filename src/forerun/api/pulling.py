@@ -1,8 +1,7 @@
 """Fetches or updates a model and its drafter, so that they run offline afterwards."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
-from pathlib import Path
+from collections.abc import Iterable, Iterator, Sequence
 
 from forerun.api.auto_drafts import AutoDrafts, Choice
 from forerun.api.drafter_loading import DRAFT_WORDS
@@ -44,30 +43,42 @@ def pull(
 
 def _pull_draft(target: Source, weights: str, placement: Placement, choice: str) -> str | None:
     if choice == "auto":
-        on_cpu, native = placement.device in (None, "cpu"), placement.device is None
-        choices = AutoDrafts(weights, None, native, on_cpu, placement.is_launch_bound).of(target)
-    elif choice == "mtp":
-        own = own_drafters(target, False) if placement.device is None else ()
-        choices = (Choice("own", each) for each in own)
-    elif choice.partition(":")[0] in DRAFT_WORDS or ".py:" in choice:
-        return None
-    else:
-        return _pull_named(target, weights, placement, choice)
-    for kind, draft in choices:
-        if isinstance(draft, Path):
-            return str(draft)
-        if isinstance(draft, Source) and kind == "own":
-            return "its own MTP layer" if draft is target else draft.name
-        name = draft if isinstance(draft, str) else draft.name
-        try:
-            if _pull_named(target, weights, placement, name, kind == "sibling"):
-                return name
-        except ForerunError as error:
-            if name != published_dflash(target):
-                raise
-            log.warning(f"going on without the model's DFlash drafter: {error}")
+        return _pull_first(target, weights, placement, AutoDrafts.at(placement, weights).of(target))
     if choice == "mtp":
-        require_mtp(target)
+        own = own_drafters(target, False) if placement.device is None else ()
+        name = _pull_first(target, weights, placement, (Choice("own", each) for each in own))
+        if name is None:
+            require_mtp(target)
+        return name
+    if choice.partition(":")[0] in DRAFT_WORDS or ".py:" in choice:
+        return None
+    return _pull_named(target, weights, placement, choice)
+
+
+def _pull_first(
+    target: Source, weights: str, placement: Placement, choices: Iterable[Choice]
+) -> str | None:
+    """Passes over those that cannot be had, as loading does, and fails if that leaves none."""
+    errors: list[ForerunError] = []
+    for choice in choices:
+        name: str | None = choice.option(target)
+        if choice.draft is target:
+            name = "its own Medusa heads" if choice.kind == "medusa" else "its own MTP layer"
+        elif name and (isinstance(choice.draft, str) or choice.kind == "sibling"):
+            try:
+                name = _pull_named(target, weights, placement, name, choice.kind == "sibling")
+            except ForerunError as error:
+                if name == published_dflash(target):  # often gated, and no reason to fail
+                    log.warning(f"going on without the model's DFlash drafter: {error}")
+                else:
+                    errors.append(error)
+                continue
+        if name:
+            for passed_over in errors:
+                log.warning(f"going on without a better draft: {passed_over}")
+            return name
+    if errors:
+        raise errors[0]
     return None
 
 

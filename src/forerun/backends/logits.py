@@ -73,11 +73,27 @@ def whole_row(logits: DraftLogits) -> Floats:
     return logits.whole() if isinstance(logits, Candidates) else logits
 
 
-def spread(ids: Ids, values: Floats, vocab_size: int) -> Floats:
-    """Returns a whole row in which only these tokens are possible."""
-    row = np.full(vocab_size, -np.inf, np.float32)
-    row[ids] = values
-    return row
+def by_token(ids: Ids, logits: DraftLogits, vocab_size: int) -> Candidates:
+    """Takes the logits of only these tokens, in this order. No other token is possible."""
+
+    def whole() -> Floats:
+        row = np.full(vocab_size, -np.inf, np.float32)
+        row[ids] = whole_row(logits)
+        return row
+
+    if isinstance(logits, Candidates):
+        return Candidates(ids[logits.ids], logits.values, vocab_size, whole)
+    return Candidates(ids, logits, vocab_size, whole)
+
+
+def logits_of(logits: DraftLogits, tokens: list[int]) -> list[float]:
+    """A token that is not a candidate gets the lowest candidate's logit."""
+    if isinstance(logits, Candidates):
+        known = dict(zip(logits.ids.tolist(), logits.values.tolist(), strict=True))
+        least = float(logits.values.min())
+        return [known.get(token, least) for token in tokens]
+    values: list[float] = logits.take(tokens, mode="clip").tolist()
+    return values
 
 
 def top_k(logits: DraftLogits, k: int) -> tuple[Ids, Floats]:

@@ -7,6 +7,7 @@ from operator import attrgetter
 from random import Random
 
 from forerun.backends.model import FORK_SLACK, PAGE_SLOTS, KVSequence, Model, pages_for
+from forerun.common.prefixes import common_length
 
 # Finished sequences stay for later requests: the newest always, older ones within this limit.
 IDLE_BYTES = 256 << 20
@@ -17,18 +18,6 @@ _MAX_BRANCH_POINTS = 2  # for each sequence, since each one holds a window's pag
 _WIDER_SEARCH = 16  # neighbours on each side to try, if the nearest have freed the window's pages
 _LAST_QUESTION = 256  # tokens at the end of a long prompt, which may follow a shared document
 _TOKENS = attrgetter("tokens")
-
-
-def common_length(a: list[int], b: list[int]) -> int:
-    """Returns the length of the common prefix. Bisecting on slices is far faster than a loop."""
-    low, high = 0, min(len(a), len(b))
-    while low < high:
-        middle = (low + high + 1) // 2
-        if a[low:middle] == b[low:middle]:
-            low = middle
-        else:
-            high = middle - 1
-    return low
 
 
 class PrefixCache:

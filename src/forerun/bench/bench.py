@@ -46,7 +46,9 @@ def run_cases(
     cases: Sequence[Case],
     options: Mapping[str, Any],
     progress: Progress = lambda done, total: None,
+    has_time: Callable[[], bool] = lambda: True,
 ) -> dict[str, list[Reply]]:
+    """Returns each engine's replies. Once time is up, it leaves out the cases that remain."""
     names = list(engines)
     for number, case in enumerate(cases, 1):  # a bad prompt should not waste the run before it
         try:
@@ -60,6 +62,8 @@ def run_cases(
             name = names[(index + step) % len(names)]  # none always goes first
             reply = engines[name].generate(case.prompt, trace=True, **{**DEFAULTS, **options})
             replies[name].append(reply)
+        if not has_time():
+            break
     return replies
 
 

@@ -24,6 +24,10 @@ class BackendError(MachineError):
     """A back end does not work on this machine, though another may."""
 
 
+class DrafterError(ForerunError):
+    """A drafter raised while drafts are strict. Other requests may still succeed."""
+
+
 def first_line(error: BaseException) -> str:
     """Returns the first line of another library's error, short enough to quote in ours."""
     lines = str(error).strip().splitlines()

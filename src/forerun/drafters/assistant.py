@@ -5,12 +5,11 @@ the assistant has no cache, reads no prompt, and needs no mask for a tree.
 """
 
 from collections.abc import Mapping
-from functools import partial
 from typing import cast
 
 import numpy as np
 
-from forerun.backends.logits import Candidates, DraftLogits, Ids, spread
+from forerun.backends.logits import DraftLogits, Ids, by_token
 from forerun.backends.model import FINAL, FINAL_WITH_LOGITS, Floats, ForwardInput
 from forerun.backends.native.cache_reader import CacheReader
 from forerun.engine.context import Context
@@ -52,6 +51,5 @@ class AssistantDrafter(Drafter):
         return ForwardInput(sequence, tokens, [], len(tokens), vectors)
 
     def _by_token(self, logits: Floats) -> DraftLogits:
-        if (ids := self._token_ids) is None:
-            return logits
-        return Candidates(ids, logits, len(ids), partial(spread, ids, logits, len(ids)))
+        ids = self._token_ids
+        return logits if ids is None else by_token(ids, logits, len(ids))

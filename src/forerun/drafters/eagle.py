@@ -10,7 +10,11 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from forerun.backends.logits import Candidates, DraftLogits, for_drafting, spread, whole_row
+from forerun.backends.logits import (
+    DraftLogits,
+    by_token,
+    for_drafting,
+)
 from forerun.backends.model import FINAL, Floats, ForwardInput, KVSequence, Model
 from forerun.engine.context import Context
 from forerun.engine.draft import Draft
@@ -119,9 +123,5 @@ class EagleDrafter(CachingDrafter):
             self._states[context].sequence.commit(list(range(rows)))
 
     def _by_token(self, logits: DraftLogits, vocab_size: int) -> DraftLogits:
-        if (ids := self._target_ids) is None:
-            return logits
-        whole = lambda: spread(ids, whole_row(logits), vocab_size)  # noqa: E731
-        if isinstance(logits, Candidates):
-            return Candidates(ids[logits.ids], logits.values, vocab_size, whole)
-        return Candidates(ids, logits, vocab_size, whole)
+        ids = self._target_ids
+        return logits if ids is None else by_token(ids, logits, vocab_size)

@@ -1,5 +1,6 @@
 """Drafts with a small model that has the target's vocabulary."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from forerun.backends.logits import for_drafting
@@ -18,6 +19,12 @@ def window_start(length: int, window: int) -> int:
     """Returns where the model starts to read. That moves in steps, so that prefixes stay cached."""
     excess, step = length - (window - min(16, window // 4)), max(1, window // 3)
     return max(0, -(-excess // step) * step)
+
+
+def known_ids(model: Model, tokens: Iterable[int]) -> list[int]:
+    """Replaces the ids that a draft model lacks, which costs only acceptance."""
+    size = model.vocab_size
+    return [token if token < size else 0 for token in tokens]
 
 
 def commit_along(sequence: KVSequence, tokens: list[int]) -> None:
@@ -105,7 +112,7 @@ class ModelDrafter(CachingDrafter):
             fits = len(path) <= room and (self.model.takes_trees or parent == row - 1)
             if parent is not None and fits:
                 state.rows[node] = row
-                tokens += self._known(path[-1:])
+                tokens += known_ids(self.model, path[-1:])
                 parents.append(parent)
                 nodes.append(node)
         rows = ForwardInput(state.sequence, tokens, parents, before_root + len(nodes))
@@ -117,7 +124,10 @@ class ModelDrafter(CachingDrafter):
         if context in self._states and self._states[context].start != start:
             self.release(context)
         if context not in self._states:
-            tokens, header = self._known(context.tokens[start:]), context.header_start - start
+            tokens, header = (
+                known_ids(self.model, context.tokens[start:]),
+                context.header_start - start,
+            )
             sequence = self.cache.open(tokens, context.scope, header=header)
             self._states[context] = _State(sequence, start)
         state = self._states[context]
@@ -130,8 +140,4 @@ class ModelDrafter(CachingDrafter):
             commit_along(state.sequence, self._unread(context, state)[:-1])
 
     def _unread(self, context: Context, state: _State) -> list[int]:
-        return self._known(context.tokens[state.start + len(state.sequence.tokens) :])
-
-    def _known(self, tokens: list[int]) -> list[int]:
-        """Replaces the ids that this model lacks, which costs only acceptance."""
-        return [token if token < self.model.vocab_size else 0 for token in tokens]
+        return known_ids(self.model, context.tokens[state.start + len(state.sequence.tokens) :])

@@ -13,14 +13,13 @@ anew for it, so the reply cannot change. The vocabularies cut text in different 
 import math
 from collections import defaultdict
 from dataclasses import dataclass, field
-from functools import partial
 
 import numpy as np
 
-from forerun.backends.logits import Candidates, DraftLogits, for_drafting, spread, top_k
+from forerun.backends.logits import DraftLogits, by_token, for_drafting, top_k
 from forerun.backends.model import ForwardInput, KVSequence, Model
 from forerun.drafters.logit_correction import LogitCorrection, SameTokens
-from forerun.drafters.model import WINDOW, commit_along, window_start
+from forerun.drafters.model import WINDOW, commit_along, known_ids, window_start
 from forerun.engine.context import Context
 from forerun.engine.draft import Draft
 from forerun.engine.drafter import CachingDrafter, Outcome
@@ -116,12 +115,14 @@ class RetokenizingDrafter(CachingDrafter):
         if (state := self._states.get(context)) is None:
             length = context.prompt_length
             pieces = self._translate(context.tokens[window_start(length, 4 * WINDOW) : length])
-            state = _State(self._known(pieces) or [0], length, LogitCorrection(self._same_tokens))
+            state = _State(
+                known_ids(self.model, pieces) or [0], length, LogitCorrection(self._same_tokens)
+            )
             self._states[context] = state
         for token in context.tokens[state.read :]:
             last = tuple(state.pieces[-LONGEST_CHARACTER:])
             changed, new = self._own.append(self._own.tail(last), self._target.bytes_of(token))
-            state.pieces[len(state.pieces) - changed :] = self._known(list(new))
+            state.pieces[len(state.pieces) - changed :] = known_ids(self.model, new)
         state.read, state.tree = len(context.tokens), None
         start = window_start(len(state.pieces), self._window)
         if not (state.sequence and state.start == start and self._is_intact(state)):
@@ -147,9 +148,6 @@ class RetokenizingDrafter(CachingDrafter):
         if sequence := state.sequence:
             state.sequence = None
             self.cache.close(sequence, reusable)
-
-    def _known(self, pieces: list[int]) -> list[int]:
-        return [piece if piece < self.model.vocab_size else 0 for piece in pieces]
 
     def _rows(self, draft: Draft) -> tuple[list[int], ForwardInput]:
         """Returns the frontier's nodes that the model can reach, and the rows that they need."""
@@ -183,7 +181,7 @@ class RetokenizingDrafter(CachingDrafter):
         if node not in tree.pieces:
             before = self._pieces(tree, tree.draft.parent(node))
             pieces = self._own.extended(before, self._target.bytes_of(tree.draft.token(node)))
-            tree.pieces[node] = tuple(self._known(list(pieces)))
+            tree.pieces[node] = tuple(known_ids(self.model, pieces))
         return tree.pieces[node]
 
     def _pair_last(self, state: _State, tree: _Tree) -> None:
@@ -250,8 +248,7 @@ class RetokenizingDrafter(CachingDrafter):
             return
         ids = np.fromiter(shares, np.int32)
         values = np.array([math.log(max(share, _TINY)) for share in shares.values()], np.float32)
-        whole = partial(spread, ids, values, draft.vocab_size)
-        children = draft.add_logits(node, Candidates(ids, values, draft.vocab_size, whole))
+        children = draft.add_logits(node, by_token(ids, values, draft.vocab_size))
         for child in tree.children.get(node, ()):
             if child not in children:
                 draft.add(node, draft.token(child), 0)

@@ -6,7 +6,7 @@ from traceback import walk_tb
 from typing import Any
 
 from forerun.backends.model import Floats
-from forerun.common.errors import ForerunError, log
+from forerun.common.errors import DrafterError, log
 from forerun.common.forks import forks_allowed
 from forerun.engine.accounting import Account
 from forerun.engine.context import Context
@@ -34,7 +34,7 @@ class DrafterRunner:
         self.all, self._strict, self._clock = drafters, strict, clock
         self._names = names or [drafter.name for drafter in drafters]
         self._is_ours = [type(drafter).__module__.startswith("forerun.") for drafter in drafters]
-        self.failures: dict[Context, ForerunError] = {}
+        self.failures: dict[Context, DrafterError] = {}
         self._accounts: dict[Context, list[Account]] = {}
         self.reads = {layer for drafter in drafters for layer in drafter.reads}
         self._serving: dict[tuple[int, Context], bool] = {}
@@ -44,7 +44,7 @@ class DrafterRunner:
         """Starts to count and time the calls for this request."""
         return self._accounts.setdefault(context, [Account(name) for name in self._names])
 
-    def close(self, context: Context) -> ForerunError | None:
+    def close(self, context: Context) -> DrafterError | None:
         """Forgets a request that has ended and been released, and returns its failure."""
         self._accounts.pop(context, None)
         return self.failures.pop(context, None)
@@ -176,7 +176,7 @@ class DrafterRunner:
         problem = f"the drafter {self._names[index]} failed"
         for context in contexts:
             self._serving[index, context] = False
-            failure = ForerunError(f"{problem}: {summary(error)}")
+            failure = DrafterError(f"{problem}: {summary(error)}")
             failure.__cause__ = error
             self.failures.setdefault(context, failure)
         # A batch or a server passes on only the error's one line.

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from forerun.backends.prefix_cache import common_length
+from forerun.common.prefixes import common_length
 from forerun.engine.cache_manager import CacheManager
 from forerun.engine.request import RequestState
 

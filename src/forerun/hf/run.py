@@ -12,8 +12,8 @@ from typing import Any
 import torch
 
 from forerun.backends.model import Floats, ForwardInput, KVSequence
-from forerun.backends.prefix_cache import common_length
 from forerun.common.forks import forks_allowed, forks_wait
+from forerun.common.prefixes import common_length
 from forerun.engine.events import Event
 from forerun.engine.loop import Engine
 from forerun.engine.request import Request, RequestState

@@ -5,7 +5,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from forerun.common.errors import ForerunError, MachineError, log
+from forerun.common.errors import DrafterError, ForerunError, MachineError, log
 from forerun.tokenizer.prompts import PromptTooLongError
 
 
@@ -26,6 +26,8 @@ class ApiError(Exception):
                 return cls(400, str(error), code="context_length_exceeded")
             case MachineError():
                 return cls(503, str(error))
+            case DrafterError():
+                return cls(500, str(error))
             case ForerunError():
                 return cls(400, str(error), error._option)
             case ValidationError():

@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 from functools import lru_cache
 
+from forerun.common.prefixes import common_length
 from forerun.tokenizer.tokenizer import LONGEST_CHARACTER, Tokenizer
 
 Ids = tuple[int, ...]
@@ -48,7 +49,5 @@ class Speller:
             ids = self._tokenizer.encode_bytes(text + b"0")[:-1]
         else:
             ids = self._tokenizer.encode_bytes(text)
-        same = 0
-        while same < min(len(tail), len(ids)) and tail[same] == ids[same]:
-            same += 1
+        same = common_length(list(tail), ids)
         return (len(tail) - same, tuple(ids[same:])) if ids[same:] else (0, ())

@@ -2,9 +2,9 @@
 
 import re
 from dataclasses import dataclass
-from itertools import takewhile
 
 from forerun.common.errors import ForerunError
+from forerun.common.prefixes import common_length
 from forerun.tokenizer.tokenizer import Tokenizer
 
 _TEXT = "ZZTEXTZZ"
@@ -27,13 +27,14 @@ class Turns:
         if len(around) != 4:
             return None
         start, earlier, after, last = around
-        before = _common_start(earlier, last)  # thoughts may open only the last reply
+        before = last[: common_length(earlier, last)]  # thoughts may open only the last reply
         first, second, *_ = *_around(tokenizer, "system", "user"), "", ""
         return cls(start, (first, second), before, after) if before and after else None
 
     @property
     def user_header(self) -> str:
-        return _common_start(self.start[::-1], self.after_reply[::-1])[::-1]
+        shared = common_length(self.start[::-1], self.after_reply[::-1])
+        return self.start[len(self.start) - shared :]
 
     def _message_in(self, system: str) -> str:
         before, after = self.around_system
@@ -49,12 +50,6 @@ class Turns:
             start = other.start + (own + "\n\n" if own else "")
         marks = {self.before_reply: other.before_reply, self.after_reply: other.after_reply}
         return start + re.sub("|".join(map(re.escape, marks)), lambda mark: marks[mark[0]], prompt)
-
-
-def _common_start(a: str, b: str) -> str:
-    return "".join(
-        x for x, _ in takewhile(lambda pair: pair[0] == pair[1], zip(a, b, strict=False))
-    )
 
 
 def _around(tokenizer: Tokenizer, *roles: str) -> list[str]:

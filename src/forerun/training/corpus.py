@@ -9,8 +9,8 @@ import safetensors.torch
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from forerun.backends.prefix_cache import common_length
 from forerun.common.errors import ForerunError, first_line
+from forerun.common.prefixes import common_length
 from forerun.training.data_generation import Example
 from forerun.training.folder import write_whole
 

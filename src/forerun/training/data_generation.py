@@ -10,7 +10,7 @@ import numpy as np
 from forerun.api.llm import service_of
 from forerun.api.loading import Loaded
 from forerun.backends.model import FINAL, Floats
-from forerun.backends.prefix_cache import common_length
+from forerun.common.prefixes import common_length
 from forerun.engine.events import Event, Reply
 from forerun.training.prompts import Opening
 

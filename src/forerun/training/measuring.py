@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from forerun.api.loading import Loaded
+from forerun.api.workload import Case
+from forerun.bench.bench import PLAIN, run_cases, summarize
 from forerun.common.errors import ForerunError
-from forerun.engine.events import Reply
 
 _REPLY_TOKENS = 64
 _NOISE = 0.05  # of a speed-up from a few short replies
@@ -31,19 +32,14 @@ def measure(
     prompts: Iterable[list[int]],
     has_time: Callable[[], bool],
 ) -> Speeds:
-    """The engines take turns, prompt by prompt, until the time is over."""
-    engines = [target.with_draft(draft) for draft in ("none", head, [head, "lookup"])]
+    drafts = {PLAIN: "none", "alone": head, "head": [head, "lookup"]}
+    engines = {name: target.with_draft(draft) for name, draft in drafts.items()}
     try:
-        engines += [target.with_draft([rival, "lookup"])] if rival else []
+        engines |= {"rival": target.with_draft([rival, "lookup"])} if rival else {}
     except ForerunError:  # `auto` would pass it over too
         rival = None
-    replies: list[list[Reply]] = [[] for _ in engines]
-    for prompt in prompts:
-        for llm, own in zip(engines, replies, strict=True):
-            own.append(llm.generate(prompt, temperature=0, max_tokens=_REPLY_TOKENS))
-        if not has_time():
-            break
-    plain_s, _, head_s, *rival_s = (sum(r.stats.decode_s for r in own) or 1e-9 for own in replies)
-    alone = [reply.stats for reply in replies[1]]
-    per_pass = sum(stats.tokens for stats in alone) / sum(stats.passes for stats in alone)
-    return Speeds(per_pass, plain_s / head_s, rival, plain_s / rival_s[0] if rival else 0.0)
+    cases = [Case("held out", prompt) for prompt in prompts]
+    replies = run_cases(engines, cases, {"max_tokens": _REPLY_TOKENS}, has_time=has_time)
+    results = summarize(cases[: len(replies[PLAIN])], replies).overall
+    rival_speedup = results["rival"].speedup if rival else 0.0
+    return Speeds(results["alone"].tokens_per_pass, results["head"].speedup, rival, rival_speedup)

@@ -16,7 +16,7 @@ import numpy as np
 import torch
 
 from forerun.api import fingerprints, trained_heads
-from forerun.api.auto_drafts import AutoDrafts
+from forerun.api.auto_drafts import AutoDrafts, Choice
 from forerun.api.loading import Loaded, load_target
 from forerun.api.workload import read_cases
 from forerun.backends.model import FINAL, ForwardInput
@@ -93,27 +93,23 @@ def train(
         trainer = run.train(corpus, usable_device(device))
         origin = "a file's prompts" if prompts else "its own prompts"
         rival = None if out else _rival(target, folder.out)
-        result = run.publish(trainer, corpus, origin, rival[1] if rival else None)
+        result = run.publish(
+            trainer, corpus, origin, rival.option(target.source) if rival else None
+        )
         if out is not None:
             return result
         record = trained_heads.Record.of(target.source, result.speeds.is_fastest)
         write_json(folder.out / trained_heads.RECORD, record.as_json())
-        # A model's own drafter comes before any trained head.
-        return replace(result, is_automatic=record.fastest and not (rival and rival[0] == "own"))
+        comes_first = rival is None or rival.kind not in ("medusa", "own")
+        return replace(result, is_automatic=record.fastest and comes_first)
 
 
-def _rival(target: Loaded, head: Path) -> tuple[str, str] | None:
-    """Returns the kind and name of the first draft on disk that `auto` has, but for this head."""
+def _rival(target: Loaded, head: Path) -> Choice | None:
+    """Returns the first draft on disk that `auto` has, but for this head."""
     assert target.source
     auto = AutoDrafts.beside(target.model, target.placement, target.tokenizer, fetches=False)
-    for kind, draft in auto.of(target.source):
-        if isinstance(draft, Source):
-            return kind, "mtp" if draft is target.source else draft.name
-        if isinstance(draft, Path) and draft != head:
-            return kind, str(draft)
-        if any(model.name == draft for model in auto.siblings.stored):
-            return kind, str(draft)
-    return None
+    others = (choice for choice in auto.of(target.source) if choice.draft != head)
+    return next(filter(auto.is_on_disk, others), None)
 
 
 class _Run:
