@@ -39,13 +39,16 @@ def test_a_model_without_a_sibling_gets_the_general_one(general, tmp_path, run, 
     assert draft_of(target) == f"{sibling} (int4) + lookup"
 
 
-def test_pull_passes_over_a_missing_sibling_as_loading_does(general, tmp_path, monkeypatch, run):
+def test_a_missing_sibling_is_passed_over_aloud(general, tmp_path, monkeypatch, run, caplog):
     pair = Pair("llama", (len(TOKENS),), 96, 30_000, "our/missing", "our/missing")
     monkeypatch.setattr("forerun.models.pairs.PAIRS", [pair])
     target = small_checkpoint(tmp_path / "big", 96)
     monkeypatch.setattr("forerun.models.pairs.LEAST_BYTES_FOR_GENERAL", 1)
     status, _, said = run("pull", target)
     assert (status, "our/missing" in said, "with our/general" in said) == (0, True, True)
+    caplog.clear()
+    assert "our/general" in draft_of(target)
+    assert "our/missing" in caplog.text
     monkeypatch.setattr("forerun.models.pairs.LEAST_BYTES_FOR_GENERAL", 10**12)
     assert "but not its draft: our/missing" in run("pull", target)[2]
 

@@ -7,6 +7,7 @@ from textwrap import dedent
 
 import pytest
 
+import forerun
 from forerun.api import user_modules
 from forerun.api.user_drafters import users_drafter
 
@@ -144,6 +145,14 @@ def test_an_error_in_the_file_shows_only_the_users_frames(run, generate, mine, t
         assert (status, err.count('File "'), err.count(f'File "{tmp_path}')) == (2, frames, frames)
         assert err.splitlines()[-1].startswith("error: ")
     assert "ValueError: no\\x1b[2Jgood" in err
+
+
+@pytest.mark.drafter_fallback
+def test_a_strict_failure_does_not_repeat_the_arguments(tiny, mine):
+    draft = f'{mine}:Fixed(-1, note="secret")'
+    llm = tiny.with_draft(draft, draft_tokens=1, strict_drafts=True)
+    with pytest.raises(forerun.ForerunError, match=r"^the drafter Fixed failed"):
+        llm.generate([1], max_tokens=4, temperature=0)
 
 
 def test_a_batch_stamps_the_arguments_and_not_strictness(run, tiny_folder, mine, monkeypatch):

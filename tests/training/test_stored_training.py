@@ -128,6 +128,18 @@ def test_a_head_in_the_store_is_found_and_its_run_in_format_3_trains_on(run, tmp
     assert (status, "resuming at step" in err) == (0, True)
 
 
+def test_a_batch_whose_text_depends_on_drafts_notices_a_new_head(run, tmp_path, monkeypatch):
+    (file := tmp_path / "in.jsonl").write_text('{"prompt": [1]}')
+
+    def stamps():
+        command = "batch", file, "--model", TARGET, "--max-tokens=2", "--accept"
+        return [json.loads(run(*command, rule)[1])["batch"] for rule in ("exact", "typical")]
+
+    before = stamps()
+    monkeypatch.setenv("FORERUN_HOME", str(ROOT / "tests/stored/training-3"))
+    assert [old == new for old, new in zip(before, stamps(), strict=True)] == [True, False]
+
+
 def test_the_planner_leaves_a_useless_head_alone():
     target = load_target(TARGET)
     llm = target.with_draft(ROOT / "tests/stored/training-3/heads/tiny")

@@ -230,6 +230,7 @@ def test_without_options_auto_finds_the_head_for_exactly_those_weights(
     run, target, tmp_path, monkeypatch
 ):
     monkeypatch.setenv("FORERUN_HOME", str(tmp_path / "home"))
+    monkeypatch.setattr("forerun.training.measuring._NOISE", 1)  # every head is fast enough
     status, printed, _ = run("train", "--model", target, "--minutes=0.1")
     assert (status, printed.splitlines()[-1]) == (0, f"forerun chat --model {target}")
     assert re.search(r"[\d.]+ times as fast as plain", printed)
@@ -240,7 +241,9 @@ def test_without_options_auto_finds_the_head_for_exactly_those_weights(
     assert "resuming" in run("train", "--model", target, "--minutes=0.12")[2]
 
     tiny_model(seed=1, max_position_embeddings=40, **SIZES).save_pretrained(copy)
-    assert draft_of(copy) == "lookup + recycle"
+    with monkeypatch.context() as patched:
+        patched.delattr(fingerprints, "of_weights")  # a model of the same size is not hashed whole
+        assert draft_of(copy) == "lookup + recycle"
     (record.parent / "model.safetensors").write_text("damaged")
     assert draft_of(target) == "lookup + recycle"
 
@@ -248,14 +251,23 @@ def test_without_options_auto_finds_the_head_for_exactly_those_weights(
 @pytest.mark.usefixtures("steady_clock")
 def test_auto_keeps_a_draft_that_is_faster_than_the_new_head(run, target, tmp_path, monkeypatch):
     monkeypatch.setenv("FORERUN_HOME", str(tmp_path / "home"))
+    monkeypatch.setattr("forerun.training.measuring._NOISE", 1)  # every head is fast enough
     assert run("train", "mlp", "--model", target, "--minutes=0.05")[0] == 0
     first = draft_of(target)
     monkeypatch.setattr("forerun.training.measuring._NOISE", -1000)  # no head can win by so much
     printed = run("train", "medusa", "--model", target, "--minutes=0.05")[1]
-    assert f"--draft auto keeps {first.split()[0]}," in printed
+    assert "--draft auto keeps its earlier draft" in printed
     assert "--draft lookup" in printed
     assert "(mlp," in first
     assert draft_of(target) == first
+    # With no other head, the rival is `lookup` with `recycle`, and not the head's earlier self.
+    assert "auto keeps" in run("train", "mlp", "--model", target, "--minutes=0.06")[1]
+    assert draft_of(target) == "lookup + recycle"
+
+
+def test_a_store_that_cannot_be_entered_stops_no_load(target, monkeypatch):
+    monkeypatch.setenv("FORERUN_HOME", "/" + "x" * 300)  # root may enter any real folder
+    assert draft_of(target) == "lookup + recycle"
 
 
 def test_a_folder_that_is_not_this_runs_is_left_alone(refused, target, tmp_path):

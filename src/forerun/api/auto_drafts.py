@@ -70,10 +70,6 @@ class AutoDrafts:
         if self.on_cpu and (name := self._general(Profile(target))):
             yield Choice("general", name)
 
-    def is_on_disk(self, choice: Choice) -> bool:
-        names = (model.name for model in self.siblings.stored)
-        return not isinstance(choice.draft, str) or choice.draft in names
-
     def _general(self, target: Profile) -> str | None:
         with contextlib.suppress(UnsupportedModelError):  # whose cost is unknown
             if any(layer.experts for layer in target.source.model_config.layers):

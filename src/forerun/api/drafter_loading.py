@@ -119,6 +119,8 @@ class Drafting:
         for kind, draft in auto.of(target) if target else ():
             try:
                 if named := self._chosen(kind, draft):
+                    if problem:
+                        log.warning(f"going on with another draft, since {problem}")
                     # A general model often rests on a long prompt, and never learns the style.
                     recycle: Named = {"recycle": RecycleDrafter()} if kind == "general" else {}
                     return named | {"lookup": LookupDrafter()} | recycle

@@ -51,13 +51,14 @@ def _entry(model: StoredModel, siblings: Siblings) -> Entry | None:
                 return None
             entry = replace(entry, weights=_main_type(source.tensors()))
         entry = replace(entry, native=source.graph_refusal is None, problem=source.graph_refusal)
-        auto = AutoDrafts(fetches=False, siblings=siblings)
-        choice = next(auto.of(source), None)
+        choice = next(AutoDrafts(fetches=False, siblings=siblings).of(source), None)
     except (ForerunError, OSError) as error:
         return replace(entry, native=False, problem=str(error))
     if choice is None:
         return entry
-    return replace(entry, draft=choice.option(source), draft_on_disk=auto.is_on_disk(choice))
+    names = (each.name for each in siblings.stored)
+    on_disk = not isinstance(choice.draft, str) or choice.draft in names
+    return replace(entry, draft=choice.option(source), draft_on_disk=on_disk)
 
 
 def _writes_text(config: Config) -> bool:

@@ -8,6 +8,7 @@ from forerun.api.drafter_loading import DRAFT_WORDS
 from forerun.api.loading import WEIGHTS
 from forerun.api.own_drafters import own_drafters, published_dflash
 from forerun.api.siblings import is_sibling, place_draft
+from forerun.api.user_drafters import file_and_name
 from forerun.backends.choice import choose_placement
 from forerun.backends.placement import Placement
 from forerun.backends.source import Source, download_limits
@@ -50,7 +51,7 @@ def _pull_draft(target: Source, weights: str, placement: Placement, choice: str)
         if name is None:
             require_mtp(target)
         return name
-    if choice.partition(":")[0] in DRAFT_WORDS or ".py:" in choice:
+    if choice.partition(":")[0] in DRAFT_WORDS or file_and_name(choice):
         return None
     return _pull_named(target, weights, placement, choice)
 

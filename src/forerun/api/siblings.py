@@ -106,6 +106,8 @@ class Profile:
 
     def bytes_per_pass(self, weights: str) -> float:
         """Returns what one token reads, once the model is loaded with these weights."""
+        if weights == "stored" and not self.source.gguf:
+            weights = self.source.stored_format
         bits = self.bits if self.source.is_quantised else BITS.get(weights, self.bits)
         return self.parameters * bits / 8
 

@@ -18,6 +18,7 @@ from forerun.api.loading import DEFAULT_MODEL
 from forerun.api.reasoning import merged_options, procedure_for
 from forerun.api.records import concurrency_for
 from forerun.api.service import Service
+from forerun.api.trained_heads import trained_heads
 from forerun.api.user_drafters import file_and_name
 from forerun.backends.source import Source, read_member
 from forerun.batch.jobs import Job, PromptJob, Result
@@ -60,8 +61,11 @@ class Task:
         for juror in (read_member(name, "each juror") for name in loading.get("jurors", ())):
             source = replace(model, adapter=juror) if isinstance(juror, Adapter) else juror
             parts.append(fingerprints.of_weights(source))
-        for draft in () if self._is_exact(lines_are_exact) else loading.get("draft", ()):
-            if own := file_and_name(draft):
+        for draft in () if self._is_exact(lines_are_exact) else loading.get("draft", ["auto"]):
+            if draft == "auto":
+                heads = (Source.of(head, "draft") for head in trained_heads(model)[:1])
+                parts += [fingerprints.of_weights(head, "head") for head in heads]
+            elif own := file_and_name(draft):
                 parts.append(fingerprints.of_file(Path(own[0]).expanduser()))
             elif draft.partition(":")[0] not in DRAFT_WORDS:
                 parts.append(fingerprints.of_weights(Source.of(draft, "draft"), "head"))

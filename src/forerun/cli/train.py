@@ -48,8 +48,8 @@ def train(
     )
     if not speeds.is_fastest:
         print(
-            f"--draft auto keeps {printable(str(speeds.rival))}, which gives "
-            f"{speeds.rival_speedup:.2f}. A larger --minutes trains the head further."
+            f"--draft auto keeps its earlier draft, which gives {speeds.rival_speedup:.2f}. "
+            "A larger --minutes trains the head further."
         )
     model += f"@{target['revision']}" if "revision" in target and "@" not in model else ""
     command = ["forerun", "chat", "--model", model]

@@ -173,7 +173,8 @@ class DrafterRunner:
             log.warning(f"{name} failed on several drafts at once, but on none alone: {detail}")
 
     def _fail(self, index: int, contexts: list[Context], error: BaseException, frames: str) -> None:
-        problem = f"the drafter {self._names[index]} failed"
+        # Clients get this line, and a drafter's arguments may hold a secret.
+        problem = f"the drafter {self._names[index].partition('(')[0].strip()} failed"
         for context in contexts:
             self._serving[index, context] = False
             failure = DrafterError(f"{problem}: {summary(error)}")

@@ -49,7 +49,7 @@ class Folder:
         elif folder := next(filter(_holds_files, (self.out, self.work)), None):
             raise ForerunError(
                 f"{folder} is not empty, and {self.work} holds no training run: "
-                "choose a new --out, or move the head's run there"
+                "choose a new --out, move the head's run there, or delete the folder to start again"
             )
         self.out.mkdir(parents=True, exist_ok=True)
         with _locked(self.out), _locked(work if work.exists() else None):

@@ -1,15 +1,17 @@
 """Times a trained head against plain decoding, and against what `auto` would use without it."""
 
-from collections.abc import Callable, Iterable
+import time
+from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import count
 from pathlib import Path
 
 from forerun.api.loading import Loaded
 from forerun.api.workload import Case
 from forerun.bench.bench import PLAIN, run_cases, summarize
-from forerun.common.errors import ForerunError
 
 _REPLY_TOKENS = 64
+_LEAST_PROMPTS = 4  # however long they take, since `auto` goes by the result
 _NOISE = 0.05  # of a speed-up from a few short replies
 
 
@@ -17,8 +19,7 @@ _NOISE = 0.05  # of a speed-up from a few short replies
 class Speeds:
     tokens_per_pass: float  # of the head by itself
     speedup: float  # with lookup, as it is used
-    rival: str | None  # the draft that `auto` has without this head
-    rival_speedup: float
+    rival_speedup: float  # of `auto` without this head, or 0 if that was not timed
 
     @property
     def is_fastest(self) -> bool:
@@ -26,20 +27,18 @@ class Speeds:
 
 
 def measure(
-    target: Loaded,
-    head: Path,
-    rival: str | None,
-    prompts: Iterable[list[int]],
-    has_time: Callable[[], bool],
+    target: Loaded, head: Path, with_rival: bool, prompts: Iterable[list[int]], seconds: float
 ) -> Speeds:
     drafts = {PLAIN: "none", "alone": head, "head": [head, "lookup"]}
+    drafts |= {"rival": "auto"} if with_rival else {}
     engines = {name: target.with_draft(draft) for name, draft in drafts.items()}
-    try:
-        engines |= {"rival": target.with_draft([rival, "lookup"])} if rival else {}
-    except ForerunError:  # `auto` would pass it over too
-        rival = None
     cases = [Case("held out", prompt) for prompt in prompts]
+    deadline, done = time.monotonic() + seconds, count(1)
+
+    def has_time() -> bool:
+        return (with_rival and next(done) < _LEAST_PROMPTS) or time.monotonic() < deadline
+
     replies = run_cases(engines, cases, {"max_tokens": _REPLY_TOKENS}, has_time=has_time)
     results = summarize(cases[: len(replies[PLAIN])], replies).overall
-    rival_speedup = results["rival"].speedup if rival else 0.0
-    return Speeds(results["alone"].tokens_per_pass, results["head"].speedup, rival, rival_speedup)
+    rival_speedup = results["rival"].speedup if with_rival else 0.0
+    return Speeds(results["alone"].tokens_per_pass, results["head"].speedup, rival_speedup)

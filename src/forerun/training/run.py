@@ -16,7 +16,7 @@ import numpy as np
 import torch
 
 from forerun.api import fingerprints, trained_heads
-from forerun.api.auto_drafts import AutoDrafts, Choice
+from forerun.api.auto_drafts import AutoDrafts
 from forerun.api.loading import Loaded, load_target
 from forerun.api.workload import read_cases
 from forerun.backends.model import FINAL, ForwardInput
@@ -92,24 +92,15 @@ def train(
         corpus = run.write_replies(prompts)
         trainer = run.train(corpus, usable_device(device))
         origin = "a file's prompts" if prompts else "its own prompts"
-        rival = None if out else _rival(target, folder.out)
-        result = run.publish(
-            trainer, corpus, origin, rival.option(target.source) if rival else None
-        )
         if out is not None:
-            return result
-        record = trained_heads.Record.of(target.source, result.speeds.is_fastest)
-        write_json(folder.out / trained_heads.RECORD, record.as_json())
-        comes_first = rival is None or rival.kind not in ("medusa", "own")
-        return replace(result, is_automatic=record.fastest and comes_first)
-
-
-def _rival(target: Loaded, head: Path) -> Choice | None:
-    """Returns the first draft on disk that `auto` has, but for this head."""
-    assert target.source
-    auto = AutoDrafts.beside(target.model, target.placement, target.tokenizer, fetches=False)
-    others = (choice for choice in auto.of(target.source) if choice.draft != head)
-    return next(filter(auto.is_on_disk, others), None)
+            return run.publish(trainer, corpus, origin, with_rival=False)
+        # An earlier record is of the weights that are about to go, and would make them the rival.
+        (path := folder.out / trained_heads.RECORD).unlink(missing_ok=True)
+        result = run.publish(trainer, corpus, origin, with_rival=True)
+        write_json(path, trained_heads.Record.of(target.source, result.speeds.is_fastest).as_json())
+        auto = AutoDrafts.beside(target.model, target.placement, target.tokenizer, fetches=False)
+        first = next(auto.of(target.source), None)
+        return replace(result, is_automatic=first is not None and first.draft == folder.out)
 
 
 class _Run:
@@ -244,14 +235,14 @@ class _Run:
                 return trainer
             losses.append(trainer.step(progress))
 
-    def publish(self, trainer: Trainer, corpus: Corpus, prompts: str, rival: str | None) -> Result:
-        deadline, out = time.monotonic() + 0.6 * self._closing_s, self._folder.out
+    def publish(self, trainer: Trainer, corpus: Corpus, prompts: str, with_rival: bool) -> Result:
+        out = self._folder.out
         name, repository = _public_names(self._target)
         trainer.head.load_state_dict(trainer.best)
         acceptance = trainer.held_out_acceptance()
         write_head(out, trainer.head, self._shape, name)
         held_out = (text.tokens[: text.prompt_length].tolist() for text in corpus.held_out)
-        speeds = measure(self._target, out, rival, held_out, lambda: time.monotonic() < deadline)
+        speeds = measure(self._target, out, with_rival, held_out, 0.4 * self._closing_s)
         facts = [
             f"Data: {corpus.reply_tokens} tokens of the model's replies to {prompts}.",
             f"Training: {trainer.steps} steps; {(corpus.seconds + trainer.seconds) / 60:.0f} "
