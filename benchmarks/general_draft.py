@@ -42,10 +42,7 @@ def _rows(settings: Settings, model: str) -> dict:
         first = Figure(len(cases), ".0f"), Figure(plain.tokens_per_s)
         return [*first, result.tokens_per_pass, drafting, result.speedup]
 
-    return {
-        f"{name}: greedy": row(greedy),
-        f"{name}: temperature 0.7": row(sampled),
-    }
+    return {f"{name}: greedy": row(greedy), f"{name}: temperature 0.7": row(sampled)}
 
 
 @defaults(per_task=5)

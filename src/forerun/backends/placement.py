@@ -16,13 +16,7 @@ from forerun.backends.native.weights import require_memory, weight_bytes
 from forerun.backends.resources import available_memory
 from forerun.backends.source import Source
 from forerun.backends.triton.support import has_kernels_for, release
-from forerun.common.errors import (
-    BackendError,
-    ForerunError,
-    MachineError,
-    is_out_of_memory,
-    log,
-)
+from forerun.common.errors import BackendError, ForerunError, MachineError, is_out_of_memory, log
 from forerun.formats.tensors import Tensors
 from forerun.models.decoder import decoder_graph
 from forerun.models.graph import Graph

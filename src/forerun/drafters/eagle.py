@@ -10,11 +10,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from forerun.backends.logits import (
-    DraftLogits,
-    by_token,
-    for_drafting,
-)
+from forerun.backends.logits import DraftLogits, by_token, for_drafting
 from forerun.backends.model import FINAL, Floats, ForwardInput, KVSequence, Model
 from forerun.engine.context import Context
 from forerun.engine.draft import Draft

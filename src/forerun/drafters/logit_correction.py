@@ -10,14 +10,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from forerun.backends.logits import (
-    Candidates,
-    DraftLogits,
-    Floats,
-    Logits,
-    for_drafting,
-    whole_row,
-)
+from forerun.backends.logits import Candidates, DraftLogits, Floats, Logits, for_drafting, whole_row
 from forerun.engine.draft import Draft
 from forerun.engine.drafter import Outcome
 

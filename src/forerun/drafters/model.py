@@ -124,11 +124,8 @@ class ModelDrafter(CachingDrafter):
         if context in self._states and self._states[context].start != start:
             self.release(context)
         if context not in self._states:
-            tokens, header = (
-                known_ids(self.model, context.tokens[start:]),
-                context.header_start - start,
-            )
-            sequence = self.cache.open(tokens, context.scope, header=header)
+            tokens = known_ids(self.model, context.tokens[start:])
+            sequence = self.cache.open(tokens, context.scope, header=context.header_start - start)
             self._states[context] = _State(sequence, start)
         state = self._states[context]
         self._commit_accepted(context, state)
