@@ -196,7 +196,7 @@ def test_work_stops_when_the_client_leaves(served, plain, stream):
 def test_shown_draft_tokens_come_from_no_other_request(smol, drafter):
     with serving(eager(smol, drafter(), chain=1)) as served:
         served.complete("Say:", extra_body=formatted({"const": "My password is walrus"}))
-        served.complete("walrus is walrus is walrus is", temperature=0, max_tokens=3)
+        served.complete("walrus is walrus is walrus is", temperature=0, max_tokens=12)
         (is_,) = served.llm.encode(" is", raw=True)
         asked = {"logit_bias": {str(is_): 100}, "max_tokens": 3}
         chunks = list(served.complete("It", stream=True, extra_body={"show_drafts": True}, **asked))
