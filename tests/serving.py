@@ -7,6 +7,7 @@ import threading
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+import anthropic
 import httpx
 import openai
 from prometheus_client.parser import text_string_to_metric_families
@@ -22,6 +23,7 @@ class Served:
     llm: LLM | None
     http: httpx.Client
     client: openai.OpenAI
+    anthropic: anthropic.Anthropic
 
     def chat(self, prompt, **fields):
         return self.client.chat.completions.create(model="any", messages=said(prompt), **fields)
@@ -44,8 +46,9 @@ def clients_of(url, llm=None):
     with (
         httpx.Client(base_url=url, timeout=120) as http,
         openai.OpenAI(base_url=f"{url}/v1", api_key="sesame", max_retries=0) as client,
+        anthropic.Anthropic(base_url=url, api_key="sesame", max_retries=0) as other,
     ):
-        yield Served(url, llm, http, client)
+        yield Served(url, llm, http, client, other)
 
 
 @contextmanager

@@ -2,14 +2,12 @@
 
 import asyncio
 import threading
-from dataclasses import replace
 
 import pytest
 from support import eager, engine_of, eventually
 
 import forerun
 from forerun.api.llm import service_of
-from forerun.drafters.prediction import PredictionDrafter
 
 pytestmark = pytest.mark.timeout(60)
 OPTIONS = {"seed": 1, "max_tokens": 12}
@@ -81,13 +79,3 @@ def test_a_failure_is_raised_and_cancels_the_rest(read):
         read(submit(llm, [[1], [2], [3]], {"max_tokens": 10**4}, concurrency=1))
     assert not engine_of(llm).requests
     assert 3 not in seen
-
-
-def test_accepted_prediction_tokens_are_counted(tiny):
-    llm = eager(tiny, PredictionDrafter(), rows=16)
-    service = service_of(llm)
-    request = replace(
-        service.request([5], OPTIONS), prediction=llm.generate([5], **OPTIONS).token_ids
-    )
-    handle = service.submit([request, request], stream=False)
-    assert [event.predicted == event.reply.stats.accepted > 0 for _, event in handle] == [True] * 2

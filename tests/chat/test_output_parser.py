@@ -10,7 +10,7 @@ from scripted_chats import HI, JSON, joined, parsed, scripted_model
 
 from forerun.api.records import unfinished_json
 from forerun.chat.output_parser import OutputParser
-from forerun.chat.tools import LLAMA, QWEN, Tool, Toolbox
+from forerun.chat.tools import Tool, Toolbox
 from forerun.cli.replies import ReplyPrinter
 from forerun.tokenizer.thoughts import Thoughts
 
@@ -24,24 +24,21 @@ MARKERS = ["<think>", "</think>", "<tool_call>", "</tool_call>"]
 
 @given(st.data())
 @pytest.mark.parametrize(
-    ("form", "text"),
-    [
-        (QWEN, f" <think>a < b\n</think>\n<b>So</b> \n{TWO_CALLS}"),
-        (QWEN, "<thin ice <tool_ca"),
-        (LLAMA, PARIS.replace("arguments", "parameters")),
-    ],
+    "text", [f" <think>a < b\n</think>\n<b>So</b> \n{TWO_CALLS}", "<thin ice <tool_ca", PARIS]
 )
-def test_parsing_does_not_depend_on_where_tokens_end(form, text, data):
+def test_parsing_does_not_depend_on_where_tokens_end(text, data):
     def split(cuts):
-        parser = OutputParser(Thoughts.POSSIBLE, toolbox=Toolbox(form, TOOLS, ["weather", "clock"]))
+        parser = OutputParser(Thoughts.POSSIBLE, toolbox=Toolbox(TOOLS, ["weather", "clock"]))
         spans = zip([0, *cuts], [*cuts, None], strict=True)
-        return joined(p for a, b in spans for p in parser.push([], text[a:b], last=b is None))
+        return joined(
+            p for a, b in spans for p in parser.push([], text[a:b], "stop" if b is None else None)
+        )
 
     assert split(sorted(data.draw(st.lists(st.integers(0, len(text)), max_size=80)))) == split([])
     assert split(range(len(text))) == split([]) != {}
 
 
-def scripted(script, special=True, opened=False, template="{# tools <tool_call> #}"):
+def scripted(script, special=True, opened=False, template="{{ tools or '' }}"):
     return scripted_model(script, MARKERS, special, template, "<think>" * opened)
 
 
@@ -66,9 +63,8 @@ def test_a_special_marker_out_of_place_is_dropped_and_its_spelling_is_text():
     assert texts == {"thought": "a </think> b", "content": "cde"}
 
 
-def test_a_form_that_we_teach_is_spelt_as_the_model_was_shown_it():
-    llm = scripted(re.sub("</?tool", r"<\g<0>", TWO_CALLS), template="")
-    assert parsed(llm, TOOLS)[0] == PARSED_CALLS
+def test_a_form_that_we_teach_has_the_tokens_that_the_model_was_shown():
+    assert parsed(scripted(TWO_CALLS, template=""), TOOLS)[0] == PARSED_CALLS
 
 
 def test_json_follows_thoughts_between_special_tokens():

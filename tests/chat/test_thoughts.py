@@ -91,7 +91,7 @@ def test_our_instructions_do_not_replace_a_system_message_that_asks_for_thoughts
     [
         (f"{FINAL}Yes.", None, "Yes."),
         ("Yes.", None, "Yes."),
-        (f"{ANALYSIS}Cut off", "Cut off", None),
+        (f"{ANALYSIS}Cut off", "Cut off", "Cut off"),
         (f"{ANALYSIS}a{BETWEEN}{ANALYSIS}b{BETWEEN}<|channel|>commentary<|message|>c", "ab", "c"),
         (f"{ANALYSIS}a{BETWEEN}<|channel|>final <|constrain|>JSON<|message|>{{}}", "a", "{}"),
         (f"{ANALYSIS}a </think> b{BETWEEN}{FINAL}analysis", "a </think> b", "analysis"),

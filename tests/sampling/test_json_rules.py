@@ -19,8 +19,8 @@ GRAMMARS = Grammars(Tokenizer.of("bytes"), 257, frozenset({256}))
 KEYS = ["a", "b", "é", "type"]
 
 
-def grammar_of(schema, ordered=False, lenient=False):
-    rules = json_rules("answer", schema, "it", ordered, lenient)
+def grammar_of(schema, ordered=False):
+    rules = json_rules("answer", schema, "it", ordered)
     return GRAMMARS.compile(Syntax(rules, "it"), Thoughts.NONE)
 
 
@@ -72,7 +72,7 @@ def random_value(chance, depth=0):
 def test_it_takes_nothing_that_the_schema_forbids(schema, ordered):
     schema = schema | {"$defs": {"tree": TREE}}
     try:
-        json_rules("answer", schema, "it", ordered, lenient=False)
+        json_rules("answer", schema, "it", strict=True)
     except ForerunError:
         assume(False)  # nothing fits it
     grammar, validator = grammar_of(schema, ordered), jsonschema.Draft202012Validator(schema)
@@ -154,7 +154,7 @@ CHAIN = {f"d{n}": {"properties": {"a": {"$ref": f"#/$defs/d{n + 1}"}}} for n in 
     ids=range(6),
 )
 def test_intricate_schemas(schema, fitting, other):
-    grammar = grammar_of(schema, lenient="minProperties" in schema)
+    grammar = grammar_of(schema)
     assert (takes(grammar, json.dumps(fitting)), takes(grammar, json.dumps(other))) == (True, False)
 
 
@@ -201,7 +201,7 @@ def test_a_lenient_schema_loses_only_the_keyword(odd):
     number = {"type": "integer", "minimum": 5}
     schema = {"type": "object", "properties": {"s": odd, "n": number}, "required": ["s", "n"]}
     schema["dependentRequired"] = {"s": ["n"]}
-    grammar = grammar_of(schema, lenient=True)
+    grammar = grammar_of(schema)
     assert takes(grammar, '{"n": 5, "s": "aa"}')
     for text in ('{"s": "aa"}', '{"s": 1, "n": 5}', '{"s": "aa", "n": 4}'):
         assert not takes(grammar, text), text

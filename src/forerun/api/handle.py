@@ -6,12 +6,11 @@ import threading
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import islice
 
 from forerun.backends.callables import Caller
-from forerun.drafters.prediction import PredictionDrafter
 from forerun.engine.events import Event
 from forerun.engine.procedure import Procedure, Progress, Round, Work
 from forerun.engine.request import Listener, Request, RequestState
@@ -151,9 +150,6 @@ class Handle(ExitStack):
             self.start(ended=index)
         elif not self._stream:
             return
-        if isinstance(event, Event) and event.reply:
-            accepted_by = self.unfinished[index][0].accepted_by
-            event = replace(event, predicted=accepted_by[PredictionDrafter])
         self._put((index, event))
 
     def _listen_to_round(self, run: _Run, place: int, event: Event | Exception) -> None:

@@ -16,8 +16,7 @@ from forerun.engine.procedure import Progress, Work
 from forerun.engine.request import Request
 from forerun.reasoning.branching import DEFAULT_TOKENS
 from forerun.reasoning.scoring import Conclusion, Reasoning
-from forerun.sampling.options import checked
-from forerun.sampling.response_format import format_of
+from forerun.sampling.options import resolve
 from forerun.tokenizer.prompts import Prompt
 
 _Watcher = Callable[[int, Event], None]  # gets a branch's index, and each of its events
@@ -144,12 +143,12 @@ class LLM:
         chat_template_kwargs: Mapping[str, Any] | None = None,
         response_format: Mapping[str, Any] | None = None,
         think: bool | None = None,
+        suffix: str | None = None,
     ) -> list[int]:
         """Returns the token ids of the prompt, as the model would get them."""
-        answer = format_of(checked("response_format", response_format or {"type": "text"}, 0))
-        encoder, variables = self._service.encoder, chat_template_kwargs or {}
-        think = think if think is None else checked("think", think, 0)
-        return inputs.encode(encoder, prompt, raw, variables, answer, think=think).ids
+        given = {"chat_template_kwargs": chat_template_kwargs, "think": think, "suffix": suffix}
+        options = resolve(given | {"response_format": response_format or None}, {}, 0)
+        return inputs.encode(self._service.encoder, prompt, raw, options).ids
 
     def decode(self, token_ids: Sequence[int]) -> str:
         """Returns the tokens' text, special tokens included."""

@@ -20,6 +20,7 @@ from forerun.backends.placement import BACKENDS, CACHE_TYPES, Placement
 from forerun.backends.source import Source, is_function
 from forerun.common.errors import ForerunError, log
 from forerun.common.validation import check_choice, real_number, whole_number
+from forerun.drafters.forced import ForcedDrafter
 from forerun.drafters.own import require_whole_model
 from forerun.drafters.prediction import PredictionDrafter
 from forerun.engine.loop import Engine
@@ -37,7 +38,8 @@ from forerun.tokenizer.tokenizer_files import read_template
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 WEIGHTS = ("stored", "f32", "bf16", "int8", "int4")
-PREDICTION = "the prediction"  # names the drafter that is added to any others
+# These drafters are added to any others.
+ALWAYS = {"the prediction": PredictionDrafter, "the grammar": ForcedDrafter}
 
 Name = str | os.PathLike[str]
 
@@ -229,9 +231,9 @@ class Loaded:
             draft_weights,
             draft_tokenizer,
         ).drafters(with_files_loaded(draft))
-        drafters = [PredictionDrafter(), *named.values()] if named else []
+        drafters = [*(make() for make in ALWAYS.values()), *named.values()] if named else []
         budget = self.cache_mb * 2**20 if self.cache_mb else self.placement.free_memory() / 2
-        shown = [PREDICTION, *named] if named else []
+        shown = [*ALWAYS, *named] if named else []
         planner = Planner(
             self.model, drafters, draft_tokens, names=shown, strict_drafts=strict_drafts
         )

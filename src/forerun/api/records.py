@@ -33,15 +33,15 @@ MAX_CONCURRENCY = 1024
 
 # Other tools' keys, with their neutral values. Skipping one would answer another question.
 _UNIMPLEMENTED: dict[str, Any] = {
-    **dict.fromkeys(("instruction", "context", "history", "suffix", "image", "images", "audio")),
+    **dict.fromkeys(("instruction", "context", "history", "image", "images", "audio")),
     **dict.fromkeys(("tools", "functions", "schema", "json_schema", "guided_json", "grammar")),
     **dict.fromkeys(("stop_sequences", "stop_strings", "num_predict", "n_predict", "max_length")),
     **dict.fromkeys(("options", "body", "sampling_params", "generation_config", "extra_body")),
     **dict.fromkeys(("reasoning_effort", "documents", "do_sample", "bad_words", "bad_words_ids")),
     **dict.fromkeys(("n", "best_of", "num_beams", "num_return_sequences"), 1),
     **dict.fromkeys(("repeat_penalty", "typical_p"), 1),
-    **dict.fromkeys(("min_tokens", "min_new_tokens", "no_repeat_ngram_size", "top_logprobs"), 0),
-    **dict.fromkeys(("ignore_eos", "echo", "continue_final_message"), False),
+    **dict.fromkeys(("min_new_tokens", "no_repeat_ngram_size", "top_logprobs"), 0),
+    **dict.fromkeys(("echo", "continue_final_message"), False),
     "tool_choice": "none",
 }
 

@@ -2,7 +2,7 @@
 
 import sys
 from collections import defaultdict
-from collections.abc import Generator, Iterable, Mapping
+from collections.abc import Callable, Generator, Iterable, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -10,6 +10,7 @@ from typing import Any
 from forerun.api.handle import Handle
 from forerun.backends.callables import Caller
 from forerun.chat import inputs
+from forerun.chat.output_parser import OutputParser
 from forerun.chat.tools import Toolbox
 from forerun.common.errors import ForerunError, MachineError, log
 from forerun.engine.events import Event
@@ -22,10 +23,16 @@ from forerun.sampling.generation_config import Bans, GenerationConfig
 from forerun.sampling.grammar import Grammars
 from forerun.sampling.options import resolve
 from forerun.sampling.response_format import format_of
+from forerun.tokenizer.infill import Infill
 from forerun.tokenizer.prompts import Prompt, PromptEncoder
 from forerun.tokenizer.tokenizer import Tokenizer
 
 _MOST_HELD = 4096  # results that wait for an earlier, slower one
+_MOST_COUNTED = 1 << 17
+_TAUGHT = (
+    "the model's chat template has no form of tool call that Forerun knows, so the system message "
+    "teaches it one, which it may follow less well than its own"
+)
 
 
 class Service:
@@ -41,16 +48,19 @@ class Service:
         self.encoder = PromptEncoder(
             tokenizer, model.vocab_size, model.context_length, longest_context=model.longest_context
         )
+        # Clients count tokens to learn whether a text fits, so that goes beyond the context.
+        countable = max(2 * model.context_length, _MOST_COUNTED)
+        self.counting = replace(self.encoder, context_length=countable, longest_context=0)
         self.generation_config = generation_config
         self._caller = caller or Caller()
         own = [] if tokenizer is None or tokenizer.eos_id is None else [tokenizer.eos_id]
         self._end_tokens = generation_config.end_tokens.union(own)
         self._grammars = tokenizer and Grammars(tokenizer, model.vocab_size, self._end_tokens)
-        self._caveats = dict(CAVEATS)
+        self._noticed: set[str] = set()
 
     def request(
         self,
-        prompt: Prompt,
+        prompt: Prompt | Infill,
         given: Mapping[str, Any],
         raw: bool = False,
         toolbox: Toolbox | None = None,
@@ -60,13 +70,12 @@ class Service:
         options = resolve(given, config.defaults, encoder.vocab_size)
         self.engine.target.check(options)
         answer = format_of(options.response_format)
-        variables = options.chat_template_kwargs
-        encoded = inputs.encode(encoder, prompt, raw, variables, answer, toolbox, options.think)
+        encoded = inputs.encode(encoder, prompt, raw, options, toolbox)
         if options.stop and self.tokenizer is None:
             raise ForerunError("this model has no tokenizer, so use stop_token_ids for stop")
         syntax = inputs.syntax_for(self.tokenizer, answer, toolbox)
-        if caveat := self._caveats.pop(options.accept, None):
-            log.warning(f"accept rule {options.accept}: {caveat}")
+        if caveat := CAVEATS.get(options.accept):
+            self._notice(f"accept rule {options.accept}", caveat)
         expected, grammar = options.prediction, None
         if syntax:
             if not self._grammars:
@@ -74,18 +83,38 @@ class Service:
             thoughts = inputs.thoughts_after(self.tokenizer, encoded.ids, has_grammar=True)
             grammar = self._grammars.compile(syntax, thoughts)
         length = len(encoded.ids)
-        limit = options.max_tokens if given.get("max_tokens") else config.limit_after(length)
-        ban = partial(config.bans.apply, sorted(self._end_tokens), length, limit)
+        limit = (
+            config.limit_after(length) if given.get("max_tokens") is None else options.max_tokens
+        )
+        ends = self._end_tokens.union(encoded.end_tokens)
+        least = limit if options.ignore_eos else options.min_tokens
+        bans = replace(config.bans, min_new_tokens=least) if least else config.bans
         return Request(
             prompt=encoded.ids,
             options=replace(options, stop=options.stop + encoded.stops, max_tokens=limit),
-            end_tokens=self._end_tokens.union(options.stop_token_ids),
+            end_tokens=ends.union(options.stop_token_ids),
             tokenizer=self.tokenizer,
             continues_prompt=encoded.continues,
             prediction=encoder.encode_text(expected, "the prediction") if expected else [],
             grammar=grammar,
-            processors=() if config.bans == Bans() else (ban,),
+            processors=()
+            if bans == Bans()
+            else (partial(bans.apply, sorted(ends), length, limit),),
+            max_cached_tokens=None if options.prompt_logprobs is None else 0,
         )
+
+    def chat(
+        self, messages: Prompt, given: Mapping[str, Any], toolbox: Toolbox
+    ) -> tuple[Request, Callable[[], OutputParser]]:
+        """Builds a request that may call tools, and a factory of parsers for its replies."""
+        if toolbox.names and self.tokenizer and not self.tokenizer.tool_use.is_own:
+            self._notice("tools", _TAUGHT)
+        return inputs.with_parser(self.request(messages, given, toolbox=toolbox), toolbox)
+
+    def tokens_of(self, messages: Prompt, given: Mapping[str, Any], toolbox: Toolbox) -> list[int]:
+        """Returns the prompt that `chat` would build, even if it does not fit the context."""
+        options = resolve(given, {}, self.encoder.vocab_size)
+        return inputs.encode(self.counting, messages, False, options, toolbox).ids
 
     def submit(
         self, requests: Iterable[Work] = (), concurrency: int = sys.maxsize, stream: bool = True
@@ -128,3 +157,8 @@ class Service:
                         raise event  # not its request's fault: a retry may pass
                 else:
                     return
+
+    def _notice(self, subject: str, text: str) -> None:
+        if subject not in self._noticed:
+            self._noticed.add(subject)
+            log.warning(f"{subject}: {text}")

@@ -39,6 +39,11 @@ class OpenAiJob:
             raise ForerunError(f"url must be {' or '.join(_CALLS)}", "url")
         try:
             self._call = kind(self.service, self.model, record.get("body"), shared)
+            # Nobody reads a batch's log, and a field that is skipped may change the question.
+            for name in (name for name in record["body"] if name not in kind.schema.model_fields):
+                raise ApiError(
+                    400, f"{name:.60} is not supported", name[:60], "unsupported_parameter"
+                )
             if self._call.stream:
                 raise ForerunError("a batch cannot stream: leave stream out", "stream")
             return self._call.requests(None)

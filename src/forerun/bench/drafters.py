@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from forerun.api.loading import PREDICTION
+from forerun.api.loading import ALWAYS
 from forerun.engine.accounting import Account, Trace
 from forerun.engine.events import Reply
 
@@ -35,7 +35,7 @@ def drafter_results(replies: Sequence[Reply]) -> dict[str, DrafterResult]:
     passes = sum(reply.stats.passes for reply in traced)
     decode_s = sum(reply.stats.decode_s for reply in traced)
     results = {name: _result(own, passes, decode_s) for name, own in accounts.items()}
-    return {name: result for name, result in results.items() if result.calls or name != PREDICTION}
+    return {name: result for name, result in results.items() if result.calls or name not in ALWAYS}
 
 
 def _result(accounts: list[Account], passes: int, decode_s: float) -> DrafterResult:

@@ -1,41 +1,86 @@
 """Turns messages, tools and a response format into a prompt, a grammar and a parser."""
 
-from collections.abc import Callable, Mapping
+import json
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any, cast
 
+from forerun.chat.call_grammar import call_syntax
 from forerun.chat.output_parser import OutputParser
 from forerun.chat.tools import Toolbox
-from forerun.common.errors import require_extra
+from forerun.common.errors import ForerunError, require_extra
 from forerun.engine.request import Request
 from forerun.sampling.grammar import Syntax
 from forerun.sampling.json_rules import answer_rules
-from forerun.sampling.response_format import Format
-from forerun.tokenizer.messages import checked_messages, tools_in_words
+from forerun.sampling.options import Options
+from forerun.sampling.response_format import Format, format_of
+from forerun.tokenizer.infill import Infill
+from forerun.tokenizer.messages import (
+    Messages,
+    checked_messages,
+    tools_in_words,
+    with_system_message,
+)
 from forerun.tokenizer.prompts import Encoded, Prompt, PromptEncoder
 from forerun.tokenizer.thoughts import Thoughts
 from forerun.tokenizer.tokenizer import Tokenizer
+from forerun.tokenizer.tool_use import IN_SYSTEM
 
 
 def encode(
     encoder: PromptEncoder,
-    prompt: Prompt,
+    prompt: Prompt | Infill,
     raw: bool,
-    variables: Mapping[str, Any],
-    answer: Format | None,
+    options: Options,
     toolbox: Toolbox | None = None,
-    think: bool | None = None,
 ) -> Encoded:
-    """Encodes a prompt. A chat is told of its tools, and of the schema that `answer` has."""
+    """Encodes a prompt. A chat is told of its tools, and of the schema that its reply must fit."""
+    if options.suffix and not isinstance(prompt, Infill):
+        if not isinstance(prompt, str):
+            raise ForerunError(
+                "a suffix needs a prompt that is text, not messages or ids", "suffix"
+            )
+        prompt = Infill(prompt, options.suffix)
+    if isinstance(prompt, Infill):
+        return encoder.encode_infill(prompt)
+    variables, answer = options.chat_template_kwargs, format_of(options.response_format)
     instructions = answer.instructions if answer else []
-    if toolbox and not toolbox.form.in_template:
-        # A model that is to write our form of call must see its past calls in that form too.
-        prompt = tools_in_words(checked_messages(cast(list[Any], prompt)))
-        instructions = [*toolbox.instructions(), *instructions]
-    elif toolbox and toolbox.names:
-        variables = {**variables, "tools": toolbox.described()}
-    return encoder.encode(prompt, raw, variables, instructions, think)
+    if toolbox and (tokenizer := encoder.tokenizer):
+        use, prompt = (
+            tokenizer.tool_use,
+            _linked(checked_messages(cast(list[Any], prompt)), tokenizer),
+        )
+        if not use.is_own:  # a model that is to write our form must see its past calls in it too
+            prompt = tools_in_words(prompt, tokenizer.written_calls)
+        if toolbox.names and use.listed_by == IN_SYSTEM:
+            prompt = with_system_message(prompt, tokenizer.system or "You can call these tools.")
+            functions = [tool["function"] for tool in toolbox.described()]
+            prompt[0] = {**prompt[0], "tools": json.dumps(functions, ensure_ascii=False)}
+        elif toolbox.names and use.listed_by:
+            variables = {**variables, use.listed_by: toolbox.described()}
+        elif toolbox.names:
+            instructions = [toolbox.instructions(use.form, tokenizer.as_control), *instructions]
+    return encoder.encode(prompt, raw, variables, instructions, options.think)
+
+
+def _linked(messages: Messages, tokenizer: Tokenizer) -> Messages:
+    """Gives calls ids that every template takes and that no protocol shows in, and gives results
+    their tools' names."""
+    known: dict[Any, dict[str, str]] = {}
+    count = 0
+    for message in messages:
+        for call in message.get("tool_calls", ()):
+            own = f"call{(count := count + 1):05}"
+            known[call.get("id")] = {"tool_call_id": own, "name": call["function"]["name"]}
+            call |= {"id": own, "type": "function"}
+        if message["role"] == "tool":
+            message |= known.get(message.get("tool_call_id"), {})
+        elif tokenizer.thought_format.channel and not message["content"]:
+            message |= (
+                {"thinking": message["reasoning_content"]} if "reasoning_content" in message else {}
+            )
+    return messages
 
 
 def syntax_for(
@@ -43,7 +88,8 @@ def syntax_for(
 ) -> Syntax | None:
     """Returns the grammar that the reply must follow after its thoughts, or None for free text."""
     if toolbox and toolbox.names and tokenizer:
-        return toolbox.syntax(tokenizer, answer)
+        require_extra("tools", "server", "llguidance")
+        return call_syntax(toolbox, tokenizer, answer)
     if answer is None:
         return None
     require_extra("response_format", "server", "llguidance")
@@ -58,11 +104,16 @@ def thoughts_after(tokenizer: Tokenizer | None, prompt: list[int], has_grammar: 
     return tokenizer.thoughts_after(prompt)
 
 
+def parser_for(request: Request) -> OutputParser:
+    """Returns a parser for a reply that has no tool calls."""
+    return OutputParser(thoughts_after(request.tokenizer, request.prompt, False), request.tokenizer)
+
+
 def with_parser(request: Request, toolbox: Toolbox) -> tuple[Request, Callable[[], OutputParser]]:
     """Returns the request with its stop strings limited to content, and its parsers' factory."""
     thoughts = thoughts_after(request.tokenizer, request.prompt, bool(request.grammar))
     stops, make = request.options.stop, partial(OutputParser, thoughts, request.tokenizer, toolbox)
-    if request.tokenizer and (toolbox.names or thoughts is not Thoughts.NONE):
+    if request.tokenizer:
         # Content never has special tokens, so they stop anywhere, but for those around thoughts.
         special = {*request.tokenizer.hidden.values()} - {
             *request.tokenizer.thought_tokens.values()

@@ -1,24 +1,24 @@
 """Parses a reply, token by token, into thoughts, content and tool calls."""
 
+import json
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from functools import partial
+from itertools import groupby
 from typing import Literal
 
-from forerun.chat.tools import PROMPTED, Toolbox
+from forerun.chat.call_reader import CallReader, Piece
+from forerun.chat.tools import Toolbox
 from forerun.engine.detokenizer import StopStrings, overlap_start
+from forerun.engine.events import Event
+from forerun.tokenizer.call_forms import HERMES, MARKER
 from forerun.tokenizer.thoughts import CLOSING, OPENING, THINK, Thoughts
 from forerun.tokenizer.tokenizer import Tokenizer
 
-# In the unread text these stand for markers that are special tokens. No decoded text holds them.
-_OPEN, _CLOSE, _CALL = "\ud800", "\ud801", "\ud802"
-_WITHOUT_PLACEHOLDERS = str.maketrans("", "", _OPEN + _CLOSE + _CALL)
-
-
-@dataclass(frozen=True)
-class Piece:
-    kind: Literal["thought", "content", "call", "arguments"]  # a call's text is the tool's name
-    text: str
+# In the unread text, surrogates stand for markers that are special tokens. No decoded text has any.
+_OPEN, _CLOSE, _FIRST_OF_CALLS = "\ud800", "\ud801", 0xD802
+_MOST_TRIED = 16
+_PLACEHOLDER = re.compile("[\ud800-\udfff]")
 
 
 class OutputParser:
@@ -34,24 +34,29 @@ class OutputParser:
         """`stops` end the reply where they occur in its content."""
         self.thought_tokens = 0
         self._content_stops = StopStrings(stops)
-        toolbox = toolbox or Toolbox(PROMPTED)
-        form, own = toolbox.form, tokenizer.thought_format if tokenizer else THINK
+        tools = toolbox.callable if toolbox else []
+        form = tokenizer.tool_use.form if tokenizer and tools else HERMES
+        own = tokenizer.thought_format if tokenizer else THINK
         # Where markers are tokens, the same letters from other tokens are only text.
         self._thought_tokens = tokenizer.thought_tokens if tokenizer else {}
         self._opening, self._closing = (
             (_OPEN, _CLOSE) if self._thought_tokens else (own.opening, own.closing)
         )
         self._around_answer = own.around_answer
-        token = tokenizer.token_id(form.opening) if tokenizer and form.in_template else None
-        self._call_token = token if tokenizer and token in tokenizer.hidden else None
-        self._call_opening = form.opening if self._call_token is None else _CALL
-        self._heads = {head: name for name in toolbox.names for head in form.heads(name)}
+        hidden = tokenizer.hidden if tokenizer and tools and not form.headers else {}
+        marks = sorted(marker for marker in form.markers if marker in hidden.values())
+        stand_ins = {marker: chr(_FIRST_OF_CALLS + index) for index, marker in enumerate(marks)}
+        self._stand_ins = {t: stand_ins[text] for t, text in hidden.items() if text in stand_ins}
+        spelt = partial(MARKER.sub, lambda found: stand_ins.get(found[0], found[0]))
+        self._make_reader = partial(CallReader, form, tools, spelt)
+        self._reader, self._trigger = self._make_reader(), spelt(form.trigger) if tools else ""
+        self._bare_heads = [h.replace("$name", t.name) for t in tools for h in form.bare_heads]
         self._ends_of_content: dict[str, Callable[[], bool]] = {}  # each with the state after it
-        if self._heads and self._call_opening:
-            self._ends_of_content[self._call_opening] = self._head
+        if tools:
+            self._ends_of_content[self._trigger] = self._calls
         if self._thought_tokens:  # the model may think again
             self._ends_of_content[_OPEN] = self._space_before(self._thoughts)
-        self._required = toolbox.required
+        self._required = bool(toolbox and toolbox.required)
         self._state: Callable[[], bool] = {
             Thoughts.NONE: self._answer,
             Thoughts.POSSIBLE: self._start,
@@ -59,30 +64,59 @@ class OutputParser:
         }[thoughts]
         self._unread, self._last = "", False
         self._pieces: list[Piece] = []
-        self._depth, self._in_string = 0, False
+        self._thought: list[str] = []  # the text of the last thoughts
+        self._has_answered = False
+
+    @property
+    def stop(self) -> str | None:
+        """The stop string that ended the content."""
+        return self._content_stops.found
 
     @property
     def inside_call(self) -> bool:
-        return self._state == self._arguments
+        return self._reader.inside_call
 
-    def push(self, token_ids: Sequence[int], text: str, last: bool = False) -> list[Piece]:
-        """Takes an event's tokens and text, and returns the pieces that are now certain."""
+    def take(self, event: Event) -> list[Piece]:
+        """Takes an event, and returns the pieces that are now certain."""
+        return self.push(
+            event.token_ids, event.text, event.reply.finish_reason if event.reply else None
+        )
+
+    def push(
+        self, token_ids: Sequence[int], text: str, finish_reason: str | None = None
+    ) -> list[Piece]:
         if self._thought_tokens.keys() & token_ids:
             text = text.replace(OPENING, _OPEN).replace(CLOSING, _CLOSE)
-        self._unread += text + _CALL * (self._call_token in token_ids)
+        self._unread += text + "".join(self._stand_ins.get(token, "") for token in token_ids)
+        last = finish_reason is not None
         self._last, self._pieces, was_thinking = last, [], self._state == self._thoughts
         while self._state():
             pass
         self.thought_tokens += was_thinking or self._state == self._thoughts
+        if finish_reason == "stop" and self._state == self._thoughts:
+            self._pieces += self._answer_in("".join(self._thought))
         pieces, stops = [], self._content_stops
         for piece in self._pieces:
-            shown = piece.text.translate(_WITHOUT_PLACEHOLDERS)  # a marker out of place is dropped
+            shown = _PLACEHOLDER.sub("", piece.text)  # a marker out of place is dropped
             if piece.kind == "content":
                 pieces.append(Piece("content", stops.push(shown)))
+                self._has_answered |= bool(shown.strip())
             elif not stops.stopped:
                 pieces += [Piece("content", stops.finish()), Piece(piece.kind, shown)]
         pieces += [Piece("content", stops.finish())] if last else []
-        return [piece for piece in pieces if piece.text]
+        runs = groupby((piece for piece in pieces if piece.text), lambda piece: piece.kind)
+        return [Piece(kind, "".join(piece.text for piece in run)) for kind, run in runs]
+
+    def _answer_in(self, thought: str) -> list[Piece]:
+        """Finds the answer of a model that ends its reply without having closed its thoughts."""
+        # Thoughts may speak of a call before they make one. No grammar has checked either.
+        starts = re.finditer(re.escape(self._trigger), thought) if self._trigger else ()
+        for start in list(starts)[-_MOST_TRIED:]:
+            reader = self._make_reader()
+            pieces = reader.push(thought[start.end() :])
+            if pieces and not reader.inside_call and _have_json_arguments(pieces):
+                return pieces
+        return [] if self._has_answered else [Piece("content", thought.strip())]
 
     def stops_at(self, token: int, text: str) -> bool:
         """Takes a token, and returns whether the content has met a stop string."""
@@ -97,6 +131,9 @@ class OutputParser:
 
     def _thoughts(self) -> bool:
         closed = self._until([self._closing], "thought")
+        self._thought.append(self._pieces[-1].text)
+        if closed:
+            self._thought.clear()
         return bool(closed) and self._go(self._space_before(self._unwrap))
 
     def _unwrap(self) -> bool:
@@ -110,11 +147,10 @@ class OutputParser:
         return (self._last or not opening.startswith(self._unread)) and self._go(self._answer)
 
     def _answer(self) -> bool:
-        if self._call_opening or not self._heads:
-            return self._go(self._content)
-        if any(self._unread.startswith(head) for head in self._heads):
-            return self._go(self._head)
-        undecided = any(head.startswith(self._unread) for head in self._heads)
+        begun, heads = self._unread.lstrip(), self._bare_heads
+        if any(begun.startswith(head) for head in heads):
+            return self._go(self._calls)
+        undecided = any(head.startswith(begun) for head in heads)
         return (not undecided or (self._last and not self._required)) and self._go(self._content)
 
     def _content(self) -> bool:
@@ -124,29 +160,9 @@ class OutputParser:
         self._pieces.append(Piece("content", self._take(len(self._unread))))
         return False
 
-    def _head(self) -> bool:
-        """Finds a call's name. The grammar allows only markers and white space before it."""
-        at = self._unread.find("{")
-        for head, name in self._heads.items():
-            if at >= 0 and self._unread.startswith(head, at):
-                self._pieces.append(Piece("call", name))
-                return self._go(self._arguments, self._unread[at + len(head) :])
+    def _calls(self) -> bool:
+        self._pieces += self._reader.push(self._take(len(self._unread)))
         return False
-
-    def _arguments(self) -> bool:
-        end, closed = len(self._unread), False
-        for found in re.finditer(r'\\.?|["{}]', self._unread, re.DOTALL):
-            if found[0] == "\\" and not self._last:
-                end = found.start()  # what it escapes is yet to come
-            elif found[0] == '"':
-                self._in_string = not self._in_string
-            elif found[0] in "{}" and not self._in_string:
-                self._depth += 1 if found[0] == "{" else -1
-                if closed := self._depth < 0:  # this brace is the call's own
-                    end, self._depth = found.start(), 0
-                    break
-        self._pieces.append(Piece("arguments", self._take(end)))
-        return closed and self._go(self._head)
 
     def _until(self, markers: list[str], kind: Literal["thought", "content"]) -> str:
         """Consumes text up to the first marker, which it returns. White space before is layout."""
@@ -172,3 +188,11 @@ class OutputParser:
     def _go(self, state: Callable[[], bool], unread: str | None = None) -> bool:
         self._state, self._unread = state, self._unread if unread is None else unread
         return True
+
+
+def _have_json_arguments(pieces: list[Piece]) -> bool:
+    texts = "".join("," if piece.kind == "call" else piece.text for piece in pieces)
+    try:
+        return all(isinstance(each, dict) for each in json.loads(f"[{texts[1:]}]"))
+    except (ValueError, RecursionError):
+        return False

@@ -44,8 +44,8 @@ def generate(
     given = read_prompt(prompt, prompt_ids, system, raw)
     if show_drafts and (as_json or trace):
         raise ForerunError("--show-drafts marks text: for draft tokens as JSON, give --trace alone")
-    if "logprobs" in request and not (as_json or trace):
-        raise ForerunError("--logprobs are printed as JSON: add --json")
+    if request.keys() & {"logprobs", "prompt_logprobs"} and not (as_json or trace):
+        raise ForerunError("log-probabilities are printed as JSON: add --json")
     llm = options.load_and_announce(loading)
     if as_json or trace:
         events = llm.stream(given, raw=raw, trace=trace, **request)

@@ -90,6 +90,8 @@ JURY = {
 
 REQUEST = {
     "max_tokens": Option(int, "The most tokens to generate for a reply."),
+    "min_tokens": Option(int, "Forbid the end token before N tokens."),
+    "ignore_eos": Option(bool, "Forbid the end token altogether."),
     "temperature": Option(float, "Randomness; 0 is greedy. Default: the model's, else 0.7."),
     "top_k": Option(int, "Sample from the top N; 0 is all. Default: the model's, else 50."),
     "top_p": Option(float, "Sample from the top X of the mass. Default: the model's, else 0.9."),
@@ -102,6 +104,8 @@ REQUEST = {
     "presence_penalty": Option(float, "Subtract X from the logits of generated tokens."),
     "frequency_penalty": Option(float, "Subtract X from a token's logit for each use."),
     "logprobs": Option(int, "With --json, add log-probabilities and N alternatives."),
+    "prompt_logprobs": Option(int, "With --json, add the same for the prompt's tokens."),
+    "suffix": Option(str, "Fill in the middle, between the prompt and this text.", "TEXT"),
     "accept": Option(
         str, f"The accept rule: {', '.join(ACCEPT_RULES)} (last two lossy). Default: exact.", "RULE"
     ),

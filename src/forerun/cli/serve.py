@@ -1,4 +1,4 @@
-"""`forerun serve` serves the OpenAI API and a chat page."""
+"""`forerun serve` serves OpenAI's and Anthropic's APIs, and a chat page."""
 
 import ipaddress
 import secrets
@@ -20,6 +20,7 @@ from forerun.common.textfiles import read_text
 @options.with_option_groups
 def serve(
     loading: options.Loading,
+    request: options.Request,
     name: ModelArgument = None,
     host: Annotated[str, option("The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, option("The port to listen on; 0 is any.", min=0, max=65535)] = 8000,
@@ -38,7 +39,7 @@ def serve(
     ] = None,
     max_queue: Annotated[int, option("The most replies that may run or wait.", "N", min=1)] = 256,
 ) -> None:
-    """Serve the OpenAI API, and a chat page that marks accepted draft tokens."""
+    """Serve OpenAI's and Anthropic's APIs, and a chat page. Request options are the defaults."""
     add_model(loading, name)
     require_extra(
         "forerun serve", "server", "fastapi", "uvicorn", "prometheus_client", "llguidance"
@@ -57,7 +58,7 @@ def serve(
         if not (keys or no_api_key or (is_local and not {"*", "null"} & {*origins})):
             keys = [f"fr-{secrets.token_hex(24)}"]
             note(f"Others can reach this server, so it has made an API key: {keys[0]}", style="")
-        app = make_app(llm, loading.get("model", DEFAULT_MODEL), max_queue, keys, origins)
+        app = make_app(llm, loading.get("model", DEFAULT_MODEL), max_queue, keys, origins, request)
         listener.listen()
         url = listening.url_of(listener)
         note(f"The page is at {url} and the API at {url}/v1", style="")

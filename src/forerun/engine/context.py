@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from forerun.sampling.grammar import Grammar
+
 
 @dataclass(eq=False)
 class Context:
@@ -14,3 +16,4 @@ class Context:
     seed: int
     scope: str = ""  # what is remembered from one scope must not shape the drafts for another
     header_start: int = 0  # where the reply's header starts in the prompt, if that is known
+    grammar: Grammar | None = None

@@ -15,6 +15,7 @@ class StopStrings:
 
     def __init__(self, stops: Sequence[str]) -> None:
         self.stopped = False
+        self.found: str | None = None
         self._stops = stops
         self._held = ""
         self._shown: list[bool] = []  # for each held character
@@ -26,9 +27,9 @@ class StopStrings:
             return ""
         text = self._held = self._held + new
         self._shown += [shown] * len(new)
-        if found := [at for stop in self._stops if (at := text.find(stop)) >= 0]:
-            self.stopped = True
-            return self._take(min(found))
+        if found := [(at, stop) for stop in self._stops if (at := text.find(stop)) >= 0]:
+            self.stopped, (at, self.found) = True, min(found)
+            return self._take(at)
         return self._take(min((overlap_start(text, s) for s in self._stops), default=len(text)))
 
     def finish(self) -> str:

@@ -58,6 +58,7 @@ class Reply:
     trace: list[Pass] | None = None
     abstention: str | None = None  # why
     jury: JuryTrace | None = None
+    prompt_logprobs: list[Logprob] | None = None  # from the prompt's second token on
 
     def to_dict(self) -> dict[str, Any]:
         """Returns the object that `--json` prints."""
@@ -82,4 +83,4 @@ class Event:
     overruled: str | None = None  # the other token that the drafting juror would have written
     objector: str | None = None  # the juror that thought least of that, or of the rejected token
     reply: Reply | None = None  # on the last event
-    predicted: int = 0  # there too: the accepted draft tokens that came from the `prediction`
+    prompt_logprobs: list[Logprob] | None = None  # on the first

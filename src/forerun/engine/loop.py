@@ -203,13 +203,24 @@ class Engine:
             output = output.result()
             if self.target.model.verifies_drafts:  # which a function's first result has just shown
                 req.early_draft = []
-            if entry.num_logits:
+            if entry.num_logits and req.remaining and not req.is_scoring:
                 self._advance(req, tree, output, plain_s, spent_s)
             else:
-                self._commit(req, output, list(range(len(entry.tokens))))
+                self._prefilled(req, len(entry.tokens), output)
         except Exception as error:  # a request's own processor or call fails that request alone
             self.cancel(req)
             req.tell(error)
+
+    def _prefilled(self, req: RequestState, rows: int, output: Output) -> None:
+        assert req.sequence
+        was_scoring = req.is_scoring
+        if was_scoring:
+            req.score_prompt(self.target, output, len(req.sequence.tokens), rows)
+        self._commit(req, output, list(range(rows)))
+        is_read = not req.is_scoring if was_scoring else not req.num_uncomputed_tokens
+        if is_read and not req.remaining:  # it has asked for no tokens
+            req.finish_reason = "length"
+            req.tell(self._end(req) or Event("", [], reply=req.reply(self.target)))
 
     def _show_early_drafts(self) -> None:
         """Shows what may come while a target that verifies no drafts is at work."""
@@ -304,4 +315,5 @@ def _prompt_rows(req: RequestState, count: int) -> ForwardInput:
     assert req.sequence
     start = len(req.sequence.tokens)
     tokens = req.context.tokens[start : start + count]
-    return ForwardInput.chain(req.sequence, tokens, int(count == req.num_uncomputed_tokens))
+    logits = count if req.is_scoring else int(count == req.num_uncomputed_tokens)
+    return ForwardInput.chain(req.sequence, tokens, logits)

@@ -5,9 +5,8 @@ tell speculation from plain decoding.
 """
 
 import math
-from collections import Counter
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 from forerun import _native
@@ -70,7 +69,7 @@ class RequestState:
         self.context = Context(
             list(prompt), len(prompt), request.prediction, isolated, seed, scope, header
         )
-        self.grammar = request.grammar and request.grammar.copy()
+        self.grammar = self.context.grammar = request.grammar and request.grammar.copy()
         self.sampler = Sampler(options)
         self.sequence: KVSequence | None = None
         self.stats = Stats(prompt_tokens=len(prompt))
@@ -80,7 +79,6 @@ class RequestState:
         self.prefill_passes = 0
         self.is_parked = False  # its pass is still being computed, while others go on
         self.early_draft: list[int] = []  # shown meanwhile, and not yet compared with the text
-        self.accepted_by: Counter[type] = Counter()  # draft tokens, by their drafters' classes
         self.plain_s = 0.0  # what decoding would have taken without drafts
         before = prompt if request.continues_prompt else []
         thoughts = request.tokenizer and request.tokenizer.thoughts_after(prompt)
@@ -90,12 +88,17 @@ class RequestState:
         self._processors = [*processors_for(options, len(prompt)), *request.processors]
         self._repetition = RepetitionPenalty(options.repetition_penalty)
         self._events: list[Event] = []
+        self._prompt_logprobs: list[Logprob] = []
+        self._untold_prompt = options.prompt_logprobs is not None
         self._abstention: str | None = None
         self._detailed = request.show_drafts or request.trace
 
     def tell(self, event: Event | Exception) -> None:
         """Passes an event to the listener, unless that has already heard of an ending."""
         if listener := self._listener:
+            if self._untold_prompt and isinstance(event, Event) and not event.draft:
+                self._untold_prompt = False
+                event = replace(event, prompt_logprobs=self._prompt_logprobs)
             if isinstance(event, Exception) or event.reply:
                 self._listener = None
             listener(event)
@@ -122,6 +125,24 @@ class RequestState:
     @property
     def decoding(self) -> bool:
         return self.to_prefill == 0
+
+    @property
+    def is_scoring(self) -> bool:
+        """Whether some of the prompt's log-probabilities are wanted, and not yet known."""
+        wanted = self.request.options.prompt_logprobs is not None
+        return wanted and len(self._prompt_logprobs) < self.context.prompt_length - 1
+
+    def score_prompt(self, target: Target, output: Output, start: int, rows: int) -> None:
+        """Takes the logits of the prompt's rows from position `start` on."""
+        for position in range(len(self._prompt_logprobs), start + rows):
+            try:
+                logits = target.score(output, position - start, None, None).raw
+            except Abstention as reason:  # a jury has a distribution even so
+                if reason.scores is None:
+                    raise
+                logits = reason.scores.raw
+            token, count = self.request.prompt[position + 1], self.request.options.prompt_logprobs
+            self._prompt_logprobs.append(_logprob(logits, token, count or 0))
 
     def emit(self, target: Target, output: Output, tree: VerifyTree, row: int) -> Event:
         """Chooses the token that follows this row, and applies the stop rules.
@@ -156,7 +177,9 @@ class RequestState:
             [token],
             accepted=drafted and not self.finish_reason,
             rejected=rejected.text if rejected and request.show_drafts else None,
-            logprob=_logprob(scores.raw, token, options.logprobs),
+            logprob=None
+            if options.logprobs is None
+            else _logprob(scores.raw, token, options.logprobs),
         )
         if self.early_draft:
             self._count_early_draft(event.accepted, drafted)
@@ -212,14 +235,16 @@ class RequestState:
             logprobs=[event.logprob for event in events if event.logprob] or None,
             trace=self.trace if request.trace else None,
             abstention=self._abstention,
+            prompt_logprobs=None
+            if request.options.prompt_logprobs is None
+            else self._prompt_logprobs,
         )
         return target.annotate_reply(reply, events) if self._detailed else reply
 
 
-def _logprob(logits: Floats, token: int, alternatives: int | None) -> Logprob | None:
-    if alternatives is None:
-        return None
+def _logprob(logits: Floats, token: int, alternatives: int) -> Logprob:
     total = _native.log_sum_exp(logits)
     ids = _native.top_k(logits, alternatives)[0].tolist() if alternatives else []
     top = [(i, float(logits[i]) - total) for i in ids if logits[i] > -math.inf]
-    return Logprob(token, float(logits[token]) - total, top)
+    own = float(logits[token]) if token < len(logits) else -math.inf  # a function may list fewer
+    return Logprob(token, own - total, top)

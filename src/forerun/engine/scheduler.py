@@ -9,6 +9,7 @@ from forerun.engine.request import RequestState
 MAX_RUNNING = 64
 _WORTH_SHARING = 16  # tokens of a common prefix that are worth waiting a pass for
 _PASSES_PER_TURN = 3
+_SCORED_ROWS = 64  # of a prompt in one pass, since each one has logits for the whole vocabulary
 
 
 def schedule(
@@ -44,6 +45,8 @@ def schedule(
         rows = -(-req.to_prefill // chunks)
         if not model.shares_prefixes:  # a preempted reply is recomputed as it was written
             rows = min(rows, max(1, req.context.prompt_length - len(req.sequence.tokens)))
+        if req.is_scoring:  # the last token stays, to be the root of the first tree
+            rows = min(rows, req.to_prefill - 1, _SCORED_ROWS if model.verifies_drafts else 1)
         prefilling[req] = rows
         req.prefill_passes += 1
         budget = budget - rows if chunks == 1 else 0

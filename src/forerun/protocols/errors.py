@@ -1,4 +1,4 @@
-"""Turns every failure into OpenAI's error body, and never quotes a prompt in it."""
+"""Turns every failure into OpenAI's or Anthropic's error body, and never quotes a prompt in it."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -8,14 +8,34 @@ from pydantic import ValidationError
 from forerun.common.errors import DrafterError, ForerunError, MachineError, log
 from forerun.tokenizer.prompts import PromptTooLongError
 
+_TOO_LONG = "context_length_exceeded"
+# Clients look for these words, and for Anthropic's below, to know that they must shorten a chat.
+_TOO_LONG_WORDS = "This model's maximum context length is exceeded"
+_ANTHROPIC_KINDS = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    503: "overloaded_error",
+}
+
 
 class ApiError(Exception):
     def __init__(
         self, status: int, message: str, param: str | None = None, code: str | None = None
     ) -> None:
-        self.status = status
+        self.status, self.message, self.code = status, message, code
         kind = "invalid_request_error" if status < 500 else "server_error"
         self.body = {"error": {"message": message, "type": kind, "param": param, "code": code}}
+
+    @property
+    def anthropic_body(self) -> dict[str, Any]:
+        usual = "invalid_request_error" if self.status < 500 else "api_error"
+        kind, message = _ANTHROPIC_KINDS.get(self.status, usual), self.message
+        if self.code == _TOO_LONG:
+            message = f"prompt is too long: {message}"
+        return {"type": "error", "error": {"type": kind, "message": message}}
 
     @classmethod
     def of(cls, error: Exception) -> "ApiError":
@@ -23,7 +43,7 @@ class ApiError(Exception):
             case ApiError():
                 return error
             case PromptTooLongError():
-                return cls(400, str(error), code="context_length_exceeded")
+                return cls(400, f"{_TOO_LONG_WORDS}: {error}", code=_TOO_LONG)
             case MachineError():
                 return cls(503, str(error))
             case DrafterError():
@@ -43,7 +63,7 @@ class ApiError(Exception):
         steps = [f"[{s}]" if isinstance(s, int) else f".{s}" for s in problem["loc"]]
         steps[1:] = [s for s in steps[1:] if _is_field(s)]
         param = "".join(steps)[1:201]
-        if problem["type"] in ("extra_forbidden", "none_required"):
+        if problem["type"] == "none_required":
             return cls(400, f"{param} is not supported", param, "unsupported_parameter")
         message = problem["msg"].removeprefix("Value error, ")
         return cls(400, f"{param}: {message}", param, "invalid_value")

@@ -1,34 +1,27 @@
-"""Defines the request bodies: OpenAI's fields, and Forerun's options under their own names.
+"""Defines the bodies of chats and completions: OpenAI's fields, and Forerun's options."""
 
-Every collection stops at its first bad item, since a report on a million would take seconds.
-"""
-
-import hashlib
-import json
 from typing import Annotated, Any, Literal
 
-from pydantic import AliasChoices, BaseModel, ConfigDict, Discriminator, Field, Tag, model_validator
+from pydantic import AliasChoices, Discriminator, Field, Tag, model_validator
+
+from forerun.chat import tools as chat
+from forerun.protocols.bodies import (
+    FAIL_FAST,
+    MAX_MESSAGES,
+    MAX_TOOLS,
+    MAX_TOP_LOGPROBS,
+    Json,
+    Loose,
+    Name,
+    OpenAiBody,
+    form_of,
+)
+from forerun.protocols.errors import ApiError
 
 MAX_CHOICES = 64  # `n` times the number of prompts
-MAX_MESSAGES = 4096
-MAX_TOOLS = 128
-MAX_TOP_LOGPROBS = 20
-
-_FAIL_FAST = Field(fail_fast=True)
-
-Json = dict[str, Any]
-Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:-]{1,128}$")]
-Bias = Annotated[float, Field(ge=-100, le=100)]
-Penalty = Annotated[float, Field(ge=-2, le=2)]
 
 
-class _Loose(BaseModel):
-    """An object whose unknown keys are skipped, since clients send whole replies back."""
-
-    model_config = ConfigDict(strict=True)
-
-
-class TextPart(_Loose):
+class TextPart(Loose):
     type: str
     text: str = Field("", validation_alias=AliasChoices("text", "refusal"))
 
@@ -41,10 +34,9 @@ class TextPart(_Loose):
         return self
 
 
-# With a discriminator, an error speaks only of the form that the client chose.
 Content = Annotated[
-    Annotated[str, Tag("")] | Annotated[list[TextPart], _FAIL_FAST, Tag(" ")],
-    Discriminator(lambda value: " " if isinstance(value, list) else ""),
+    Annotated[str, Tag("")] | Annotated[list[TextPart], FAIL_FAST, Tag(" ")],
+    Discriminator(form_of),
 ]
 
 
@@ -52,18 +44,18 @@ def text_of(content: str | list[TextPart] | None, separator: str = "\n") -> str:
     return separator.join(p.text for p in content) if isinstance(content, list) else content or ""
 
 
-class CalledFunction(_Loose):
+class CalledFunction(Loose):
     name: Name
     arguments: str
 
 
-class ToolCall(_Loose):
+class ToolCall(Loose):
     id: str = ""
     type: Literal["function"] = "function"
     function: CalledFunction
 
 
-class Message(_Loose):
+class Message(Loose):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Content | None = None
     name: str | None = None
@@ -86,97 +78,76 @@ class Message(_Loose):
         return fields | {"role": role, "content": text_of(self.content)}
 
 
-class Function(_Loose):
+class Function(Loose):
     name: Name
     description: str | None = None
     parameters: Json | None = None
     strict: bool | None = None
 
 
-class Tool(_Loose):
+class Tool(Loose):
     type: Literal["function"]
     function: Function
 
 
-class Prediction(_Loose):
+class Prediction(Loose):
     type: Literal["content"]
     content: Content
 
 
-class StreamOptions(_Loose):
+class StreamOptions(Loose):
     include_usage: bool | None = None
 
 
-class Body(BaseModel):
-    """The fields of both routes. Others are refused, since they may mean to change the answer."""
+Tools = Annotated[list[Tool], Field(max_length=MAX_TOOLS, fail_fast=True)]
 
-    model_config = ConfigDict(strict=True, extra="forbid")
 
-    model: str | None = None  # any name means the one that is served
+def toolbox_of(
+    tools: list[Tool] | None, choice: str | Json | None, parallel: bool | None
+) -> chat.Toolbox:
+    own, parallel = (
+        [chat.Tool(**dict(tool.function)) for tool in tools or ()],
+        parallel is not False,
+    )
+    match choice:
+        case None | str():
+            names = [] if choice == "none" else [tool.name for tool in own]
+            return chat.Toolbox(own, names, choice == "required", parallel)
+        case {"allowed_tools": {"mode": "auto" | "required" as mode, "tools": [*some]}}:
+            return chat.Toolbox(
+                own, list(dict.fromkeys(map(_name_in, some))), mode == "required", parallel
+            )
+    return chat.Toolbox(own, [_name_in(choice)], required=True, parallel=False)
+
+
+def _name_in(tool: object) -> str:
+    match tool:
+        case {"type": "function", "function": {"name": str(name)}}:
+            return name
+    raise ApiError(400, "tool_choice must be none, auto, required or a function", "tool_choice")
+
+
+class ChoicesBody(OpenAiBody):
+    """The fields that chats and completions share."""
+
     n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] | None = None
-    stream: bool | None = None
     stream_options: StreamOptions | None = None
     prediction: Prediction | str | None = None
     show_drafts: bool | None = None
 
-    # These change nothing in an answer.
-    metadata: Json | None = None
-    prompt_cache_options: Json | None = None
-    prompt_cache_retention: str | None = None
-    service_tier: str | None = None
-    store: bool | None = None
 
-    # Each of these isolates the request from those that give another value.
-    user: str | None = None
-    safety_identifier: str | None = None
-    prompt_cache_key: str | None = None
-    cache_salt: str | None = None
-
-    # These go to the library as they are.
-    max_tokens: int | None = None
-    temperature: Annotated[float, Field(ge=0, le=2)] | None = None
-    top_p: Annotated[float, Field(ge=0, le=1)] | None = None
-    seed: int | None = None
-    stop: str | Annotated[list[str], _FAIL_FAST] | None = None
-    logit_bias: Annotated[dict[str, Bias], _FAIL_FAST] | None = None
-    presence_penalty: Penalty | None = None
-    frequency_penalty: Penalty | None = None
-    response_format: Json | None = None
-    top_k: int | None = None
-    min_p: float | None = None
-    stop_token_ids: Annotated[list[int], _FAIL_FAST] | None = None
-    repetition_penalty: float | None = None
-    accept: str | None = None
-    accept_threshold: float | None = None
-    max_draft_tokens: int | None = None
-    chat_template_kwargs: Json | None = None
-    think: bool | None = None
-
-    @model_validator(mode="before")
-    @classmethod
-    def _with_one_unknown_field_at_most(cls, given: Any) -> Any:
-        if not isinstance(given, dict):
-            return given
-        unknown = next(([key] for key in given if key not in cls.model_fields), [])
-        return {key: given[key] for key in (*cls.model_fields, *unknown) if key in given}
-
-    def scope(self, key_number: int | None) -> str:
-        """Returns the `cache_salt` that isolates this request from other keys and users."""
-        parts = (self.user, self.safety_identifier, self.prompt_cache_key, self.cache_salt)
-        if key_number is None and not any(parts):
-            return ""
-        identity = json.dumps([key_number, *(part or "" for part in parts)])
-        return hashlib.sha256(identity.encode()).hexdigest()
-
-
-class ChatBody(Body):
+class ChatBody(ChoicesBody):
     messages: Annotated[list[Message], Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)]
     max_completion_tokens: Annotated[int, Field(ge=1, lt=2**31)] | None = None
     logprobs: bool | None = None
     top_logprobs: Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)] | None = None
-    tools: Annotated[list[Tool], Field(max_length=MAX_TOOLS, fail_fast=True)] | None = None
+    tools: Tools | None = None
     tool_choice: Literal["none", "auto", "required"] | Json | None = None
     parallel_tool_calls: bool | None = None
+    reasoning_effort: str | None = None
+    verbosity: str | None = None  # no open model has such a setting
+    continue_final_message: bool | None = None
+    add_generation_prompt: bool | None = None
 
     # Any of these asks for reasoning by branching.
     reason: bool | None = None
@@ -192,16 +163,14 @@ class ChatBody(Body):
     audio: None = None
     function_call: None = None
     functions: None = None
-    modalities: Annotated[list[Literal["text"]], _FAIL_FAST] | None = None
+    modalities: Annotated[list[Literal["text"]], FAIL_FAST] | None = None
     moderation: None = None
-    reasoning_effort: None = None
-    verbosity: Literal["medium"] | None = None
     web_search_options: None = None
 
 
-class CompletionBody(Body):
+class CompletionBody(ChoicesBody):
     prompt: str | list[Any]
     logprobs: Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)] | None = None
     echo: bool | None = None
     best_of: int | None = None
-    suffix: Literal[""] | None = None
+    suffix: str | None = None

@@ -3,56 +3,53 @@
 import json
 import secrets
 import time
+from abc import abstractmethod
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any, Generic, TypeVar
+from typing import Any, TypeVar
 
-from forerun.api.prompt_files import OPTIONS
 from forerun.api.reasoning import OWN_OPTIONS, merged_options, method_of, procedure_for
 from forerun.api.service import Service
-from forerun.chat.inputs import with_parser
-from forerun.chat.tools import Tool, Toolbox, form_for
+from forerun.chat.inputs import parser_for
 from forerun.engine.events import Event
 from forerun.engine.procedure import Progress, Work
 from forerun.engine.request import Request
+from forerun.protocols.bodies import Json, overriding, with_effort
+from forerun.protocols.call import Call
 from forerun.protocols.errors import ApiError
 from forerun.protocols.openai_bodies import (
     MAX_CHOICES,
-    Body,
     ChatBody,
+    ChoicesBody,
     CompletionBody,
-    Json,
     Prediction,
     text_of,
+    toolbox_of,
 )
 from forerun.protocols.openai_choices import BranchedChoice, ChatChoice, Choice, TextChoice
 
 COMPLETION_TOKENS = 16  # OpenAI's default
 _DONE = "data: [DONE]\n\n"
-_KEEP_ALIVE_TOKENS = 32  # a stream gets a comment this often, while no branch has won yet
 
-B = TypeVar("B", bound=Body)
+B = TypeVar("B", bound=ChoicesBody)
 
 
-class OpenAiCall(Generic[B]):
+class OpenAiCall(Call[B]):
     """The part of a `Call` that chats and completions share."""
 
     _names: tuple[str, str, str]  # the id's prefix, and the objects of a response and of a chunk
-    schema: type[B]
 
     def __init__(
-        self, service: Service, model: str, value: Any, shared: Mapping[str, Any] | None = None
+        self, service: Service, model: str, value: Any, defaults: Mapping[str, Any] | None = None
     ) -> None:
-        """`shared` has options for the body to override."""
-        self._service, self._shared = service, shared or {}
-        self._body = body = self.schema.model_validate(value)
+        super().__init__(service, model, value, defaults)
+        body = self._body
         prompts = len(_prompts(body)) if isinstance(body, CompletionBody) else 1
-        self.stream, self.size = bool(body.stream), (body.n or 1) * prompts
-        reasons, options = merged_options(self._shared, _options(body, None))
+        self.size = (body.n or 1) * prompts
+        reasons, options = self._options(None)
         if reasons and isinstance(body, ChatBody):
             self.size = method_of(options).count
         self._choices: list[Choice] = []
-        self._branch_tokens = 0
         self._with_usage = bool(body.stream_options and body.stream_options.include_usage)
         self._heading = {
             "id": f"{self._names[0]}-{secrets.token_hex(12)}",
@@ -66,8 +63,7 @@ class OpenAiCall(Generic[B]):
 
     def take(self, index: int, event: Event) -> str:
         if isinstance(event, Progress):
-            self._branch_tokens += 1
-            return "" if self._branch_tokens % _KEEP_ALIVE_TOKENS else ": branching\n\n"
+            return ""
         chunks = [] if event.draft else self._choices[index].take(event, self.stream)
         return "".join(self._chunk(choices=[chunk]) for chunk in chunks)
 
@@ -82,6 +78,22 @@ class OpenAiCall(Generic[B]):
         choices = [choice.whole() for choice in self._choices]
         return self._heading | {"choices": choices, "usage": self._usage()}
 
+    def _options(self, key_number: int | None) -> tuple[bool, Json]:
+        """Returns whether the call reasons by branching, and its options."""
+        body, defaults = self._body, self._defaults
+        own = body.options() | {name: getattr(body, name, None) for name in OWN_OPTIONS}
+        own |= {"cache_salt": body.scope(key_number), "prediction": body.prediction}
+        if isinstance(body.prediction, Prediction):
+            own["prediction"] = text_of(body.prediction.content, separator="")
+        own = overriding({}, own | self._own_options(own))
+        if variables := own.get("chat_template_kwargs"):
+            own["chat_template_kwargs"] = {**defaults.get("chat_template_kwargs", {}), **variables}
+        reasons, options = merged_options(defaults, own)
+        return reasons, options | ({"top_p": 0} if reasons and body.top_p == 0 else {})
+
+    @abstractmethod
+    def _own_options(self, options: Json) -> Json: ...
+
     def _chunk(self, **fields: Any) -> str:
         return f"data: {json.dumps(self._heading | fields)}\n\n"
 
@@ -90,7 +102,7 @@ class OpenAiCall(Generic[B]):
         read = sum(choice.stats.prompt_tokens for choice in firsts)
         written = sum(choice.stats.tokens for choice in self._choices)
         offered = sum(len(choice.request.prediction) for choice in self._choices)
-        accepted = min(offered, sum(choice.predicted for choice in self._choices))
+        accepted = sum(choice.predicted for choice in self._choices)
         return {
             "prompt_tokens": read,
             "completion_tokens": written,
@@ -111,22 +123,32 @@ class ChatCall(OpenAiCall[ChatBody]):
         service, body = self._service, self._body
         if body.top_logprobs and not body.logprobs:
             raise ApiError(400, "top_logprobs needs logprobs to be true", "top_logprobs")
-        reasons, options = merged_options(self._shared, _options(body, key_number))
-        tools = [Tool(**dict(tool.function)) for tool in body.tools or ()]
-        mode, names = _tool_choice(body.tool_choice, [tool.name for tool in tools])
-        required = mode in ("required", "named")
-        parallel = body.parallel_tool_calls is not False and mode != "named"
-        toolbox = Toolbox(form_for(service.tokenizer), tools, names, required, parallel)
+        reasons, options = self._options(key_number)
+        toolbox = toolbox_of(body.tools, body.tool_choice, body.parallel_tool_calls)
         messages = [message.for_template() for message in body.messages]
         if reasons:
-            return [self._branched(messages, options, toolbox)]
-        first = service.request(messages, options, toolbox=toolbox)
-        first, make_parser = with_parser(first, toolbox)
+            return [self._branched(messages, options)]
+        first, make_parser = service.chat(messages, options, toolbox)
         requests = _variants(first, body)
         self._choices += [ChatChoice(i, each, make_parser()) for i, each in enumerate(requests)]
         return list(requests)
 
-    def _branched(self, messages: list[Json], options: Json, toolbox: Toolbox) -> Work:
+    def _own_options(self, options: Json) -> Json:
+        body = self._body
+        switches = {
+            name: getattr(body, name)
+            for name in ("continue_final_message", "add_generation_prompt")
+        }
+        variables = overriding(body.chat_template_kwargs or {}, switches)
+        own = {
+            "max_tokens": body.max_completion_tokens or options.get("max_tokens"),
+            "logprobs": (body.top_logprobs or 0) if body.logprobs else None,
+            "chat_template_kwargs": variables or None,
+            "think": body.think,
+        }
+        return with_effort(own, body.reasoning_effort)
+
+    def _branched(self, messages: list[Json], options: Json) -> Work:
         body = self._body
         asked = {"n": (body.n or 1) > 1, "tools": body.tools, "show_drafts": body.show_drafts}
         for name in (name for name, value in asked.items() if value):
@@ -134,8 +156,7 @@ class ChatCall(OpenAiCall[ChatBody]):
         procedure = procedure_for(self._service, messages, options)
         # The branches have met the stop strings already.
         request = replace(procedure.request, options=replace(procedure.request.options, stop=()))
-        _, make_parser = with_parser(request, toolbox)
-        self._choices.append(BranchedChoice(0, request, make_parser()))
+        self._choices.append(BranchedChoice(0, request, parser_for(request)))
         return procedure
 
 
@@ -146,14 +167,15 @@ class CompletionCall(OpenAiCall[CompletionBody]):
         service, body, choices = self._service, self._body, self._choices
         if body.best_of not in (None, 1, body.n):
             raise ApiError(400, "best_of is not supported", "best_of", "unsupported_parameter")
-        if body.echo and body.logprobs is not None:
-            raise ApiError(400, "echo is not supported together with logprobs", "echo")
         if body.logprobs is not None and service.tokenizer is None:
             raise ApiError(400, "this model has no tokenizer to spell logprobs with", "logprobs")
-        reasons, given = merged_options(self._shared, _options(body, key_number))
+        reasons, given = self._options(key_number)
         if reasons:
             raise ApiError(400, "reasoning needs the url /v1/chat/completions", "url")
         options = {"max_tokens": COMPLETION_TOKENS} | given
+        # A prompt that is only echoed is scored too, since that is how a request writes nothing.
+        if body.echo and (body.logprobs is not None or body.max_tokens == 0):
+            options["prompt_logprobs"] = body.logprobs or 0
         for text in _prompts(body):
             first = service.request(text, options, raw=True)
             if not isinstance(text, str):
@@ -162,22 +184,10 @@ class CompletionCall(OpenAiCall[CompletionBody]):
                 choices.append(TextChoice(len(choices), each, text if body.echo else "", len(text)))
         return [choice.request for choice in choices]
 
-
-def _tool_choice(choice: str | Json | None, names: list[str]) -> tuple[str, list[str]]:
-    """Returns the mode of `tool_choice`, and the names of the tools that may be called."""
-    match choice:
-        case None | str():
-            return choice or "auto", [] if choice == "none" else names
-        case {"allowed_tools": {"mode": "auto" | "required" as mode, "tools": [*tools]}}:
-            return mode, list(dict.fromkeys(map(_name_in, tools)))
-    return "named", [_name_in(choice)]
-
-
-def _name_in(tool: object) -> str:
-    match tool:
-        case {"type": "function", "function": {"name": str(name)}}:
-            return name
-    raise ApiError(400, "tool_choice must be none, auto, required or a function", "tool_choice")
+    def _own_options(self, options: Json) -> Json:
+        if self._body.echo and self._body.suffix:
+            raise ApiError(400, "echo does not go with a suffix: leave one out", "echo")
+        return {"logprobs": self._body.logprobs, "suffix": self._body.suffix}
 
 
 def _prompts(body: CompletionBody) -> list[Any]:
@@ -192,27 +202,14 @@ def _prompts(body: CompletionBody) -> list[Any]:
     return given
 
 
-def _options(body: Body, key_number: int | None) -> Json:
-    options = {name: getattr(body, name, None) for name in (*OPTIONS, *OWN_OPTIONS)}
-    options["cache_salt"] = body.scope(key_number) or None
-    if isinstance(body, ChatBody):
-        options["max_tokens"] = body.max_completion_tokens or body.max_tokens
-        options["logprobs"] = (body.top_logprobs or 0) if body.logprobs else None
-    options = {name: value for name, value in options.items() if value is not None}
-    if isinstance(body.prediction, Prediction):
-        options["prediction"] = text_of(body.prediction.content, separator="")
-    if body.top_p == 0 and not merged_options({}, options)[0]:  # to OpenAI, the likeliest token
-        options |= {"top_p": 1, "temperature": 0}
-    if body.stop == "":
-        del options["stop"]
-    return options
-
-
-def _variants(first: Request, body: Body) -> list[Request]:
+def _variants(first: Request, body: ChoicesBody) -> list[Request]:
     """Returns a request per choice, the i-th with the seed plus i."""
     if (shown := bool(body.show_drafts)) and not body.stream:
         raise ApiError(400, "show_drafts needs stream to be true", "show_drafts")
     # Draft tokens that are shown must not come from other clients' text.
-    first, seed = replace(first, show_drafts=shown, isolated=shown), first.options.seed
+    first, seed = (
+        replace(body.caching(first), show_drafts=shown, isolated=shown),
+        first.options.seed,
+    )
     seeds = [seed + i if seed + i < 2**64 else seed + i - 2**64 for i in range(body.n or 1)]
     return [replace(first, options=replace(first.options, seed=own)) for own in seeds]

@@ -3,16 +3,20 @@
 import math
 import secrets
 from abc import ABC, abstractmethod
-from dataclasses import asdict
+from collections import Counter
+from functools import cache
 
-from forerun.chat.output_parser import OutputParser, Piece
+from forerun.chat.call_reader import Piece
+from forerun.chat.output_parser import OutputParser
 from forerun.engine.events import Event, Logprob, Reply, Stats
 from forerun.engine.request import Request
-from forerun.protocols.openai_bodies import Json
+from forerun.protocols.bodies import Json
+from forerun.protocols.call import details_of
 from forerun.reasoning.scoring import Conclusion, verdict_of
 from forerun.tokenizer.tokenizer import Tokenizer
 
 _VERY_UNLIKELY = -9999.0  # JSON has no infinity
+_RUN = 3  # tokens. Shorter ones occur in any two texts.
 _TEXT_FIELDS = {"thought": "reasoning_content", "content": "content"}
 
 
@@ -31,11 +35,17 @@ class Choice(ABC):
     def take(self, event: Event, stream: bool) -> list[Json]:
         """Records the event. With `stream`, returns its chunks; a finish reason gets its own."""
         logprob = event.logprob
-        logprobs = [logprob] if logprob and logprob.token_id not in self.request.end_tokens else []
+        # A scorer cuts the generated token off by its place, so then even an end token is listed.
+        is_listed = self.request.options.prompt_logprobs is not None
+        is_listed = bool(logprob and (is_listed or logprob.token_id not in self.request.end_tokens))
+        logprobs = [logprob] if logprob and is_listed else []
+        if event.prompt_logprobs is not None and self.request.options.logprobs is not None:
+            first = Logprob(self.request.prompt[0], math.nan, [])  # nothing predicts it
+            logprobs = [first, *event.prompt_logprobs, *logprobs]
         self._logprobs += logprobs
         change, chunks = self._read(event), []
         if reply := event.reply:
-            self.stats, self.predicted = reply.stats, event.predicted
+            self.stats, self.predicted = reply.stats, _predicted(self.request, reply)
             self._ending = {
                 "finish_reason": self._reason(reply),
                 "forerun": self._details(event, reply),
@@ -61,8 +71,7 @@ class Choice(ABC):
         return {"index": self.index, **content, "logprobs": spelt, "finish_reason": None}
 
     def _details(self, event: Event, reply: Reply) -> Json:
-        details = {"seed": reply.seed, "token_ids": reply.token_ids, "stats": asdict(reply.stats)}
-        return details | ({"abstention": reply.abstention} if reply.abstention else {})
+        return details_of(reply)
 
     def _reason(self, reply: Reply) -> str:
         return "content_filter" if reply.finish_reason == "abstain" else reply.finish_reason
@@ -83,7 +92,7 @@ class ChatChoice(Choice):
 
     def _read(self, event: Event) -> Json | None:
         delta: Json = {}
-        for piece in self._parser.push(event.token_ids, event.text, event.reply is not None):
+        for piece in self._parser.take(event):
             if field := _TEXT_FIELDS.get(piece.kind):
                 for texts in (delta, self._message):
                     texts[field] = (texts.get(field) or "") + piece.text
@@ -138,27 +147,52 @@ class TextChoice(Choice):
     def __init__(self, index: int, request: Request, echoed: str, prompt_length: int) -> None:
         """`prompt_length`, in characters, is the first token's `text_offset`."""
         super().__init__(index, request, {"text": echoed} if echoed else None, {"text": echoed})
-        self._offset, self._empty = prompt_length, {"text": ""}
+        self._offset = prompt_length if request.options.prompt_logprobs is None else 0
+        self._empty = {"text": ""}
         self._offsets: list[int] = []
+        self._bytes = cache(request.tokenizer.token_bytes) if request.tokenizer else bytes
 
     def _read(self, event: Event) -> Json | None:
-        if len(self._offsets) < len(self._logprobs) and self.request.tokenizer:
+        for own in self._logprobs[len(self._offsets) :] if self.request.tokenizer else ():
             self._offsets.append(self._offset)
-            data = self.request.tokenizer.token_bytes(self._logprobs[-1].token_id)
+            data = self._bytes(own.token_id)
             self._offset += sum(byte >> 6 != 2 for byte in data)  # those that start a character
         self._content["text"] += event.text
         return {"text": event.text} if event.text else None
 
     def _spell(self, logprobs: list[Logprob], tokenizer: Tokenizer) -> Json:
-        def named(pairs: list[tuple[int, float]]) -> dict[str, float]:
-            return {_name(tokenizer.token_bytes(token)): _finite(value) for token, value in pairs}
+        def named(own: Logprob) -> dict[str, float] | None:
+            # Where two tokens have one name, the likelier one stays.
+            pairs = [(own.token_id, own.logprob), *reversed(own.top)]
+            values = {_name(self._bytes(token)): _finite(value) for token, value in pairs}
+            return None if math.isnan(own.logprob) else dict(reversed(values.items()))
 
         return {
-            "tokens": [_name(tokenizer.token_bytes(own.token_id)) for own in logprobs],
-            "token_logprobs": [_finite(own.logprob) for own in logprobs],
-            "top_logprobs": [named([*own.top, (own.token_id, own.logprob)]) for own in logprobs],
+            "tokens": [_name(self._bytes(own.token_id)) for own in logprobs],
+            "token_logprobs": [
+                None if math.isnan(own.logprob) else _finite(own.logprob) for own in logprobs
+            ],
+            "top_logprobs": [named(own) for own in logprobs],
             "text_offset": self._offsets[len(self._offsets) - len(logprobs) :],
         }
+
+
+def _predicted(request: Request, reply: Reply) -> int:
+    """Counts the prediction's tokens that the reply has, in runs of a few, whoever drafted them."""
+    if not (request.prediction and request.tokenizer):
+        return 0
+    size = min(_RUN, len(request.prediction))
+
+    def runs(ids: list[int]) -> list[tuple[int, ...]]:
+        return list(zip(*(ids[at:] for at in range(size)), strict=False))
+
+    # A model may spell a text in other tokens than the tokenizer does.
+    unused, covered = Counter(runs(request.tokenizer.encode(reply.text))), set[int]()
+    for at, run in enumerate(runs(request.prediction)):
+        if unused[run]:
+            unused[run] -= 1
+            covered.update(range(at, at + size))
+    return len(covered)
 
 
 def _name(data: bytes) -> str:

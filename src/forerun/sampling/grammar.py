@@ -3,21 +3,23 @@
 import json
 import re
 import threading
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from forerun.common.errors import ForerunError, first_line
-from forerun.sampling.json_rules import reason_in
 from forerun.sampling.processors import Floats
+from forerun.sampling.schemas import reason_in
 from forerun.tokenizer.thoughts import Thoughts
 from forerun.tokenizer.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
 
+T = TypeVar("T")
 Mask = NDArray[np.bool_]  # for each token of the vocabulary, whether it may come next
 
 SPACE = r"/[ \n]{0,2}/"
@@ -28,6 +30,8 @@ ANYTHING = "/(?s:.*)/"
 class Syntax:
     rules: str  # Lark rules that define `answer`
     option: str  # the request option that an error names if llguidance refuses the rules
+    may_be_text: bool = False  # so the reply may also end within its thoughts
+    has_header: bool = False  # where a reply is messages, `answer` starts with its own header
 
 
 def masked(logits: Floats, allowed: Mask | None) -> Floats:
@@ -48,7 +52,7 @@ def up_to(name: str, text: str, marker: str) -> str:
     """Defines `name` as a text and then a marker, given the rules of both."""
     if marker.startswith("<"):
         return f"{name}: {text} {marker}"
-    return f"{name}[lazy]: {ANYTHING} {marker}"  # the lexer must be told to stop at the first one
+    return f"{name}[lazy]: {text} {marker}"  # the lexer must be told to stop at the first one
 
 
 class Grammars:
@@ -64,19 +68,36 @@ class Grammars:
         """Compiles a grammar that leaves the model's thoughts free and constrains its answer."""
         import llguidance
 
-        own = self._tokenizer.thought_format
-        opening, closing, skipping = map(self._rule, (own.opening, own.closing, own.skipping))
-        directly = f" | {skipping}" if own.channel else ""  # even an answer has a header
-        start = {
-            Thoughts.NONE: "",
-            Thoughts.POSSIBLE: f"({opening} thoughts {SPACE}{directly})?",
-            Thoughts.OPEN: f"thoughts {SPACE}",
-        }[thoughts]
-        rules = up_to("thoughts", "THOUGHTS", closing), f"THOUGHTS: {text_without(own.closing)}"
-        source = "\n".join([f"start: {start} answer", *rules, syntax.rules])
+        source = "\n".join([*self._thoughts_before(syntax, thoughts), syntax.rules])
         limits = llguidance.LLParserLimits(verbose_errors=False)
         matcher = llguidance.LLMatcher(self._read_vocabulary(), source, log_level=0, limits=limits)
         return Grammar(matcher, self._vocab_size, syntax.option)
+
+    def _thoughts_before(self, syntax: Syntax, thoughts: Thoughts) -> list[str]:
+        tokenizer, own = self._tokenizer, self._tokenizer.thought_format
+        closing = own.closing.removesuffix(own.skipping) if syntax.has_header else own.closing
+        opening, closed = (
+            self._rule(own.opening),
+            "closed" if syntax.has_header else f"closed {SPACE}",
+        )
+        # Even an answer has a header.
+        directly = self._rule(own.skipping) if own.channel and not syntax.has_header else '""'
+        left_open = " | THOUGHTS" * syntax.may_be_text
+        start = {
+            Thoughts.NONE: "answer",
+            Thoughts.POSSIBLE: f"{opening} thoughts | ({directly})? answer",
+            Thoughts.OPEN: "thoughts",
+        }[thoughts]
+        # Thoughts may speak of a call, or even make one.
+        ids = {*map(tokenizer.marker_id, tokenizer.tool_use.form.markers - {*own.tokens})} - {None}
+        marks = " | ".join(f"<[{token}]>" for token in ids if token not in self._end_tokens)
+        earlier = f"(THOUGHTS ({marks}))*" if marks else ""
+        return [
+            f"start: {start}",
+            f"thoughts: {earlier} ({closed} answer{left_open})",
+            up_to("closed", "THOUGHTS", self._rule(closing)),
+            f"THOUGHTS: {text_without(own.closing)}",
+        ]
 
     def _rule(self, markers: str) -> str:
         tokens = "|".join(map(re.escape, self._tokenizer.thought_format.tokens))
@@ -89,7 +110,7 @@ class Grammars:
         with self._lock:
             try:
                 self._vocabulary = self._vocabulary or llguidance.LLTokenizer(
-                    self._tokenizer.to_json(),
+                    _with_tags_as_text(self._tokenizer),
                     n_vocab=max(self._vocab_size, self._tokenizer.size),
                     eos_token=self._end_tokens or None,
                 )
@@ -97,6 +118,18 @@ class Grammars:
                 reason = first_line(error)
                 raise ForerunError(f"this tokenizer cannot follow a grammar: {reason}") from None
             return self._vocabulary
+
+
+def _with_tags_as_text(tokenizer: Tokenizer) -> str:
+    """Returns the tokenizer as JSON. To llguidance, any added token in angle brackets is special,
+    which would keep Gemma's tokens for HTML tags out of every string."""
+    markers = {*tokenizer.tool_use.form.markers, *tokenizer.thought_format.tokens}
+    tags = {
+        token
+        for token, text in tokenizer.added_tokens().items()
+        if re.fullmatch(r"</?\w+>", text) and text not in markers and token not in tokenizer.hidden
+    }
+    return tokenizer.to_json(as_ordinary=tags)
 
 
 class Grammar:
@@ -127,12 +160,19 @@ class Grammar:
 
     def allowed_after(self, draft_tokens: list[int]) -> Mask | None:
         """Returns the mask that would follow these draft tokens, or None if it is unknown."""
+        return self._after(draft_tokens, self._mask)
+
+    def forced_after(self, draft_tokens: list[int]) -> list[int]:
+        """Returns the tokens that must follow these draft tokens, as far as there is no choice."""
+        return self._after(draft_tokens, lambda matcher: matcher.compute_ff_tokens()) or []
+
+    def _after(self, draft_tokens: list[int], ask: "Callable[[LLMatcher], T]") -> T | None:
         # Drafts have their own matcher, so that hitting a limit there cannot fail the reply.
         matcher = self._draft_matcher = self._draft_matcher or self._matcher.deep_copy()
         n = matcher.try_consume_tokens(draft_tokens)
-        mask = self._mask(matcher) if n == len(draft_tokens) and not matcher.is_stopped() else None
+        answer = ask(matcher) if n == len(draft_tokens) and not matcher.is_stopped() else None
         matcher.rollback(n)
-        return None if matcher.is_error() else mask
+        return None if matcher.is_error() else answer
 
     def _mask(self, matcher: "LLMatcher") -> Mask:
         bits = np.frombuffer(matcher.compute_bitmask(), np.uint8)

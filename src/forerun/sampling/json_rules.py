@@ -7,22 +7,22 @@ here, and llguidance compiles the rest: numbers, patterns, constants and unusual
 
 import json
 import math
-import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
-from typing import Any
-from urllib.parse import unquote
+from typing import Any, NamedTuple
 
 from forerun.common.errors import ForerunError
 from forerun.sampling.response_format import KEYWORDS, Format, Schema
+from forerun.sampling.schemas import (
+    compiled,
+    enforceable,
+    fault_in,
+    fault_in_rules,
+    keywords_of,
+    mapped,
+    resolved,
+)
 
-# White space is fixed, since a small model that is free to write it may never stop.
-_SETTINGS = {
-    "whitespace_flexible": False,
-    "item_separator": ", ",
-    "key_separator": ": ",
-    "json_allow_general_unicode_escapes": True,
-}
 _MOST_COMPILED = 2_000_000  # characters of subschemas that llguidance may compile for one schema
 _BITS = 64  # the width of a rule's parameter, which has a bit for each key already written
 
@@ -45,121 +45,50 @@ _OF_TYPE = {
 }
 _OF_TYPE["integer"] = _OF_TYPE["number"]
 _WRITTEN_OUT = {"type"}.union(*_OF_TYPE.values())
-_STRUCTURE = {"type", "properties", "required", "items", "$ref", "$defs", "definitions", "anyOf"}
-
-# Keywords that hold schemas: one, several, or several by name.
-_ONE = {"items", "additionalProperties", "propertyNames", "contains", "not", "if", "then", "else"}
-_SEVERAL = {"anyOf", "oneOf", "allOf", "prefixItems", "items"}
-_NAMED = {"properties", "patternProperties", "$defs", "definitions"}
 
 
-def json_rules(name: str, schema: Schema, option: str, ordered: bool, lenient: bool) -> str:
-    """Returns Lark rules that define `name` as the JSON that fits the schema.
+class Layout(NamedTuple):
+    """The rules around an object's members, and between them."""
 
-    A keyword that cannot be enforced is skipped if `lenient`. Otherwise the error names `option`.
+    opening: str
+    comma: str
+    closing: str
+    # Returns a member's rule, given its key (None for any other), the listed keys and its schema.
+    member: Callable[[str | None, Collection[str], Any], str]
+
+
+def json_rules(
+    name: str,
+    schema: Schema,
+    option: str,
+    strict: bool,
+    make_writer: "Callable[[str, Schema, bool], Writer] | None" = None,
+    may_be_json: bool = True,
+) -> str:
+    """Returns Lark rules that define `name` as a value that fits the schema.
+
+    If `strict`, keys come in the schema's order, and a keyword that cannot be enforced is an error
+    that names `option`. Otherwise that keyword is skipped.
     """
-    if fault := _fault_in(schema, lenient=False):
-        if not lenient:
+    if fault := fault_in(schema, lenient=False):
+        if strict:
             raise ForerunError(f"{option} cannot be enforced: {fault}", option)
-        schema = _enforceable(schema)
-    with suppress(_TooIntricateError, RecursionError):
-        writer = _Writer(name, schema, ordered, lenient)
-        rules = "\n".join([f"{name}: {writer.rule(schema)}", *writer.lines])
-        if not _fault_in_rules(name, rules):
-            return rules
-    return f"{name}: {_compiled(schema, lenient)}"
+        schema = enforceable(schema)
+    simplest = [] if may_be_json or strict else [{"type": "object"}]
+    for each in (schema, *simplest):
+        with suppress(_TooIntricateError, RecursionError):
+            writer = (make_writer or Writer)(name, each, strict)
+            rules = "\n".join([f"{name}: {writer.start()}", *writer.lines])
+            if not fault_in_rules(name, rules):
+                return rules
+    if may_be_json:
+        return f"{name}: {compiled(schema, not strict)}"
+    reason = "this model writes arguments one by one, and the schema is no plain list of them"
+    raise ForerunError(f"{option} cannot be enforced: {reason}", option)
 
 
 def answer_rules(name: str, answer: Format) -> str:
-    return json_rules(name, answer.schema, "response_format", answer.strict, lenient=False)
-
-
-def reason_in(error: str) -> str:
-    """Returns llguidance's error without its position in the grammar, which the user never saw."""
-    words = re.split(r"\n +\d+ \| ", re.sub(r"^at \d+\(\d+\): ", "", error))[0].split()
-    return " ".join(words)[:300]
-
-
-def _compiled(schema: Schema, lenient: bool) -> str:
-    settings = _SETTINGS | {"lenient": lenient, "coerce_one_of": lenient}
-    if schema.keys() & {"pattern", "format"}:  # there \u could only spell a control character
-        settings["json_allowed_escapes"] = 'nrbtf\\"'
-    return f"%json {json.dumps({**schema, 'x-guidance': settings})}"
-
-
-def _fault_in(schema: Schema, lenient: bool = True) -> str | None:
-    return _fault_in_rules("it", f"it: {_compiled(schema, lenient)}")
-
-
-def _fault_in_rules(name: str, rules: str) -> str | None:
-    from llguidance import LLMatcher
-
-    failed, messages = LLMatcher.validate_grammar_with_warnings(f"start: {name}\n{rules}")
-    return reason_in(messages[0]) if failed else None
-
-
-def _keywords_of(schema: Schema) -> dict[str, Any]:
-    return {key: value for key, value in schema.items() if key in KEYWORDS}
-
-
-def _mapped(schema: Any, change: Callable[[Schema], Schema]) -> Any:
-    """Returns a copy with `change` applied to every subschema, the innermost first."""
-    if not isinstance(schema, Mapping):
-        return schema
-    copy = dict(schema)
-    for key, value in schema.items():
-        if key in _SEVERAL and isinstance(value, list):
-            copy[key] = [_mapped(inner, change) for inner in value]
-        elif key in _NAMED and isinstance(value, Mapping):
-            copy[key] = {name: _mapped(inner, change) for name, inner in value.items()}
-        elif key in _ONE:
-            copy[key] = _mapped(value, change)
-    return change(copy)
-
-
-def _enforceable(root: Schema) -> Schema:
-    """Drops the keywords that llguidance refuses, or failing that all but the keys and types."""
-
-    def is_enforceable(key: str, schema: Schema) -> bool:
-        value = schema[key]
-        if key == "$ref":
-            return _resolved(root, value) is not None
-        if key == "patternProperties" and isinstance(value, Mapping):
-            return not _fault_in({key: dict.fromkeys(value, True)})
-        if key in _SEVERAL | _NAMED and isinstance(value, Mapping | list):
-            return True
-        if key in _ONE and isinstance(value, Mapping):  # what it holds is judged by itself
-            value = {"type": "string"}
-        return key not in KEYWORDS or not _fault_in({key: value}, lenient=False)
-
-    def pruned(schema: Schema) -> Schema:
-        dropped = {key for key in schema if not is_enforceable(key, schema)}
-        if "patternProperties" in dropped:  # the keys that it allowed must stay allowed
-            dropped.add("additionalProperties")
-        rest = {key: value for key, value in schema.items() if key not in dropped}
-        return structure(rest) if '"$ref"' not in json.dumps(rest) and _fault_in(rest) else rest
-
-    def structure(schema: Schema) -> Schema:
-        return {key: value for key, value in schema.items() if key in _STRUCTURE}
-
-    each_keyword: Schema = _mapped(root, pruned)
-    candidates: list[Schema] = [each_keyword, _mapped(each_keyword, structure)]
-    required = {"type": "object", "required": each_keyword.get("required", [])}
-    return next((schema for schema in candidates if not _fault_in(schema)), required)
-
-
-def _resolved(root: Schema, reference: Any) -> Any:
-    """Returns the part of `root` that a `$ref` points to, or None if it points elsewhere."""
-    if not (isinstance(reference, str) and (reference == "#" or reference.startswith("#/"))):
-        return None
-    found: Any = root
-    for step in unquote(reference).split("/")[1:]:
-        places = dict(enumerate(found)) if isinstance(found, list) else found
-        if not isinstance(places, Mapping):
-            return None
-        step = step.replace("~1", "/").replace("~0", "~")
-        found = next((value for key, value in places.items() if str(key) == step), None)
-    return found
+    return json_rules(name, answer.schema, "response_format", answer.strict)
 
 
 def _spellings(key: str) -> str:
@@ -168,7 +97,7 @@ def _spellings(key: str) -> str:
 
 
 class _TooIntricateError(Exception):
-    """Raised for a schema that `_Writer` cannot translate. llguidance then compiles all of it."""
+    """Raised for a schema that `Writer` cannot translate. llguidance then compiles all of it."""
 
 
 def _require_plain_references(schema: Schema) -> Schema:
@@ -178,21 +107,25 @@ def _require_plain_references(schema: Schema) -> Schema:
     return schema
 
 
-class _Writer:
+class Writer:
     """Writes the rules for a schema that llguidance has already accepted as a whole."""
 
-    def __init__(self, prefix: str, root: Schema, ordered: bool, lenient: bool) -> None:
+    def __init__(self, prefix: str, root: Schema, strict: bool) -> None:
         self.lines: list[str] = []
-        self._prefix, self._root, self._ordered, self._lenient = prefix, root, ordered, lenient
+        self._prefix, self._root, self._ordered, self._lenient = prefix, root, strict, not strict
+        self._comma, self._colon = '", "', '": "'
         self._names: dict[str, str] = {}
         self._count = 0
         self._fits: dict[str, bool] = {}
         self._budget = _MOST_COMPILED
-        _mapped({**root, "$id": None}, _require_plain_references)
+        mapped({**root, "$id": None}, _require_plain_references)
+
+    def start(self) -> str:
+        return self.rule(self._root)
 
     def rule(self, schema: Any) -> str:
         """Returns the name of the rule for this schema, and writes the rule if it is new."""
-        schema = {} if schema is True else _keywords_of(schema)
+        schema = {} if schema is True else keywords_of(schema)
         key = json.dumps(schema)
         if key not in self._names:
             name = self._names[key] = self._new_name()
@@ -216,13 +149,17 @@ class _Writer:
                 for kind in sorted(kinds)
             )
         if kinds == "object":
-            return self._object(schema)
+            layout = Layout('"{"', self._comma, '"}"', self._member)
+            return self._object(schema, layout) or self._delegated(schema)
         if kinds == "array":
             return self._array(schema)
         if kinds == "string":
-            low, high = int(schema.get("minLength", 0)), schema.get("maxLength")
-            return f'/"{_CHARACTER}{{{low},{"" if high is None else int(high)}}}"/'
+            return self._string(schema)
         return self._delegated(schema)
+
+    def _string(self, schema: Schema) -> str:
+        low, high = int(schema.get("minLength", 0)), schema.get("maxLength")
+        return f'/"{_CHARACTER}{{{low},{"" if high is None else int(high)}}}"/'
 
     def _options(self, schema: dict[str, Any]) -> list[Any] | None:
         """Returns the alternatives of a reference or a simple combination, or else None."""
@@ -244,7 +181,7 @@ class _Writer:
         if not all(isinstance(part, Mapping) for part in parts):
             return None
         closed = [part for part in parts if part.get("additionalProperties", True) is not True]
-        for key, value in (item for part in parts for item in _keywords_of(part).items()):
+        for key, value in (item for part in parts for item in keywords_of(part).items()):
             if key == "required":
                 merged[key] = [*merged.get(key, ()), *value]
             elif key == "properties":
@@ -268,7 +205,7 @@ class _Writer:
         return self._target(part["$ref"]) if is_reference else part
 
     def _target(self, reference: Any) -> Any:
-        if not isinstance(target := _resolved(self._root, reference), Mapping | bool):
+        if not isinstance(target := resolved(self._root, reference), Mapping | bool):
             raise _TooIntricateError
         return target
 
@@ -284,15 +221,15 @@ class _Writer:
     def _satisfiable(self, schema: Any) -> bool:
         if not isinstance(schema, Mapping):
             return schema is True
-        schema = _keywords_of(schema)
+        schema = keywords_of(schema)
         if schema.keys() <= {"type"} and isinstance(schema.get("type", ""), str):
             return True
         if (key := json.dumps(schema)) not in self._fits:
-            self._fits[key] = not _fault_in(self._standalone(schema), self._lenient)
+            self._fits[key] = not fault_in(self._standalone(schema), self._lenient)
         return self._fits[key]
 
     def _delegated(self, schema: Schema) -> str:
-        return _compiled(self._standalone(schema), self._lenient)
+        return compiled(self._standalone(schema), self._lenient)
 
     def _standalone(self, schema: Schema) -> Schema:
         """Returns the schema with a copy of each schema that it refers to under `$defs`."""
@@ -310,8 +247,8 @@ class _Writer:
 
         copies = []
         for target in targets:  # which grows meanwhile
-            own = _keywords_of(target) if isinstance(target, Mapping) else target
-            copies.append(_mapped(own, moved))
+            own = keywords_of(target) if isinstance(target, Mapping) else target
+            copies.append(mapped(own, moved))
         whole = {**copies[0], "$defs": {str(n): copy for n, copy in enumerate(copies) if n}}
         self._budget -= len(json.dumps(whole))
         if self._budget < 0:
@@ -327,47 +264,74 @@ class _Writer:
         rest = ""
         if high > len(places):
             most = "" if high == math.inf else int(high) - len(places)
-            rest = f'(", " {self.rule(item)}){{{max(low - len(places), 0)},{most}}}'
+            rest = f"({self._comma} {self.rule(item)}){{{max(low - len(places), 0)},{most}}}"
         for index, place in reversed([*enumerate(places)]):
             name = self._new_name()
-            self.lines.append(f"{name}: " + '", " ' * bool(index) + f"{place} {rest}")
+            self.lines.append(f"{name}: " + f"{self._comma} " * bool(index) + f"{place} {rest}")
             rest = name if index < low else f"{name}?"
         return f'"[" {rest} "]"'
 
-    def _object(self, schema: dict[str, Any]) -> str:
+    def _member(self, key: str | None, listed: Collection[str], schema: Any) -> str:
+        spelt = self._other_key(listed) if key is None else self._key(key)
+        return f"({spelt}) {self._colon} {self.rule(schema)}"
+
+    def _key(self, key: str) -> str:
+        return _spellings(key)
+
+    def _other_key(self, listed: Collection[str]) -> str:
+        name = self._new_name().upper()
+        others = f" & ~({' | '.join(map(_spellings, listed))})" if listed else ""
+        self.lines.append(f'{name}: /"{_KEY_CHARACTER if listed else _CHARACTER}*"/{others}')
+        return name
+
+    def _objects(self, schema: Schema, layout: Layout) -> str:
+        """Writes an object, or alternatives of objects, in a layout that llguidance lacks."""
+        schema = keywords_of(schema)
+        if options := self._options(schema):
+            return " | ".join(f"({self._objects(option, layout)})" for option in options)
+        is_plain = schema.keys() <= _WRITTEN_OUT or self._lenient
+        if not (is_plain and (rule := self._object(schema, layout))):
+            raise _TooIntricateError
+        return rule
+
+    def _object(self, schema: dict[str, Any], layout: Layout) -> str | None:
         extra, required = schema.get("additionalProperties", True), {*schema.get("required", ())}
-        properties = dict(schema.get("properties", {}))
-        properties |= {key: extra for key in schema.get("required", ()) if key not in properties}
-        spellings = {key: _spellings(key) for key in properties}
-        fitting = {key: value for key, value in properties.items() if self._satisfiable(value)}
-        members = {k: f'({spellings[k]}) ": " {self.rule(v)}' for k, v in fitting.items()}
-        other = None
-        if extra is not False:
-            name = self._new_name().upper()
-            listed = f" & ~({' | '.join(spellings.values())})" if spellings else ""
-            self.lines.append(f'{name}: /"{_KEY_CHARACTER if listed else _CHARACTER}*"/{listed}')
-            other = f'{name} ": " {self.rule(extra)}'
+        extra = True if "patternProperties" in schema else extra
+        listed = dict(schema.get("properties", {}))
+        listed |= {key: extra for key in schema.get("required", ()) if key not in listed}
+        members = {
+            k: layout.member(k, listed, v) for k, v in listed.items() if self._satisfiable(v)
+        }
+        other = None if extra is False else layout.member(None, listed, extra)
         fewest = schema.get("minProperties", 0)
         counts = not self._ordered and fewest <= len(members) <= _BITS
         if fewest > len(required) and not counts:
-            return self._delegated(schema)
+            return None
         if self._ordered or not members or len(required) > _BITS:
-            return self._in_order(members, required, other)
-        return self._in_any_order(members, required, other, int(fewest))
+            return self._in_order(members, required, other, layout)
+        return self._in_any_order(members, required, other, int(fewest), layout)
 
-    def _in_order(self, members: dict[str, str], required: set[str], other: str | None) -> str:
+    def _in_order(
+        self, members: dict[str, str], required: set[str], other: str | None, layout: Layout
+    ) -> str:
         """Writes an object with ordered keys. Each key has a rule with a comma and one without."""
-        first, rest = (f'({other} (", " {other})*)?', f'(", " {other})*') if other else ('""', '""')
+        more = f"({layout.comma} {other})*"
+        first, rest = (f"({other} {more})?", more) if other else ('""', '""')
         for key, member in reversed(members.items()):
             after, name = self._new_name(), self._new_name()
             self.lines.append(f"{after}: {rest}")
             skipped = "" if key in required else f" | {first}"
             self.lines.append(f"{name}: {member} {after}{skipped}")
-            first, rest = name, f'(", " {member}){"" if key in required else "?"} {after}'
-        return f'"{{" {first} "}}"'
+            first, rest = name, f"({layout.comma} {member}){'' if key in required else '?'} {after}"
+        return f"{layout.opening} {first} {layout.closing}"
 
     def _in_any_order(
-        self, members: dict[str, str], required: set[str], other: str | None, fewest: int
+        self,
+        members: dict[str, str],
+        required: set[str],
+        other: str | None,
+        fewest: int,
+        layout: Layout,
     ) -> str:
         """Writes an object whose keys come in any order."""
         first, rest = self._new_name(), self._new_name()
@@ -378,8 +342,8 @@ class _Writer:
         for bit, key in enumerate(sorted(members, key=lambda key: key not in required)):
             noted = f"set_bit({bit})", f" %if bit_clear({bit})"
             ways.append((members[key], *(noted if bit < _BITS else ("_", ""))))
-        for name, lead in ((first, ""), (rest, '", " ')):
+        for name, lead in ((first, ""), (rest, f"{layout.comma} ")):
             steps = [f"{lead}{member} {rest}::{state}{when}" for member, state, when in ways]
-            steps.append(f'"}}"{complete}')
+            steps.append(f"{layout.closing}{complete}")
             self.lines.append(f"{name}::_ : " + "\n | ".join(steps))
-        return f'"{{" {first}::0'
+        return f"{layout.opening} {first}::0"

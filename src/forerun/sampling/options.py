@@ -4,7 +4,7 @@ import difflib
 import math
 import secrets
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 from forerun.common.errors import ForerunError
@@ -29,6 +29,8 @@ _REAL_RANGES = {
 }
 _WHOLE_RANGES = {
     "max_tokens": (1, 2**31 - 1),
+    "min_tokens": (0, 2**31 - 1),
+    "prompt_logprobs": (0, MAX_LOGPROBS),
     "top_k": (0, 2**31 - 1),
     "seed": (-(2**63), 2**64 - 1),
     "logprobs": (0, MAX_LOGPROBS),
@@ -61,6 +63,10 @@ class Options:
     chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
     think: bool | None = None
     cache_salt: str = ""
+    min_tokens: int = 0
+    ignore_eos: bool = False
+    suffix: str = ""
+    prompt_logprobs: int | None = None
 
 
 def resolve(given: Mapping[str, Any], defaults: Mapping[str, Any], vocab_size: int) -> Options:
@@ -73,16 +79,24 @@ def resolve(given: Mapping[str, Any], defaults: Mapping[str, Any], vocab_size: i
             raise ForerunError(f"there is no option {name!r:.60}: {hint}")
     values = {"seed": secrets.randbelow(2**31), **defaults}
     values |= {name: value for name, value in given.items() if value is not None}
-    return Options(**{name: checked(name, value, vocab_size) for name, value in values.items()})
+    only_scores = (
+        values.get("max_tokens") == 0 and values.get("prompt_logprobs", False) is not False
+    )
+    values |= {"max_tokens": 1} if only_scores else {}
+    options = Options(**{name: checked(name, value, vocab_size) for name, value in values.items()})
+    return replace(options, max_tokens=0) if only_scores else options
 
 
 def prompt_options(given: Mapping[str, Any]) -> dict[str, Any]:
     """Returns those of a request's options that change its prompt, for `LLM.encode`."""
-    return {key: given.get(key) for key in ("chat_template_kwargs", "response_format", "think")}
+    return {
+        key: given.get(key)
+        for key in ("chat_template_kwargs", "response_format", "think", "suffix")
+    }
 
 
 def checked(name: str, value: Any, vocab_size: int) -> Any:
-    if name == "logprobs" and isinstance(value, bool):
+    if name in ("logprobs", "prompt_logprobs") and isinstance(value, bool):
         return 0 if value else None
     if name in _REAL_RANGES:
         return real_number(name, value, *_REAL_RANGES[name])
@@ -97,9 +111,9 @@ def checked(name: str, value: Any, vocab_size: int) -> Any:
             return dict(_bias(token, bias, vocab_size) for token, bias in value.items())
         case "accept", str() if value in ACCEPT_RULES:
             return value
-        case ("prediction" | "cache_salt", str()) | ("chat_template_kwargs", Mapping()):
+        case ("prediction" | "cache_salt" | "suffix", str()) | ("chat_template_kwargs", Mapping()):
             return value
-        case "think", bool():
+        case "think" | "ignore_eos", bool():
             return value
         case "response_format", Mapping():
             format_of(value)
@@ -114,6 +128,8 @@ def checked(name: str, value: Any, vocab_size: int) -> Any:
         "response_format": 'a mapping such as {"type": "json_object"}',
         "chat_template_kwargs": "a mapping",
         "think": "true or false",
+        "ignore_eos": "true or false",
+        "suffix": "a string",
     }
     raise invalid(name, expected[name], value)
 

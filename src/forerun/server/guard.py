@@ -35,9 +35,9 @@ class Guard:
             body = await asyncio.wait_for(_read(headers, receive), BODY_TIMEOUT_S)
         except asyncio.TimeoutError:
             refusal = ApiError(408, f"the body took more than {BODY_TIMEOUT_S} s to arrive")
-            return await error_response(refusal)(scope, receive, send)
+            return await error_response(refusal, scope["path"])(scope, receive, send)
         except ApiError as refusal:
-            return await error_response(refusal)(scope, receive, send)
+            return await error_response(refusal, scope["path"])(scope, receive, send)
         unread: list[Message] = [{"type": "http.request", "body": body}]
 
         async def replay() -> Message:
@@ -48,8 +48,12 @@ class Guard:
     def _check_key(self, headers: Headers) -> int | None:
         """Refuses a wrong key, and returns the right one's index if there are several."""
         scheme, _, key = headers.get("authorization", "").partition(" ")
-        given = key.strip().encode("latin-1") if scheme.lower() == "bearer" else b""
-        matches = [hmac.compare_digest(given, key.encode()) for key in self._api_keys]
+        # Anthropic's clients may send both, one of them a placeholder.
+        given = [key if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")]
+        matches = [
+            any(hmac.compare_digest(each.strip().encode("latin-1"), key.encode()) for each in given)
+            for key in self._api_keys
+        ]
         if matches and not any(matches):
             raise ApiError(401, "the API key is missing or wrong", code="invalid_api_key")
         return matches.index(True) if matches[1:] else None

@@ -2,9 +2,10 @@
 
 import asyncio
 import json
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any
 
 from anyio import CapacityLimiter, to_thread
 from pydantic import ValidationError
@@ -14,12 +15,13 @@ from starlette.types import Receive, Scope, Send
 from forerun.api.handle import Handle
 from forerun.api.service import Service
 from forerun.engine.events import Event
-from forerun.engine.procedure import Work
+from forerun.protocols.call import Call
 from forerun.protocols.errors import ApiError
 from forerun.server.guard import KEY_NUMBER
 from forerun.server.metrics import Metrics
 from forerun.server.responses import error_response
 
+KEEP_ALIVE_S = 5.0  # proxies and clients give up on a stream that is silent for long
 _LARGE_BODY = 64 << 10
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -34,27 +36,14 @@ class ServerState:
 
     service: Service
     model: str
+    defaults: Mapping[str, Any]  # request options
     metrics: Metrics
     max_queue: int
     queued: int = 0  # choices that are running or waiting
     large_bodies: CapacityLimiter = field(default_factory=lambda: CapacityLimiter(1))
 
 
-class Call(Protocol):
-    """Translates one call of a protocol, such as OpenAI's. Its texts are server-sent events."""
-
-    stream: bool
-    size: int  # the number of its requests
-
-    def requests(self, key_number: int | None) -> list[Work]: ...
-    def opening(self) -> str: ...
-    def take(self, index: int, event: Event) -> str: ...
-    def closing(self) -> str: ...
-    def failure(self, error: ApiError) -> str: ...
-    def whole(self) -> Any: ...
-
-
-Parse = Callable[[Service, str, Any], Call]  # also gets the model's name, and the body
+Parse = Callable[[Service, str, Any, Mapping[str, Any]], Call[Any]]  # the constructor of a `Call`
 
 
 class RequestHandler(Response):
@@ -91,16 +80,17 @@ class RequestHandler(Response):
                     return await _stream(call, handle, send)
                 response = await _whole(call, handle)
         except Exception as error:
-            response = error_response(error)
+            response = error_response(error, scope["path"])
         await response(scope, receive, send)
 
-    def _parsed(self) -> Call:
+    def _parsed(self) -> Call[Any]:
         try:
             value = json.loads(self._data)
         except (ValueError, RecursionError):
             raise ApiError(400, "the body must be a JSON object") from None
         try:
-            return self._parse(self._server.service, self._server.model, value)
+            server = self._server
+            return self._parse(server.service, server.model, value, server.defaults)
         except ValidationError as error:
             refusal = ApiError.of(error)
         del value  # the traceback would keep it alive
@@ -114,24 +104,45 @@ class RequestHandler(Response):
         server.queued, self._places = others + places, places
 
 
-async def _whole(call: Call, handle: Handle) -> Response:
-    async for index, event in handle:
-        call.take(index, event)
+async def _whole(call: Call[Any], handle: Handle) -> Response:
+    async for burst in handle.bursts():
+        await _taken(call, burst)
     encode = json.JSONEncoder().iterencode  # unlike json.dumps, it lets other threads run
     text = await to_thread.run_sync(lambda: "".join(encode(call.whole())))
     return Response(text, media_type="application/json")
 
 
-async def _stream(call: Call, handle: Handle, send: Send) -> None:
+async def _stream(call: Call[Any], handle: Handle, send: Send) -> None:
+    written_at = time.monotonic()
+
     async def write(text: str, last: bool = False) -> None:
+        nonlocal written_at
         if text:
+            written_at = time.monotonic()
             await send({"type": "http.response.body", "body": text.encode(), "more_body": not last})
 
+    async def keep_alive() -> None:
+        while True:
+            await asyncio.sleep(written_at + KEEP_ALIVE_S - time.monotonic())
+            await write(call.keep_alive * (time.monotonic() - written_at >= KEEP_ALIVE_S))
+
     await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+    keeping = asyncio.ensure_future(keep_alive())
     try:
         await write(call.opening())
         async for burst in handle.bursts():  # a pass's tokens go out in one write
-            await write("".join(call.take(index, event) for index, event in burst))
-        await write(call.closing(), last=True)
+            await write(await _taken(call, burst))
+        ending = call.closing()
     except Exception as error:
-        await write(call.failure(ApiError.of(error)), last=True)
+        ending = call.failure(ApiError.of(error))
+    finally:
+        keeping.cancel()
+    await write(ending, last=True)
+
+
+async def _taken(call: Call[Any], burst: list[tuple[int, Event]]) -> str:
+    def take() -> str:
+        return "".join(call.take(index, event) for index, event in burst)
+
+    is_large = any(event.prompt_logprobs for _, event in burst)
+    return await to_thread.run_sync(take) if is_large else take()

@@ -1,13 +1,17 @@
 """Opens the listening socket, and runs the web server on it."""
 
+import os
 import signal
 import socket
+import threading
+from types import FrameType
 
 import uvicorn
 from fastapi import FastAPI
 
 from forerun.common.errors import ForerunError
 
+SHUTDOWN_S = 25  # after SIGTERM, within the 30 s that Kubernetes waits
 STALL_MS = 60_000  # then the kernel drops a client that has stopped reading
 
 
@@ -41,8 +45,20 @@ def server_for(app: FastAPI) -> uvicorn.Server:
 
 
 def run(app: FastAPI, listener: socket.socket) -> None:
-    """Serves until SIGTERM or Ctrl-C, and then finishes the calls that are under way."""
+    """Serves until SIGTERM or Ctrl-C, and then gives the calls that are under way some time."""
     server = server_for(app)
+    begin_to_stop = server.handle_exit
+    # Nothing is unsaved, and a client that reads slowly or a long pass could hold up a tidy end.
+    deadline = threading.Timer(SHUTDOWN_S, os._exit, [0])
+    deadline.daemon = True
+
+    def stop(number: int, frame: FrameType | None) -> None:
+        if server.should_exit:
+            os._exit(128 + number)
+        deadline.start()
+        begin_to_stop(number, frame)
+
+    server.handle_exit = stop  # type: ignore[assignment,method-assign]
     # uvicorn raises the signal again when it is done, and a clean end should have status 0.
-    signal.signal(signal.SIGTERM, server.handle_exit)
+    signal.signal(signal.SIGTERM, begin_to_stop)
     server.run([listener])

@@ -24,6 +24,14 @@ class ControlTokens:
         self._placeholders = {text: f"{quoted}{i:07}" for i, text in enumerate(self._texts)}
         self._placeholder = re.compile(rf"{quoted}(\d{{7}})")
         self._aliases = {text: f"{real}{i:07}" for i, text in enumerate(self._texts)}
+        self._alias = re.compile(rf"{real}(\d{{7}})")
+
+    def aliased(self, text: str) -> str:
+        """Returns a text whose control tokens pass `quoted`, to come back through `unaliased`."""
+        return self._pattern.sub(lambda found: self._aliases[found[0]], text)
+
+    def unaliased(self, text: str) -> str:
+        return self._alias.sub(lambda found: self._texts[int(found[1])], text)
 
     def quoted(self, value: Any) -> Any:
         """Returns a copy in which each control token's text is replaced by a placeholder."""
@@ -38,8 +46,7 @@ class ControlTokens:
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         """Encodes rendered text, turning its placeholders back into ordinary text."""
-        text = self._pattern.sub(lambda found: self._aliases[found[0]], text)
-        text = self._placeholder.sub(lambda found: self._texts[int(found[1])], text)
+        text = self._placeholder.sub(lambda found: self._texts[int(found[1])], self.aliased(text))
         renamed, real_ids = self._renamed
         # One call encodes it all, since some tokenizers treat the start of a text differently.
         (encoding,) = renamed.encode_batch([text], add_special_tokens=add_special_tokens)

@@ -1,6 +1,5 @@
 """Validates a conversation, and rewrites the messages that the chat template would drop."""
 
-import json
 import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -11,9 +10,9 @@ from forerun.common.textfiles import deeper_than, parse_json
 from forerun.tokenizer.thoughts import CLOSING, OPENING
 
 MAX_DEPTH = 128
-CALL_OPENING, CALL_CLOSING = "<tool_call>", "</tool_call>"
 
 Messages = list[dict[str, Any]]
+WriteCalls = Callable[[Sequence[Mapping[str, Any]]], str]  # in the model's form
 
 _INSTRUCTING = ("system", "developer")
 _MEDIA = {"image": "an image", "audio": "audio", "video": "a video"}
@@ -93,7 +92,27 @@ def instructed(messages: Messages, instructions: Sequence[str]) -> Messages:
     return [{"role": "system", **(own[0] if own else {}), "content": text}, *messages[len(own) :]]
 
 
-def tools_in_words(messages: Messages, calls: bool = True, results: bool = True) -> Messages:
+def in_turns(messages: Messages) -> Messages:
+    """Leaves one system message at most, at the start, and joins neighbours that have one role.
+
+    Agents send neither, and many templates insist on both.
+    """
+    turns: list[Messages] = []
+    for message in messages:
+        is_late = (
+            message["role"] in _INSTRUCTING and turns and turns[-1][0]["role"] not in _INSTRUCTING
+        )
+        message = {**message, "role": "user"} if is_late else message
+        if turns and turns[-1][0]["role"] == message["role"] in ("user", *_INSTRUCTING):
+            turns[-1].append(message)
+        else:
+            turns.append([message])
+    return [{**turn[0], "content": "\n\n".join(each["content"] for each in turn)} for turn in turns]
+
+
+def tools_in_words(
+    messages: Messages, write: WriteCalls, calls: bool = True, results: bool = True
+) -> Messages:
     """Rewrites tool calls and results as plain text, for a template that cannot show them."""
     plain: Messages = []
     for previous, message in zip([{}, *messages], messages, strict=False):
@@ -104,12 +123,7 @@ def tools_in_words(messages: Messages, calls: bool = True, results: bool = True)
             else:
                 plain.append({**message, "role": "user", "content": text})
         elif "tool_calls" in message and calls:
-            written = [
-                f"{CALL_OPENING}\n{json.dumps(c['function'], ensure_ascii=False, default=str)}\n"
-                + CALL_CLOSING
-                for c in message["tool_calls"]
-            ]
-            text = "\n".join(filter(None, [message["content"], *written]))
+            text = "\n".join(filter(None, [message["content"], write(message["tool_calls"])]))
             plain.append({**message, "content": text})
             del plain[-1]["tool_calls"]
         else:
@@ -117,7 +131,9 @@ def tools_in_words(messages: Messages, calls: bool = True, results: bool = True)
     return plain
 
 
-def fitted(messages: Messages, render: Callable[[Messages], str], instructed: bool) -> Messages:
+def fitted(
+    messages: Messages, render: Callable[[Messages], str], write: WriteCalls, instructed: bool
+) -> Messages:
     """Returns the messages, with those rewritten that the template would silently drop.
 
     A template's refusal of a system message stands, unless we added the message (`instructed`).
@@ -125,7 +141,7 @@ def fitted(messages: Messages, render: Callable[[Messages], str], instructed: bo
     lost = _lost(messages, render)
     if any("tool_calls" in m or m["role"] == "tool" for m in messages) and lost != set():
         calls, results = (lost is None or kind in lost for kind in ("tool_calls", "tool"))
-        lost = _lost(messages := tools_in_words(messages, calls, results), render)
+        lost = _lost(messages := tools_in_words(messages, write, calls, results), render)
     if instructed if lost is None else lost.intersection(_INSTRUCTING):
         messages = _one_system_message(messages)
         lost = _lost(messages, render)

@@ -1,6 +1,7 @@
 """How thinking models mark the thoughts that they write before an answer."""
 
 import enum
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -8,6 +9,7 @@ from typing import NamedTuple
 # A reply's text has these in place of a model's own tokens, which it would otherwise leave out.
 OPENING, CLOSING = "<think>", "</think>"
 _LONGEST_HEADER = 100  # characters. A longer one is an answer whose header was never ended.
+_RECIPIENT = re.compile(r" to=\S{1,160}")
 
 
 class Thoughts(enum.Enum):
@@ -74,12 +76,14 @@ class ThoughtFormat:
             return place, text
         if not is_marker:
             header = f"{place.header}{text}"
-            return (
-                (Place(header=header), "") if len(header) <= _LONGEST_HEADER else (Place(), header)
-            )
-        thinking = text == self.tokens[-1] and self.channel in (place.header or "")
-        header_so_far = (place.header or "") if text in self.tokens[1:-1] else None
-        return Place(thinking, header_so_far), CLOSING * place.thinking + OPENING * thinking
+            is_short = len(_RECIPIENT.sub("", header)) <= _LONGEST_HEADER
+            return (Place(header=header), "") if is_short else (Place(), header)
+        # Of a header, only the recipient shows, since that makes the message a tool call.
+        recipient = "".join(_RECIPIENT.findall(header := place.header or "")[:1])
+        thinking = text == self.tokens[-1] and self.channel in header and not recipient
+        header_so_far = _RECIPIENT.sub("", header) if text in self.tokens[1:-1] else None
+        shown = CLOSING * place.thinking + OPENING * thinking + recipient
+        return Place(thinking, header_so_far), shown
 
     def _shown_without_channels(
         self, place: Place, text: str, is_marker: bool

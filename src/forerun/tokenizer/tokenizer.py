@@ -1,9 +1,10 @@
 """Encodes text as token ids and decodes ids, through the tokenizers library."""
 
 import contextlib
+import json
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from datetime import datetime
 from functools import cached_property
 from itertools import islice
@@ -19,9 +20,11 @@ from forerun.formats.ollama_layers import OllamaLayers
 from forerun.tokenizer import tokenizer_files
 from forerun.tokenizer.control_tokens import ControlTokens
 from forerun.tokenizer.gguf_vocabulary import MARKER, SPACE, GgufVocabulary
+from forerun.tokenizer.infill import Infill, infill_tokens, laid_out
 from forerun.tokenizer.ollama_template import BorrowedTemplate, has_turns
 from forerun.tokenizer.template import ChatTemplate, Message, render_plainly
 from forerun.tokenizer.thoughts import CLOSING, FORMATS, OPENING, THINK, ThoughtFormat, Thoughts
+from forerun.tokenizer.tool_use import ToolUse, tool_use_of
 
 _BYTES_END = "<|end|>"
 _LONG_TEXT = 20_000
@@ -114,19 +117,44 @@ class Tokenizer:
         """Renders messages for `encode_chat`. Only the template can write control tokens."""
         quoted = self._controls.quoted
         if self.template is None:
-            return render_plainly(quoted(messages))
+            return self._controls.unaliased(render_plainly(quoted(messages)))
         variables = {k: v if str(k).endswith("_token") else quoted(v) for k, v in variables.items()}
-        return self.template.render(quoted(messages), variables, now)
+        return self._controls.unaliased(self.template.render(quoted(messages), variables, now))
 
     def encode_chat(self, text: str) -> list[int]:
-        add_special_tokens = self.template is None  # a template writes them itself
-        if self._controls.has_quotes(text):
-            _require_unicode(text)
-            ids = self._controls.encode(text, add_special_tokens)
-        else:
-            ids = self.encode(text, add_special_tokens)
+        # A template writes the special tokens itself.
+        ids = self._encode_quoted(self._controls, text, add_special_tokens=self.template is None)
         bos = self._chat_bos
         return ids if bos is None or bos in ids[:1] else [bos, *ids]
+
+    def encode_plainly(self, text: str, add_special_tokens: bool = False) -> list[int]:
+        """Encodes text in which no control token's letters become that token."""
+        return self._encode_quoted(self._controls, self._controls.quoted(text), add_special_tokens)
+
+    def render_infill(self, infill: Infill) -> str:
+        return laid_out(infill, {*self.added_tokens().values()}, self._infill_controls.quoted)
+
+    def encode_infill(self, text: str) -> list[int]:
+        return self._encode_quoted(self._infill_controls, text, add_special_tokens=True)
+
+    @cached_property
+    def infill_ends(self) -> frozenset[int]:
+        added = self.added_tokens()
+        own = infill_tokens({*added.values()})
+        return frozenset(token for token, text in added.items() if text in own)
+
+    @cached_property
+    def _infill_controls(self) -> ControlTokens:
+        texts = {self.added_tokens()[token] for token in self.infill_ends}
+        return ControlTokens(self._backend, texts | {*self.hidden.values()})
+
+    def _encode_quoted(
+        self, controls: ControlTokens, text: str, add_special_tokens: bool
+    ) -> list[int]:
+        if not controls.has_quotes(text):
+            return self.encode(text, add_special_tokens)
+        _require_unicode(text)
+        return controls.encode(text, add_special_tokens)
 
     def encode_after(self, before: list[int], text: str) -> list[int]:
         """Encodes text that follows `before`, without the space that some tokenizers put first."""
@@ -212,6 +240,22 @@ class Tokenizer:
         own = self._tokens_of(self.thought_format)
         return {} if self.thought_format is THINK and own.keys().isdisjoint(self.hidden) else own
 
+    def tokens_of_thoughts(self) -> dict[int, str]:
+        """Returns the markers of thoughts by id, also where a reply's text has them unchanged."""
+        return self._tokens_of(self.thought_format)
+
+    @cached_property
+    def tool_use(self) -> ToolUse:
+        return tool_use_of(self.template, {*self.added_tokens().values()})
+
+    def written_calls(self, calls: Sequence[Mapping[str, Any]]) -> str:
+        """Returns tool calls in the model's form, as the text of a message."""
+        return self.tool_use.form.written(calls, self.as_control)
+
+    def as_control(self, text: str) -> str:
+        """Marks a text of our own for `render_chat`, so that its control tokens are real ones."""
+        return self._controls.aliased(text)
+
     def header_start(self, prompt: list[int]) -> int:
         """Returns where the last turn starts, if that is only a reply's header, and else 0."""
         tail = range(len(prompt))[-_LONGEST_HEADER:]
@@ -264,8 +308,13 @@ class Tokenizer:
         token = self.token_id(marker)
         return token if token is not None and self.decode([token], False) == marker else None
 
-    def to_json(self) -> str:
-        return str(self._backend.to_str())
+    def to_json(self, as_ordinary: Collection[int] = ()) -> str:
+        """`as_ordinary` are added tokens to leave to the model's own vocabulary, if it has them."""
+        if not (own := {token for token in as_ordinary if self._backend.model.id_to_token(token)}):
+            return str(self._backend.to_str())
+        described = json.loads(self._backend.to_str())
+        described["added_tokens"] = [t for t in described["added_tokens"] if t["id"] not in own]
+        return json.dumps(described)
 
     def added_tokens(self) -> dict[int, str]:
         return {i: token.content for i, token in self._backend.get_added_tokens_decoder().items()}

@@ -136,9 +136,6 @@ class Planner:
             confidences = tree.tree.nodes[tree.nodes[row]].confidences
             if confidences and not req.fixed_chain:
                 stats.scope.calibrations[req.sampler.greedy].learn(confidences, stats.bias, token)
-            if row != path[-1]:
-                right = (i for i, own in confidences.items() if token in own)
-                req.accepted_by.update(type(self.drafters.all[i]) for i in right)
 
     def release(self, req: RequestState) -> None:
         self._request_stats.pop(req, None)
