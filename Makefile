@@ -14,7 +14,7 @@ test: lint
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist loadfile
 
 test-full: test
-	$(BIN)/pip install --quiet 'ray[data]>=2.50'
+	$(BIN)/pip install --quiet 'ray[data]>=2.50' 'lm-eval[api]' accelerate
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist loadfile --timeout 1800 -m slow
 
 # It installs nothing, so that it runs with no network and with the machine's own torch.

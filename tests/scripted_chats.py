@@ -15,12 +15,19 @@ JSON = {"type": "json_object"}
 
 
 def scripted_model(
-    script, markers, special=True, template="", ending="", source=None, may_end=False
+    script,
+    markers,
+    special=True,
+    template="",
+    ending="",
+    source=None,
+    may_end=False,
+    after="<|im_start|>",
 ):
     """Writes the script in bytes and markers. `<<think>` spells a marker in bytes. The chat
     template has `template` before the messages, and `ending` after the start of the reply,
     unless `source` replaces it. With `may_end`, the reply ends where the script is forbidden.
-    With no script, all tokens are alike."""
+    With no script, all tokens are alike. The script starts `after` that token."""
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     pieces = alphabet + [marker for marker in markers if marker == "<h1>"]  # as Gemma has it
     built = Tokenizer(models.BPE({piece: index for index, piece in enumerate(pieces)}, []))
@@ -41,7 +48,7 @@ def scripted_model(
     def model(tokens):
         if script is None:
             return dict.fromkeys(range(len(tokenizer)), 1 / len(tokenizer))
-        token = ids[tokens[::-1].index(built.token_to_id("<|im_start|>")) - started]
+        token = ids[tokens[::-1].index(built.token_to_id(after)) - started]
         return {tokenizer.eos_token_id: 1e-9 * may_end} | {token: 1.0}
 
     return forerun.load(model, tokenizer, draft="none")

@@ -16,10 +16,12 @@ from forerun.reasoning.branching import Method
 from forerun.reasoning.scoring import Branch, Reasoning
 from forerun.sampling.options import Options
 
-UNDOCUMENTED = {"Reasoning.to_dict()", "Event.predicted", "Outcome.table"}
+UNDOCUMENTED = {"Reasoning.to_dict()", "Context.grammar", "Outcome.table"}
 # The server declares these fields only to refuse them by name.
 REFUSED = {"audio", "best_of", "function_call", "functions", "modalities", "moderation"}
-REFUSED |= {"reasoning_effort", "suffix", "verbosity", "web_search_options"}
+REFUSED |= {"web_search_options", "grammar", "json_schema", "structured_outputs", "container"}
+REFUSED |= {"guided_json", "guided_choice", "guided_grammar", "guided_regex", "mcp_servers"}
+REFUSED |= {"background", "conversation"}
 
 
 def signature(name, function):

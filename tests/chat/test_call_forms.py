@@ -337,7 +337,7 @@ def test_a_call_that_a_published_template_writes_is_parsed_back(name, file):
     before, _, turn = service.encoder.decode(request.prompt).partition("hello")
     assert "write_all" in before + turn.partition("1999")[0]  # the tools are listed
     start = " to=" if form.headers else form.trigger if form.opens else "{"
-    script = turn[turn.index(start) :]
+    script = turn[turn.index(start) :].partition("<|eom_id|>")[0]
     for special in (True, False):
         llm = speaking(name, script, special, may_end=True)
         assert calls_in(pieces_of(llm, TOOLS)[0]) == calls

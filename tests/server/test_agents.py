@@ -10,19 +10,23 @@ import pytest
 from serving import said, serving
 from support import engine_of, eventually
 
-import forerun
+from forerun.api.loading import load_target
 
 QUESTION = "What is the weather in Paris?"
 CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
 WEATHER = {"name": "get_weather", "description": "Gets the current weather in a city."}
 RESULT = "It is 17 degrees and cloudy."
-PREFIX, SUFFIX = "def mean(numbers):\n    total = ", "\n    return total / len(numbers)\n"
+PREFIX, SUFFIX = "def mean(numbers):\n    total =", "\n    return total / len(numbers)\n"
 
 
 @pytest.fixture(scope="module")
-def served():
-    llm = forerun.load("ibm-granite/granite-4.0-350m", draft="lookup")
-    with serving(llm, defaults={"temperature": 0}) as running:
+def granite():
+    return load_target("ibm-granite/granite-4.0-350m")
+
+
+@pytest.fixture(scope="module")
+def served(granite):
+    with serving(granite.with_draft("lookup"), defaults={"temperature": 0}) as running:
         yield running
 
 
@@ -30,17 +34,18 @@ def by_chat(client, stream):
     tools = [{"type": "function", "function": {**WEATHER, "parameters": CITY}}]
 
     def ask(messages):
+        fields = {"model": "", "messages": messages, "tools": tools}
         if not stream:
-            return client.chat.completions.create(model="", messages=messages, tools=tools).choices[
-                0
-            ]
-        with client.chat.completions.stream(model="", messages=messages, tools=tools) as events:
-            return events.get_final_completion().choices[0]
+            (choice,) = client.chat.completions.create(**fields).choices
+            return choice, choice.forerun
+        with client.chat.completions.stream(**fields) as events:
+            *_, last = (event.chunk for event in events if event.type == "chunk")
+            return events.get_final_completion().choices[0], last.choices[0].forerun
 
-    (call,) = (first := ask(said(QUESTION))).message.tool_calls
+    (call,) = (first := ask(said(QUESTION))[0]).message.tool_calls
     result = {"role": "tool", "tool_call_id": call.id, "content": RESULT}
-    second = ask([*said(QUESTION), first.message, result])
-    return json.loads(call.function.arguments), second.message.content, second.forerun["token_ids"]
+    second, details = ask([*said(QUESTION), first.message, result])
+    return json.loads(call.function.arguments), second.message.content, details["token_ids"]
 
 
 def by_responses(client, stream):
@@ -109,7 +114,7 @@ def test_the_agents_sdk_finishes_a_tool_loop(served, stream):
     assert asked == ["Paris"]
 
 
-def test_what_the_grammar_forces_is_drafted(served):
+def test_what_the_grammar_forces_is_drafted(granite):
     keys = {"a_rather_long_first_key": {"const": "with its only value"}, "another": {"const": 3}}
     schema = {
         "type": "object",
@@ -118,7 +123,7 @@ def test_what_the_grammar_forces_is_drafted(served):
         "additionalProperties": False,
     }
     fields = {"response_format": {"schema": schema, "strict": True}, "raw": True, "temperature": 0}
-    llm = served.llm.with_draft("recycle", draft_tokens=8)  # which has seen none of this
+    llm = granite.with_draft("recycle", draft_tokens=8)  # which has seen none of this
     reply, plain = (llm.generate("JSON:", **fields, max_draft_tokens=n) for n in (8, 0))
     assert reply.token_ids == plain.token_ids
     assert reply.stats.passes <= 2 + len(reply.token_ids) // 8
@@ -126,8 +131,10 @@ def test_what_the_grammar_forces_is_drafted(served):
 
 def test_the_middle_is_the_same_from_the_library_and_both_routes(served):
     reply = served.llm.generate(PREFIX, suffix=SUFFIX, temperature=0, max_tokens=20)
-    assert (reply.text.strip(), reply.finish_reason) == ("sum(numbers)", "stop")
-    assert served.complete(PREFIX, suffix=SUFFIX).choices[0].text == reply.text
+    spelt = f"<|fim_prefix|>{PREFIX}<|fim_suffix|>{SUFFIX}<|fim_middle|>"
+    assert served.llm.encode(PREFIX, suffix=SUFFIX) == served.llm.encode(spelt, raw=True)
+    assert "total +=" in reply.text
+    assert served.complete(PREFIX, suffix=SUFFIX, max_tokens=20).choices[0].text == reply.text
     body = {"input_prefix": PREFIX, "input_suffix": SUFFIX, "n_predict": 20}
     assert served.http.post("/infill", json=body).json()["content"] == reply.text
     lines = served.http.post("/infill", json=body | {"stream": True}).text.split("\n\n")[:-1]

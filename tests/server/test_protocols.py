@@ -320,8 +320,8 @@ def test_the_servers_options_are_defaults_in_every_protocol():
 
 def test_an_agents_messages_fit_a_template_that_insists_on_turns():
     strict = (
-        "{% for m in messages[1:] if m.role in ('system', messages[loop.index0].role) %}"
-        "{{ raise_exception('turns') }}{% endfor %}"
+        "{% for m in messages[1:] %}{% if m.role in ('system', messages[loop.index0].role) %}"
+        "{{ raise_exception('turns') }}{% endif %}{% endfor %}"
     )
     roles = ["developer", "user", "user", "assistant", "developer", "user"]
     with scripted("Yes.", strict + TEMPLATE) as served:

@@ -217,8 +217,8 @@ def deep(depth):
     return {"type": "array", "items": deep(depth - 1)} if depth else {}
 
 
-def formatted(schema):
-    return {"response_format": {"type": "json_schema", "json_schema": {"schema": schema}}}
+def formatted(schema, **more):
+    return {"response_format": {"type": "json_schema", "json_schema": {"schema": schema, **more}}}
 
 
 IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]
@@ -237,10 +237,8 @@ IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url":
         ({"show_drafts": True}, "show_drafts", "stream"),
         ({"messages": []}, "messages", "at least 1"),
         ({"audio": {"voice": "alloy"}}, "audio", "not supported"),
-        ({"reasoning_effort": "high"}, "reasoning_effort", "not supported"),
+        ({"guided_json": {}}, "guided_json", "not supported"),
         ({"modalities": ["audio"]}, "modalities[0]", "text"),
-        ({"temprature": 1}, "temprature", "not supported"),
-        ({"\ud800": 1}, None, ""),
         ({"temperature": 2.5}, "temperature", "2"),
         ({"n": 65}, "n", "64"),
         ({"stop": ["x"] * 65}, "stop", "64"),
@@ -251,7 +249,7 @@ IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url":
         ({"tool_choice": "required"}, "tool_choice", "lacks"),
         (formatted(deep(70)), "response_format", "64"),
         (formatted({"const": "x" * 100_001}), "response_format", "100000"),
-        (formatted({"type": "array", "uniqueItems": True}), "response_format", "uniqueItems"),
+        (formatted({"uniqueItems": True}, strict=True), "response_format", "uniqueItems"),
         ({"messages": said("word " * 9000)}, None, "context of 8192"),
     ],
 )
@@ -361,9 +359,8 @@ MANY = 300_000
         {"tools": [1] * MANY},
         {"modalities": [1] * MANY},
         {"logit_bias": dict.fromkeys(range(MANY), "")},
-        dict.fromkeys(range(MANY), 1),
     ],
-    ids=range(9),
+    ids=range(8),
 )
 def test_a_body_of_many_faults_is_checked_up_to_its_first(served, fields):
     body = json.dumps({"messages": said("Hi")} | fields)

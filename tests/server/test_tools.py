@@ -168,13 +168,15 @@ def test_a_call_that_breaks_its_schema_cannot_be_written():
         assert "forbidden" in served.http.post("/v1/chat/completions", json=body).text
 
 
-def test_a_schema_that_cannot_be_enforced_is_refused_only_for_a_required_call():
+def test_a_schema_that_cannot_be_enforced_is_refused_only_for_a_strict_tool():
     schema = {"properties": {"city": {"type": "string", "pattern": "(?!x).*"}}}
     tools = [{"type": "function", "function": {"name": "weather", "parameters": schema}}, TOOLS[1]]
     with scripted("qwen", TWO_CALLS) as served:
         assert len(summary(served.chat("Hi", tools=tools).choices[0])[2]) == 2
+        assert summary(served.chat("Hi", tools=tools, tool_choice="required").choices[0])[2]
+        tools[0]["function"]["strict"] = True
         with pytest.raises(openai.BadRequestError, match=r"schema of weather.*look-a"):
-            served.chat("Hi", tools=tools, tool_choice="required")
+            served.chat("Hi", tools=tools)
 
 
 @pytest.mark.parametrize("stop", ["\n", "Pa", "}"])
