@@ -199,7 +199,22 @@ FLOORS = {
         "Eight clients, relative to one": Floor(2),
         "Eight clients, relative to eight with no draft": NEVER_SLOWER,
     },
-    "soak": {"Server errors": Floor(at_most=0), "KV cache pages leaked": Floor(at_most=0)},
+    "hostile": {
+        "The slowest answer of `/health`, ms": Floor(at_most=100),
+        "The longest pause of the stream, ms": Floor(at_most=500),
+        "Server errors": Floor(at_most=0),
+        "Memory after, relative to before": Floor(at_most=1.1),
+    },
+    "soak": {
+        "Growth over the second half": Floor(at_most=0.02),
+        "Server errors": Floor(at_most=0),
+        "KV cache pages leaked": Floor(at_most=0),
+    },
+    "agent": {
+        "Protocols whose tokens differ from the first's": Floor(at_most=0),
+        "Tokens that later turns read again": Floor(at_most=0),
+        "The slowest protocol, relative to that peer": Floor(at_most=0.4),
+    },
     "startup": {
         "Time to the first token, s": Floor(at_most=6),
         "Peak memory beyond the weights and KV cache, MB": Floor(at_most=600),

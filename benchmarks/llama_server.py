@@ -33,6 +33,7 @@ class Kind(NamedTuple):
     draft: str  # for a draft model, given the most draft tokens and their least probability
     lookups: tuple[str, ...]  # speculation with no model
     autotune: str | None
+    long_lookups: tuple[str, ...]  # for replies that mostly copy
 
 
 KINDS = (
@@ -47,6 +48,10 @@ KINDS = (
             "--spec-type ngram-mod:n_max=7,n_min=1,ngram_size_n=4",
         ),
         "--spec-autotune",
+        (
+            "--spec-type suffix:n_max=16,n_min=1,suffix_min_match_len=3",
+            "--spec-type ngram-mod:n_max=32,n_min=2,ngram_size_n=8",
+        ),
     ),
     Kind(
         "llama.cpp",
@@ -60,6 +65,11 @@ KINDS = (
             "--spec-ngram-mod-n-max 7",
         ),
         None,
+        (
+            "--spec-type ngram-simple --spec-ngram-simple-size-n 4 --spec-ngram-simple-size-m 15",
+            "--spec-type ngram-mod --spec-ngram-mod-n-match 8 --spec-ngram-mod-n-min 2 "
+            "--spec-ngram-mod-n-max 31",
+        ),
     ),
 )
 

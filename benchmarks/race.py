@@ -81,6 +81,16 @@ class Field:
             for role, flags in best_flags(peer, self._launch, self.llm, settings, size).items()
         }
 
+    def add_long_lookups(self) -> None:
+        """Enters each peer with long drafts too, which the trial's prompts do not reward."""
+        for label, (peer, flags) in list(self.entrants.items()):
+            for number, own in enumerate(peer.kind.long_lookups, 1):
+                if label.endswith(", plain"):
+                    self.entrants[label.replace("plain", f"long lookup {number}")] = (
+                        peer,
+                        f"{flags} {own}",
+                    )
+
     @contextmanager
     def servers(self, prompts: list[list[int]], slots: int = 1):
         """Yields a warm server for each entrant, with room for these prompts."""
@@ -90,8 +100,8 @@ class Field:
             for label, entrant in self.entrants.items():
                 try:
                     servers[label] = stack.enter_context(launch.server(*entrant))
-                except ForerunError as error:  # ik_llama.cpp does not speculate in batches
-                    if slots == 1 or "--spec" not in entrant[1]:
+                except ForerunError as error:  # no trial has tried these flags in this setting
+                    if (slots == 1 and "long" not in label) or "--spec" not in entrant[1]:
                         raise
                     progress(f"Skipped: {error}")
                     continue

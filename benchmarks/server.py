@@ -1,19 +1,15 @@
 """The HTTP server, driven by real clients."""
 
-import json
-import random
 import time
-from collections import Counter, defaultdict
+from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import partial
 
 import numpy as np
-import psutil
 
-from benchmarks.internals import leaked_pages
-from benchmarks.settings import SMALL, Settings, defaults, from_tests
-from benchmarks.table import Figure, Table, megabytes
+from benchmarks.settings import Settings, defaults, from_tests
+from benchmarks.table import Figure, Table
 
 
 @defaults(per_task=1, max_tokens=64)
@@ -68,41 +64,3 @@ def _together(served, max_tokens, prompts):
     with ThreadPoolExecutor(len(prompts)) as threads:
         runs = list(threads.map(partial(_streamed, served, max_tokens), prompts))
     return sum(tokens + 1 for tokens, _ in runs), time.perf_counter() - started
-
-
-@defaults(model=SMALL)
-def soak(settings: Settings) -> Table:
-    """Sends the server 2,000 mixed requests, and looks for errors and leaks."""
-    llm, outcomes, rows = settings.load().with_draft(settings.draft), Counter(), {}
-    with from_tests("serving.py", "serving")(llm) as served, ThreadPoolExecutor(12) as threads:
-        for count in (750, 2000):
-            numbers = range(outcomes.total(), settings.scaled(count))
-            outcomes.update(threads.map(partial(_mixed_request, served), numbers))
-            resident = psutil.Process().memory_info().rss
-            rows[f"Memory after {count:,} requests, MB"] = megabytes(resident)
-    errors = sum(count for (_, status), count in outcomes.items() if status >= 500)
-    rows["Server errors"] = Figure(errors, ".0f")
-    rows["KV cache pages leaked"] = Figure(leaked_pages(llm), ".0f")
-    return Table(rows, notes=[f"{n} {kind}: status {code}" for (kind, code), n in outcomes.items()])
-
-
-def _mixed_request(served, number):
-    """Returns the kind of request, and its status. A tenth are dropped, and a tenth malformed."""
-    chance, path = random.Random(number), "/v1/chat/completions"
-    words = chance.choices(["rivers", "cats", "maths", "Paris", "bread", "rain", "music"], k=2)
-    body = {"messages": [{"role": "user", "content": f"{number}: {' and '.join(words)}?"}]}
-    body |= {"max_tokens": chance.randint(1, 8), "stream": chance.random() < 0.5}
-    as_json = {"response_format": {"type": "json_object"}}
-    body |= chance.choice([{}, {"n": 2}, {"logprobs": True}, as_json, {"prediction": "Cats and"}])
-    if number % 10 == 0:
-        with served.http.stream("POST", path, json=body | {"stream": True, "max_tokens": 500}) as r:
-            lines = r.iter_lines()
-            for _ in range(chance.randint(1, 4)):
-                next(lines, None)
-        return "dropped", r.status_code
-    if number % 10 == 1:
-        spoilt = [json.dumps(body | bad) for bad in ({"n": -1}, {"messages": 3}, {"top_k": "x"})]
-        content = chance.choice([*spoilt, json.dumps(body)[:-9]])
-        return "malformed", served.http.post(path, content=content).status_code
-    response = served.http.post(path, json=body)  # a stream reports its failure in the body
-    return "valid", 500 if '{"error"' in response.text else response.status_code

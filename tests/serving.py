@@ -12,7 +12,7 @@ import httpx
 import openai
 from prometheus_client.parser import text_string_to_metric_families
 
-from forerun.api.llm import LLM
+from forerun.api.llm import LLM, service_of
 from forerun.server import listening
 from forerun.server.app import make_app
 
@@ -52,7 +52,17 @@ def clients_of(url, llm=None):
 
 
 @contextmanager
-def serving(llm, max_queue=256, **settings):
+def serving(llm, max_queue=256, record=False, **settings):
+    """With `record`, the server's `prompts` has the ids of each request that it has run."""
+    prompts, service = [], service_of(llm)
+    if record:
+        submit = service.submit
+
+        def recording(requests):
+            prompts.extend(request.prompt for request in requests)
+            return submit(requests)
+
+        service.submit = recording
     listener = listening.bind("127.0.0.1", 0)
     listener.listen()
     server = listening.server_for(make_app(llm, "the/model", max_queue, **settings))
@@ -61,6 +71,7 @@ def serving(llm, max_queue=256, **settings):
     thread.start()
     try:
         with clients_of(url, llm) as served:
+            served.prompts = prompts
             yield served
     finally:
         server.should_exit = True

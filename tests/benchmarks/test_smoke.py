@@ -15,7 +15,7 @@ from benchmarks import floors, libllama, page
 from benchmarks.runner import BENCHMARKS, PAGE, settings_for
 
 SLOW = ("peers", "kernels", "server", "large-model", "scaling", "gguf-startup", "roofline")
-SLOW += ("hydra", "questions", "qwen", "gemma")
+SLOW += ("hydra", "questions", "qwen", "gemma", "hostile")
 
 
 def copy_of_this_build(folder):
@@ -86,7 +86,7 @@ def test_a_benchmark_returns_the_table_that_the_floors_and_the_docs_expect(
     if name == "gguf-accuracy":
         assert table.rows["Forerun"][-1] < table.rows["llama.cpp"][-1] / 20
     if name == "soak":
-        assert floors.check(name, table)[1] == []
+        assert table.rows["Server errors"] == table.rows["KV cache pages leaked"] == 0
 
 
 def test_compare_runs_the_other_folder_and_notices_a_change(options, tmp_path):

@@ -304,7 +304,8 @@ DROPPING = {
     "LFM2": "LFM2-8B-A1B LFM2.5-Instruct",
 }
 UNKNOWN = """CohereForAI-c4ai-command-r-plus-tool_use Kimi-K3 MiniMax-M3
-meetkai-functionary-medium-v3.2 muse-glimmer openbmb-MiniCPM5-1B tencent-Hy3 thinkingmachines-Inkling"""
+meetkai-functionary-medium-v3.2 muse-glimmer openbmb-MiniCPM5-1B tencent-Hy3
+thinkingmachines-Inkling"""
 
 
 def with_published(file, markers):

@@ -147,10 +147,10 @@ def test_a_stream_is_kept_alive_until_its_first_token(path, body, sign, monkeypa
             time.sleep(0.01)
         return {256: 1.0}
 
-    with serving(forerun.load(slow, "bytes", draft="none")) as served:
-        with served.http.stream(
-            "POST", path, content=json.dumps(body | {"stream": True})
-        ) as stream:
-            for line in stream.iter_lines():
-                lines.append(line)
+    with (
+        serving(forerun.load(slow, "bytes", draft="none")) as served,
+        served.http.stream("POST", path, content=json.dumps(body | {"stream": True})) as stream,
+    ):
+        for line in stream.iter_lines():
+            lines.append(line)
     assert lines.count(sign) >= 2

@@ -2,7 +2,6 @@
 
 import json
 import logging
-from contextlib import contextmanager
 
 import anthropic
 import openai
@@ -13,7 +12,6 @@ from openai.types.responses import Response, ResponseStreamEvent
 from scripted_chats import scripted_model
 from serving import said, serving
 
-from forerun.api.llm import service_of
 from forerun.protocols import bodies, responses_store
 
 TEMPLATE = (
@@ -35,22 +33,13 @@ def call_of(name, **arguments):
 FULL = f"<think>Hm.</think>Let me see.{call_of('weather', city='Rome')}\n{call_of('weather')}"
 
 
-@contextmanager
 def scripted(script, source=TEMPLATE, **settings):
-    """Yields the server, whose `prompts` grow with each request."""
     markers = ["<think>", "</think>", "<tool_call>", "</tool_call>"]
-    llm, prompts = scripted_model(script, markers, source=source), []
-    service = service_of(llm)
-    submit = service.submit
+    return serving(scripted_model(script, markers, source=source), record=True, **settings)
 
-    def recording(requests):
-        prompts.extend(llm.decode(request.prompt) for request in requests)
-        return submit(requests)
 
-    service.submit = recording
-    with serving(llm, **settings) as served:
-        served.prompts = prompts
-        yield served
+def prompts(served):
+    return list(map(served.llm.decode, served.prompts))
 
 
 def events_of(served, path, body):
@@ -131,8 +120,8 @@ def test_one_conversation_gives_the_same_prompt_through_all_three():
         ]
         turns = [{"role": "assistant", "content": blocks}, {"role": "user", "content": results}]
         served.anthropic.messages.create(messages=[*said("Hi"), *turns], **fields)
-    one, two = served.prompts[:2]
-    assert served.prompts == [one, two, one, two, two, one, two]
+    one, two = prompts(served)[:2]
+    assert prompts(served) == [one, two, one, two, two, one, two]
     assert f"[assistant]Hm.|Let me see.{call_of('weather', city='Rome')}" in two
     assert two.endswith("[tool]|17weather" * 2 + "<|im_start|>")
 
@@ -153,7 +142,7 @@ def test_stored_responses_are_a_keys_own_and_bounded(monkeypatch):
             theirs.create(model="", input="Say it", previous_response_id=first.id)
         others = [theirs.create(model="", input="Hi").id for _ in range(3)]
         second = mine.create(model="", input="Go on", previous_response_id=first.id)
-        assert served.prompts[-1] == "[user]|Secret[assistant]|Yes.[user]|Go on<|im_start|>"
+        assert prompts(served)[-1] == "[user]|Secret[assistant]|Yes.[user]|Go on<|im_start|>"
         assert mine.retrieve(second.id).output_text == theirs.retrieve(others[1]).output_text
         unstored = mine.create(model="", input="Hi", store=False).id
         mine.create(model="", input="x" * 19_000)
@@ -172,7 +161,7 @@ def test_both_sdks_parse_json():
         fields = {"model": "", "messages": said("Hi"), "max_tokens": 50, "output_format": Age}
         message = served.anthropic.messages.parse(**fields)
     assert response.output_parsed == message.parsed_output == Age(age=3)
-    assert all('"age"' in prompt for prompt in served.prompts)
+    assert all('"age"' in prompt for prompt in prompts(served))
 
 
 def test_how_a_reply_ends():
@@ -220,7 +209,7 @@ def test_custom_tools_and_namespaces_come_back_as_they_were_given():
         served.client.responses.create(model="", input=[*said("Hi"), custom, inner], tools=tools)
     assert (custom["type"], custom["input"]) == ("custom_tool_call", 'a\n"b"')
     assert (inner["namespace"], inner["name"]) == ("sky", "weather")
-    assert script in served.prompts[-1]
+    assert script in prompts(served)[-1]
 
 
 IMAGE = {"type": "image", "source": {"type": "url", "url": "data:,"}}
@@ -263,7 +252,7 @@ def test_what_clients_send_unasked_is_skipped_with_one_notice(caplog, monkeypatc
             turn = {"role": "user", "content": [result]}
             served.anthropic.messages.create(model="", messages=[turn], max_tokens=9)
     assert [caplog.text.count(name) for name in ("'web_search'", "'odd'", "'image'")] == [1, 1, 1]
-    assert "Error: [This result had a part of type image" in served.prompts[-1]
+    assert "Error: [This result had a part of type image" in prompts(served)[-1]
 
 
 def test_anthropics_key_and_errors():
@@ -300,7 +289,7 @@ def test_effort_and_thinking_reach_the_template():
         served.client.responses.create(model="", input="Hi", reasoning={"effort": "none"})
         served.anthropic.messages.create(output_config={"effort": "max"}, **fields)
         served.anthropic.messages.create(thinking={"type": "disabled"}, **fields)
-    assert [prompt.partition("[")[0] for prompt in served.prompts] == ["low", "off", "high", "off"]
+    assert [prompt.partition("[")[0] for prompt in prompts(served)] == ["low", "off", "high", "off"]
 
 
 def test_the_servers_options_are_defaults_in_every_protocol():
@@ -315,7 +304,7 @@ def test_the_servers_options_are_defaults_in_every_protocol():
         )
         body = {"messages": said("Hi")}
         assert served.http.post("/v1/messages", json=body).json()["content"][0]["text"] == "Ye"
-    assert all(prompt.startswith("mine") for prompt in served.prompts)
+    assert all(prompt.startswith("mine") for prompt in prompts(served))
 
 
 def test_an_agents_messages_fit_a_template_that_insists_on_turns():
@@ -328,7 +317,7 @@ def test_an_agents_messages_fit_a_template_that_insists_on_turns():
         items = [{"role": role, "content": str(n)} for n, role in enumerate(roles)]
         served.client.responses.create(model="", input=items, instructions="a")
     expected = "[system]|a\n\n0[user]|1\n\n2[assistant]|3[user]|4\n\n5<|im_start|>"
-    assert served.prompts == [expected]
+    assert prompts(served) == [expected]
 
 
 @pytest.mark.parametrize(

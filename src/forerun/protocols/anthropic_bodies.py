@@ -27,6 +27,7 @@ _SENT_UNASKED = ("tool_search", "advisor")
 class Part(Loose):
     type: str
     text: str = ""
+    tool_name: str = ""  # which a client's own search for tools has found
 
 
 Texts = Annotated[
@@ -147,8 +148,14 @@ def _messages_of(turn: Turn) -> list[Json]:
 
 def _result(block: ContentBlock) -> str:
     if isinstance(text := block.content or "", list):
-        text = "\n".join(part.text if part.type == "text" else left_out(part.type) for part in text)
+        text = "\n".join(map(_in_words, text))
     return f"Error: {text}" if block.is_error else text
+
+
+def _in_words(part: Part) -> str:
+    if part.type == "tool_reference":
+        return f"You can now call {part.tool_name}."
+    return part.text if part.type == "text" else left_out(part.type)
 
 
 def _text_of(parts: list[Part], field: str) -> str:

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 Mask = NDArray[np.bool_]  # for each token of the vocabulary, whether it may come next
 
+_MOST_CHOICES = 20_000  # at one place in a reply. An optional key takes up to three.
 SPACE = r"/[ \n]{0,2}/"
 ANYTHING = "/(?s:.*)/"
 
@@ -69,7 +70,7 @@ class Grammars:
         import llguidance
 
         source = "\n".join([*self._thoughts_before(syntax, thoughts), syntax.rules])
-        limits = llguidance.LLParserLimits(verbose_errors=False)
+        limits = llguidance.LLParserLimits(max_items_in_row=_MOST_CHOICES, verbose_errors=False)
         matcher = llguidance.LLMatcher(self._read_vocabulary(), source, log_level=0, limits=limits)
         return Grammar(matcher, self._vocab_size, syntax.option)
 

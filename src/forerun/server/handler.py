@@ -3,11 +3,11 @@
 import asyncio
 import json
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
-from anyio import CapacityLimiter, to_thread
 from pydantic import ValidationError
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
@@ -18,11 +18,11 @@ from forerun.engine.events import Event
 from forerun.protocols.call import Call
 from forerun.protocols.errors import ApiError
 from forerun.server.guard import KEY_NUMBER
+from forerun.server.lanes import Lanes, parsed_json
 from forerun.server.metrics import Metrics
 from forerun.server.responses import error_response
 
 KEEP_ALIVE_S = 5.0  # proxies and clients give up on a stream that is silent for long
-_LARGE_BODY = 64 << 10
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -40,10 +40,11 @@ class ServerState:
     metrics: Metrics
     max_queue: int
     queued: int = 0  # choices that are running or waiting
-    large_bodies: CapacityLimiter = field(default_factory=lambda: CapacityLimiter(1))
+    lanes: Lanes = field(default_factory=Lanes)
 
 
 Parse = Callable[[Service, str, Any, Mapping[str, Any]], Call[Any]]  # the constructor of a `Call`
+Apart = Callable[[Callable[[], str]], Awaitable[str]]  # runs it on another thread
 
 
 class RequestHandler(Response):
@@ -52,6 +53,7 @@ class RequestHandler(Response):
     def __init__(self, server: ServerState, data: bytes, parse: Parse) -> None:
         super().__init__()
         self._server, self._data, self._parse = server, data, parse
+        self._apart = partial(server.lanes.run, len(data))
         self._places = 0  # in the queue
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -67,27 +69,22 @@ class RequestHandler(Response):
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
         server = self._server
-        # Large bodies take turns, or their threads together would keep the engine from the GIL.
-        lane = server.large_bodies if len(self._data) > _LARGE_BODY else None
         try:
             self._enqueue(1)
-            call = await to_thread.run_sync(self._parsed, limiter=lane)
+            call = await self._apart(self._parsed)
             self._enqueue(call.size)
-            requests = await to_thread.run_sync(call.requests, scope[KEY_NUMBER], limiter=lane)
+            requests = await self._apart(call.requests, scope[KEY_NUMBER])
             with server.service.submit(requests) as handle:
                 handle.callback(server.metrics.count, list(handle.unfinished.values()))
                 if call.stream:
-                    return await _stream(call, handle, send)
-                response = await _whole(call, handle)
+                    return await _stream(call, handle, send, self._apart)
+                response = await _whole(call, handle, self._apart)
         except Exception as error:
             response = error_response(error, scope["path"])
         await response(scope, receive, send)
 
     def _parsed(self) -> Call[Any]:
-        try:
-            value = json.loads(self._data)
-        except (ValueError, RecursionError):
-            raise ApiError(400, "the body must be a JSON object") from None
+        value, self._data = parsed_json(self._data), b""
         try:
             server = self._server
             return self._parse(server.service, server.model, value, server.defaults)
@@ -104,15 +101,15 @@ class RequestHandler(Response):
         server.queued, self._places = others + places, places
 
 
-async def _whole(call: Call[Any], handle: Handle) -> Response:
+async def _whole(call: Call[Any], handle: Handle, apart: Apart) -> Response:
     async for burst in handle.bursts():
-        await _taken(call, burst)
+        await _taken(call, burst, apart)
     encode = json.JSONEncoder().iterencode  # unlike json.dumps, it lets other threads run
-    text = await to_thread.run_sync(lambda: "".join(encode(call.whole())))
+    text = await apart(lambda: "".join(encode(call.whole())))
     return Response(text, media_type="application/json")
 
 
-async def _stream(call: Call[Any], handle: Handle, send: Send) -> None:
+async def _stream(call: Call[Any], handle: Handle, send: Send, apart: Apart) -> None:
     written_at = time.monotonic()
 
     async def write(text: str, last: bool = False) -> None:
@@ -131,7 +128,7 @@ async def _stream(call: Call[Any], handle: Handle, send: Send) -> None:
     try:
         await write(call.opening())
         async for burst in handle.bursts():  # a pass's tokens go out in one write
-            await write(await _taken(call, burst))
+            await write(await _taken(call, burst, apart))
         ending = call.closing()
     except Exception as error:
         ending = call.failure(ApiError.of(error))
@@ -140,9 +137,9 @@ async def _stream(call: Call[Any], handle: Handle, send: Send) -> None:
     await write(ending, last=True)
 
 
-async def _taken(call: Call[Any], burst: list[tuple[int, Event]]) -> str:
+async def _taken(call: Call[Any], burst: list[tuple[int, Event]], apart: Apart) -> str:
     def take() -> str:
         return "".join(call.take(index, event) for index, event in burst)
 
     is_large = any(event.prompt_logprobs for _, event in burst)
-    return await to_thread.run_sync(take) if is_large else take()
+    return await apart(take) if is_large else take()

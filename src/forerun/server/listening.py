@@ -10,6 +10,7 @@ import uvicorn
 from fastapi import FastAPI
 
 from forerun.common.errors import ForerunError
+from forerun.server.lanes import shorten_pauses
 
 SHUTDOWN_S = 25  # after SIGTERM, within the 30 s that Kubernetes waits
 STALL_MS = 60_000  # then the kernel drops a client that has stopped reading
@@ -46,6 +47,7 @@ def server_for(app: FastAPI) -> uvicorn.Server:
 
 def run(app: FastAPI, listener: socket.socket) -> None:
     """Serves until SIGTERM or Ctrl-C, and then gives the calls that are under way some time."""
+    shorten_pauses()
     server = server_for(app)
     begin_to_stop = server.handle_exit
     # Nothing is unsaved, and a client that reads slowly or a long pass could hold up a tidy end.

@@ -92,10 +92,10 @@ def instructed(messages: Messages, instructions: Sequence[str]) -> Messages:
     return [{"role": "system", **(own[0] if own else {}), "content": text}, *messages[len(own) :]]
 
 
-def in_turns(messages: Messages) -> Messages:
-    """Leaves one system message at most, at the start, and joins neighbours that have one role.
+def in_turns(messages: Messages, render: Callable[[Messages], str]) -> Messages:
+    """Helps a template that refuses or drops a later system message, or two user turns in a row.
 
-    Agents send neither, and many templates insist on both.
+    Agents send both. Each stays in its place, so that the prompt's start stays in the cache.
     """
     turns: list[Messages] = []
     for message in messages:
@@ -107,6 +107,12 @@ def in_turns(messages: Messages) -> Messages:
             turns[-1].append(message)
         else:
             turns.append([message])
+    if len(turns) == len(messages) and all(
+        t[0]["role"] == m["role"] for t, m in zip(turns, messages, strict=True)
+    ):
+        return messages
+    if (lost := _lost(messages, render, always=True)) is not None and lost.isdisjoint(_INSTRUCTING):
+        return messages
     return [{**turn[0], "content": "\n\n".join(each["content"] for each in turn)} for turn in turns]
 
 
@@ -156,7 +162,9 @@ def fitted(
     return messages
 
 
-def _lost(messages: Messages, render: Callable[[Messages], str]) -> set[str] | None:
+def _lost(
+    messages: Messages, render: Callable[[Messages], str], always: bool = False
+) -> set[str] | None:
     """Returns the roles (and "tool_calls") that the template drops, or None if it raises."""
     kinds: list[str] = []
 
@@ -173,7 +181,7 @@ def _lost(messages: Messages, render: Callable[[Messages], str]) -> set[str] | N
                 {**call, "function": {**call["function"], "name": mark("tool_calls")}}
                 for call in message["tool_calls"]
             ]
-    if not kinds:
+    if not (kinds or always):
         return set()
     try:
         shown = set(re.findall(_MARK[:8] + r"\d{5,}", render(marked)))

@@ -133,8 +133,7 @@ class PromptEncoder:
         system = tokenizer.system if tokenizer.template else None
         whole = instructed(own_chat := with_system_message(chat, system), instructions)
         is_instructed, has_our_system = whole != chat, len(whole) > len(own_chat)
-        if (turns := in_turns(whole)) != whole and _refuses(render, whole):
-            whole = turns
+        whole = in_turns(whole, render)
         # Some templates ask for thoughts in a default system message, which ours would replace.
         if has_our_system and think is not False and _asks_for_thoughts(thoughts, render):
             whole = without_system_message(whole)
@@ -173,14 +172,6 @@ class PromptEncoder:
             f"{what} has {size}, which leaves no room for a reply in the model's context of "
             f"{self.context_length} tokens: {remedy}"
         )
-
-
-def _refuses(render: Callable[[Messages], str], messages: Messages) -> bool:
-    try:
-        render(messages)
-    except ForerunError:
-        return True
-    return False
 
 
 def _continues(last: Message, variables: Mapping[str, Any]) -> bool:

@@ -1,0 +1,54 @@
+"""Runs the work whose time a client decides, such as parsing, so that it holds up no stream."""
+
+import asyncio
+import gc
+import json
+import json.scanner
+import sys
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+from forerun.protocols.errors import ApiError
+
+T = TypeVar("T")
+
+MAX_VALUES = 1 << 19
+# A body's size, and the threads for bodies up to it. They are few, since each one takes turns with
+# the engine for the GIL. A small body never waits for a large one.
+_LANES = ((4 << 10, 3), (64 << 10, 1), (sys.maxsize, 1))
+_FEW_VALUES = 1 << 14
+
+
+class Lanes:
+    def __init__(self) -> None:
+        self._lanes = [(size, ThreadPoolExecutor(threads, "lane")) for size, threads in _LANES]
+
+    async def run(self, body_size: int, work: Callable[..., T], *arguments: Any) -> T:
+        """Work that has not begun is dropped if its client leaves."""
+        lane = next(lane for size, lane in self._lanes if body_size <= size)
+        return await asyncio.get_running_loop().run_in_executor(lane, work, *arguments)
+
+
+def shorten_pauses() -> None:
+    """Tunes the interpreter of a process that only serves."""
+    gc.freeze()  # or a full collection would walk all that has been imported and loaded
+    sys.setswitchinterval(0.001)  # the engine waits this long for the GIL, several times a pass
+
+
+def parsed_json(data: bytes) -> Any:
+    values = sum(map(data.count, b"[{,"))  # or fewer, since strings may have these too
+    if values > MAX_VALUES:
+        raise ApiError(400, f"the body has over {MAX_VALUES:,} brackets and commas, the limit")
+    try:
+        return json.loads(data, cls=_Yielding if values > _FEW_VALUES else None)
+    except (ValueError, RecursionError):
+        raise ApiError(400, "the body must be a JSON object") from None
+
+
+class _Yielding(json.JSONDecoder):
+    """The decoder that is written in Python. The one in C keeps the GIL until it is done."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.scan_once = json.scanner.py_make_scanner(self)  # type: ignore[attr-defined]
