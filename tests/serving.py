@@ -79,8 +79,10 @@ def serving(llm, max_queue=256, record=False, **settings):
 
 
 @contextmanager
-def serving_command(*arguments, **options):
-    command = [sys.executable, "-m", "forerun", "serve", "--port=0", *map(str, arguments)]
+def serving_command(*arguments, before="", **options):
+    """`before` is code for the server's process to run first."""
+    code = f"{before}\nfrom forerun.__main__ import run\nrun()"
+    command = [sys.executable, "-c", code, "serve", "--port=0", *map(str, arguments)]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, **options) as process:
         try:
             url = next(m[0] for line in process.stderr if (m := re.search(r"http://\S+", line)))

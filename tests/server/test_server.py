@@ -6,6 +6,7 @@ import os
 import pkgutil
 import signal
 import socket
+import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -18,6 +19,7 @@ from serving import said, serving, serving_command
 from support import SMOL, eager, engine_of, eventually, random_ids, save_tiny
 
 import forerun
+from forerun.api.llm import service_of
 from forerun.drafters.lookup import LookupDrafter
 from forerun.drafters.prediction import PredictionDrafter
 from forerun.drafters.recycle import RecycleDrafter
@@ -339,6 +341,52 @@ def test_sigterm_finishes_what_is_running_and_logs_no_prompt():
         process.send_signal(signal.SIGTERM)
         assert [*chunks][-1].choices[0].forerun["stats"]["tokens"] == 60
         assert (process.wait(60), process.stderr.read()) == (0, "")
+
+
+@pytest.mark.parametrize("signals", [1, 2])
+def test_a_second_signal_or_the_deadline_ends_a_server_that_is_held_up(tiny_folder, signals):
+    patient = "import forerun.server.listening as l; l.SHUTDOWN_S = " + ("0.5", "500")[signals - 1]
+    with (
+        serving_command("--model", tiny_folder, "--max-tokens=3", before=patient) as (
+            process,
+            served,
+        ),
+        socket.create_connection(("127.0.0.1", served.http.base_url.port)) as connection,
+    ):
+        connection.sendall(b"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: 9\r\n\r\n")
+        assert served.complete([1]).usage.completion_tokens == 3
+        process.send_signal(signal.SIGTERM)
+        if signals == 2:
+            with pytest.raises(subprocess.TimeoutExpired):
+                process.wait(1)
+            process.send_signal(signal.SIGTERM)
+        assert process.wait(15) == (0, 143)[signals - 1]
+
+
+def test_a_long_prompt_is_refused_after_a_contexts_worth(served, monkeypatch):
+    tokenizer, read = service_of(served.llm).tokenizer, []
+    encode = tokenizer.encode
+    monkeypatch.setattr(
+        tokenizer, "encode", lambda text, *a, **k: read.append(len(text)) or encode(text, *a, **k)
+    )
+    for ask in (served.chat, served.complete):
+        with pytest.raises(openai.BadRequestError, match="maximum context length"):
+            ask("a b " * 200_000)
+    assert sum(read) < 100_000
+    assert len(served.llm.encode((" " * 64 + "a") * 1000, raw=True)) < 8192
+
+
+def test_a_body_of_too_many_values_is_refused_unparsed(served):
+    body = {"messages": said("Hi"), "max_tokens": 1, "metadata": {"a": [[], "é", 1.5] * 9000}}
+    assert served.http.post("/v1/chat/completions", json=body).status_code == 200
+    assert "524,288" in served.http.post("/v1/completions", json={"stop": [1] * 10**6}).text
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_a_schema_may_have_many_optional_properties(served, strict):
+    schema = {"type": "object", "properties": {f"k{n}": {"type": "null"} for n in range(2500)}}
+    text = served.complete("JSON:", max_tokens=3, extra_body=formatted(schema, strict=strict))
+    assert text.choices[0].text.startswith("{")
 
 
 def test_a_taken_port_is_refused_before_any_loading(served, refused):

@@ -46,7 +46,8 @@ def encode(
         return encoder.encode_infill(prompt)
     variables, answer = options.chat_template_kwargs, format_of(options.response_format)
     instructions = answer.instructions if answer else []
-    if toolbox and (tokenizer := encoder.tokenizer):
+    tokenizer = encoder.tokenizer
+    if toolbox and tokenizer and (toolbox.tools or tokenizer.tool_use.is_own):
         use, prompt = (
             tokenizer.tool_use,
             _linked(checked_messages(cast(list[Any], prompt)), tokenizer),

@@ -28,7 +28,7 @@ _NAMED = {"properties", "patternProperties", "$defs", "definitions"}
 def reason_in(error: str) -> str:
     """Returns llguidance's error without its position in the grammar, which the user never saw."""
     if re.search("Current row has|[Tt]oo many|too (big|complex)|fuel", error):
-        return "the schema offers too many choices at one place: give it fewer properties, or simpler patterns"
+        return "it offers too many choices at one place: give fewer properties or simpler patterns"
     words = re.split(r"\n +\d+ \| ", re.sub(r"^at \d+\(\d+\): ", "", error))[0].split()
     return " ".join(words)[:300]
 
