@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from benchmarks.processes import progress
 from benchmarks.race import Field, peers_of
-from benchmarks.settings import ROOT, Settings, defaults, from_tests
+from benchmarks.settings import Settings, defaults, from_tests
 from benchmarks.table import Figure, Table
 
 _PATH, _TEXT = {"path": {"type": "string"}}, {"content": {"type": "string"}}
@@ -28,14 +28,47 @@ _FUNCTIONS = [
     }
     for name, (description, own) in _TOOLS.items()
 ]
-_FILE = ROOT / "benchmarks/table.py"
-_RENAMINGS = (
-    ("spec", "style"),
-    ("label", "name"),
-    ("cell", "entry"),
-    ("count", "size"),
-    ("lines", "body"),
-)
+_FILE = """import csv
+
+
+def read_items(path):
+    with open(path, newline='') as file:
+        return [dict(row) for row in csv.DictReader(file)]
+
+
+def total_price(items):
+    total = 0
+    for item in items:
+        total += float(item['price']) * int(item['count'])
+    return total
+
+
+def by_shelf(items):
+    groups = {}
+    for item in items:
+        groups.setdefault(item['shelf'], []).append(item['name'])
+    return groups
+
+
+def low_stock(items, least=5):
+    return [item['name'] for item in items if int(item['count']) < least]
+
+
+def report(path):
+    items = read_items(path)
+    print('Total:', round(total_price(items), 2))
+    for shelf, names in sorted(by_shelf(items).items()):
+        print(shelf, ', '.join(names))
+    for name in low_stock(items):
+        print('Order more of', name)
+"""
+_RENAMINGS = {
+    "read_items": "load_items",
+    "total_price": "stock_value",
+    "by_shelf": "shelves",
+    "low_stock": "running_out",
+    "report": "summary",
+}
 _HEAD = 16  # tokens of Forerun's reply that a peer is given, so that it calls the same tool
 
 
@@ -150,11 +183,14 @@ class Messages(Client):
 
 def _script(settings: Settings):
     """Yields each turn's tool result, question and tool."""
-    text = "".join(_FILE.read_text().splitlines(keepends=True)[: settings.scaled(40)])
-    for old, new in _RENAMINGS:
-        question = f"In table.py, rename `{old}` to `{new}`. Read the file, then write all of it."
-        yield "The file was written.", question, "read_file"
-        yield text, "", "write_file"
+    text = "".join(_FILE.splitlines(keepends=True)[: settings.scaled(40)])
+    for old, new in _RENAMINGS.items():
+        yield "The file was written.", f"Read stock.py, so that you can rename {old}.", "read_file"
+        yield (
+            text,
+            f"Write the complete code of stock.py again, with {old} renamed to {new}.",
+            "write_file",
+        )
         text = text.replace(old, new)
 
 

@@ -13,6 +13,7 @@ from scripted_chats import HI, JSON, calls_in, parsed, pieces_of, scripted_model
 
 import forerun
 from forerun.api.llm import service_of
+from forerun.chat.argument_rules import argument_rules
 from forerun.chat.output_parser import OutputParser
 from forerun.chat.tools import Tool, Toolbox
 from forerun.tokenizer.call_forms import FORMS
@@ -136,6 +137,9 @@ def test_gpt_oss_thinks_comments_and_calls():
         ({}, "[1, 'a']", [1, "a"]),
         ({}, "[1] and more", "[1] and more"),
         ({}, "-NaN", "-NaN"),
+        ({"allOf": [{"type": ["string", "number"]}, {"type": "string"}]}, "12", "12"),
+        ({"type": "string", "enum": None, "minLength": None, "maxLength": "x"}, "12", "12"),
+        ({"anyOf": [{"const": "auto"}, {"type": "integer"}]}, "12", 12),
         ({"type": "string", "format": "date"}, "2020-01-02", "2020-01-02"),
     ],
 )
@@ -143,6 +147,55 @@ def test_a_value_without_quotes_has_the_type_of_its_schema(schema, text, value):
     tool = Tool("f", parameters={"properties": {"a": schema}, "$defs": {"n": {"type": "number"}}})
     script = f"<tool_call><function=f><parameter=a>\n{text}\n</parameter></function></tool_call>"
     assert calls_in(pieces_of(speaking("Qwen3.5", script), [tool])[0]) == [("f", {"a": value})]
+
+
+@pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.parametrize(
+    "schema",
+    [
+        {"allOf": [{"properties": {"a": TEXT}}, {"properties": {"b": NUMBER}}]},
+        {"properties": {"a": TEXT}, "anyOf": [{"properties": {"b": NUMBER}}]},
+        {"properties": {"a": {"anyOf": [TEXT, {"type": "array", "items": TEXT}]}}},
+    ],
+)
+def test_a_value_has_its_type_wherever_the_schema_says_it(schema, strict):
+    script = "<tool_call><function=f><parameter=a>\n12\n</parameter></function></tool_call>"
+    pieces, _ = pieces_of(speaking("Qwen3.5", script), [Tool("f", None, schema, strict)])
+    assert calls_in(pieces) == [("f", {"a": "12"})]
+
+
+@pytest.mark.parametrize(
+    ("schema", "text"),
+    [
+        ({"allOf": [NUMBER, {"minimum": 0}]}, "many"),
+        ({"anyOf": [{"enum": ["auto"]}, NUMBER]}, "hello"),
+        ({"type": ["string", "null"], "maxLength": 2}, "hello"),
+        ({"type": "string", "enum": [1, "a"]}, "1"),
+        ({"anyOf": [TEXT, {"type": "array", "items": TEXT}]}, "[1]"),
+    ],
+)
+def test_a_value_without_quotes_cannot_break_a_strict_schema(schema, text):
+    script = f"<tool_call><function=f><parameter=a>\n{text}\n</parameter></function></tool_call>"
+    with pytest.raises(forerun.ForerunError, match="forbidden"):
+        pieces_of(
+            speaking("Qwen3.5", script), [Tool("f", None, {"properties": {"a": schema}}, True)]
+        )
+
+
+@pytest.mark.parametrize("name", ["Seed-OSS", "MiniMax M2", "GLM", "Gemma 4", "LFM2"])
+def test_any_key_can_be_written(name):
+    free = {"type": "object", "minProperties": 1}
+    schema = {"properties": {"a>b": NUMBER, "a\nb": NUMBER, "map": free}}
+    calls = [("f", {"a>b": 1, "a\nb": 2, "map": {"src/é b": "x", "c:d": 1}, "my key": 3})]
+    llm = speaking(name, FORM[name].written(as_openai(calls)))
+    assert calls_in(pieces_of(llm, [Tool("f", parameters=schema)])[0]) == calls
+
+
+def test_references_cannot_multiply_the_rules():
+    twice = {f"d{n}": {"anyOf": [{"$ref": f"#/$defs/d{n + 1}"}] * 2} for n in range(12)}
+    schema = {"$ref": "#/$defs/d0", "$defs": twice | {"d12": {"type": "object"}}}
+    tokenizer = service_of(speaking("Qwen3.5", "")).tokenizer
+    assert len(argument_rules("a", Tool("f", parameters=schema), tokenizer)) < 20_000
 
 
 SHORT = {"type": "string", "minLength": 1, "maxLength": 3}
@@ -193,6 +246,11 @@ CALL = '<tool_call>\n{"name": "write_all", "arguments": {}}\n</tool_call>'
         ("<think>", f"I use <tool_call> tags.\n{CALL}\n{CALL}", None, 2),
         ("<think>", f"Perhaps {CALL}? No.</think>Four.", "Four.", 0),
         ("<think>", f"Use <tool_call> tags.</think>{CALL}", None, 1),
+        ("<think>", f"{CALL}</think>", None, 1),
+        ("<think>", "It is 4.</think>\n", "It is 4.", 0),
+        ("<think>", f"{CALL} No, it is 4.", "it is 4.", 0),
+        ("", "\n<think>Use <tool_call> tags.</think>Four.", "Four.", 0),
+        ("", "Use the <think> tag so.", "tag so.", 0),
         ("<think>", CALL.replace("{}", "{,}"), "{,}", 0),
         ("", f"<think>a</think>One.<think>b</think>{CALL}", "One.", 1),
     ],

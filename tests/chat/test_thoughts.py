@@ -98,7 +98,7 @@ def test_our_instructions_do_not_replace_a_system_message_that_asks_for_thoughts
         (f"{FINAL}a{BETWEEN}{ANALYSIS}b{BETWEEN}{FINAL}c", "b", "ac"),
         (f"{ANALYSIS}a<|end|>It is 4.", "a", "It is 4."),
         (f"{ANALYSIS}a{BETWEEN}<|channel|>It is 4.", "a", "assistantIt is 4."),
-        (f"{ANALYSIS}a{BETWEEN}", "a", None),
+        (f"{ANALYSIS}a{BETWEEN}", "a", "a"),
         (f"{ANALYSIS}a<|end|><|channel|>{'long ' * 30}end", "a", "long " * 30 + "end"),
     ],
 )

@@ -176,6 +176,9 @@ def test_how_a_reply_ends():
         assert message(max_tokens=3) == ("max_tokens", None, "One")
         assert message(max_tokens=52, tools=[TOOL])[0] == "max_tokens"
         assert message()[0] == "end_turn"
+        assert not served.anthropic.messages.create(
+            model="", messages=said("Hi"), max_tokens=0
+        ).content
         fields = {"input": "Hi", "tools": [FUNCTION], "max_output_tokens": 52}
         last = events_of(served, "/v1/responses", fields)[-1]
     cut = Response.model_validate(last["response"])
@@ -212,6 +215,9 @@ def test_custom_tools_and_namespaces_come_back_as_they_were_given():
     assert script in prompts(served)[-1]
 
 
+NAMESPACE = {"type": "namespace", "name": "a"}
+NAMESPACE["tools"] = [{"type": "function", "name": f"f{n}"} for n in range(100)]
+BEGUN = [*said("Hi"), {"role": "assistant", "content": "{"}]
 IMAGE = {"type": "image", "source": {"type": "url", "url": "data:,"}}
 
 
@@ -228,6 +234,13 @@ IMAGE = {"type": "image", "source": {"type": "url", "url": "data:,"}}
         ("responses", {"tools": [{"type": "file_search"}]}, "OpenAI's own"),
         ("responses", {"tools": [{"type": "function", "function": WEATHER}]}, "needs a name"),
         ("responses", {"background": True}, "background"),
+        ("responses", {"metadata": {"a": [1.5] * 50_000}}, "100000"),
+        ("responses", {"tools": [NAMESPACE, NAMESPACE | {"name": "b"}]}, "128"),
+        (
+            "messages",
+            {"messages": BEGUN, "output_config": {"format": {"type": "object"}}},
+            "continue",
+        ),
         ("responses", {"input": []}, "input"),
         ("responses", {"input": "x" * 40_000}, "maximum context length"),
     ],

@@ -24,6 +24,7 @@ from forerun.sampling.grammar import Grammars
 from forerun.sampling.options import resolve
 from forerun.sampling.response_format import format_of
 from forerun.tokenizer.infill import Infill
+from forerun.tokenizer.messages import Messages
 from forerun.tokenizer.prompts import Prompt, PromptEncoder
 from forerun.tokenizer.tokenizer import Tokenizer
 
@@ -74,6 +75,14 @@ class Service:
         if options.stop and self.tokenizer is None:
             raise ForerunError("this model has no tokenizer, so use stop_token_ids for stop")
         syntax = inputs.syntax_for(self.tokenizer, answer, toolbox)
+        if syntax and encoded.is_begun:
+            if not syntax.may_be_text:
+                raise ForerunError(
+                    "a reply that must be JSON or a call cannot continue the assistant's last "
+                    "message: leave that message out, or set continue_final_message to false",
+                    "messages",
+                )
+            syntax = None if syntax.has_header else syntax  # that message is an answer already
         if caveat := CAVEATS.get(options.accept):
             self._notice(f"accept rule {options.accept}", caveat)
         expected, grammar = options.prediction, None
@@ -104,12 +113,15 @@ class Service:
         )
 
     def chat(
-        self, messages: Prompt, given: Mapping[str, Any], toolbox: Toolbox
+        self, messages: Messages, given: Mapping[str, Any], toolbox: Toolbox
     ) -> tuple[Request, Callable[[], OutputParser]]:
         """Builds a request that may call tools, and a factory of parsers for its replies."""
         if toolbox.names and self.tokenizer and not self.tokenizer.tool_use.is_own:
             self._notice("tools", _TAUGHT)
-        return inputs.with_parser(self.request(messages, given, toolbox=toolbox), toolbox)
+        request = self.request(messages, given, toolbox=toolbox)
+        if toolbox.names and self.tokenizer:
+            request = replace(request, escaped=inputs.escaped(messages, self.tokenizer))
+        return inputs.with_parser(request, toolbox)
 
     def tokens_of(self, messages: Prompt, given: Mapping[str, Any], toolbox: Toolbox) -> list[int]:
         """Returns the prompt that `chat` would build, even if it does not fit the context."""

@@ -2,30 +2,40 @@
 
 import json
 import re
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from collections.abc import Collection
 from functools import partial
 from typing import Any
 
 from forerun.chat.form_rules import rule_of
+from forerun.chat.raw_values import RawValue
 from forerun.chat.tools import Tool
 from forerun.common.errors import ForerunError
 from forerun.sampling.grammar import marker_rule, text_without, up_to
 from forerun.sampling.json_rules import Layout, Writer, json_rules
 from forerun.sampling.response_format import Schema
-from forerun.sampling.schemas import alternatives, kinds_of, mapped
-from forerun.tokenizer.call_forms import BARE_KEY, JSON, CallForm
+from forerun.sampling.schemas import mapped, values_of
+from forerun.tokenizer.call_forms import BARE_KEY, JSON, CallForm, argument_key
 from forerun.tokenizer.tokenizer import Tokenizer
 
 _PYTHONS = {"true": "True", "false": "False", "null": "None"}
-_OF_JSON_STRINGS = {"pattern", "format"}  # llguidance enforces these between JSON's quotes only
+# llguidance enforces these only in JSON, which a model should not be made to write in their stead.
+_OF_JSON_STRINGS = {"pattern", "format"}
+_OF_JSON_OBJECTS = {"patternProperties", "propertyNames", "minProperties", "maxProperties"}
+_STARTS = {
+    "object": r"\{",
+    "array": r"\[",
+    "number": r"[-0-9]",
+    "integer": r"[-0-9]",
+    "boolean": "[TtFf]",
+}
 
 
 def argument_rules(name: str, tool: Tool, tokenizer: Tokenizer) -> str:
     """Defines `name` as the arguments. Only a strict tool fails for what cannot be enforced."""
     form, strict, schema = tokenizer.tool_use.form, bool(tool.strict), tool.schema
     if (form.raw or form.notation.quote) and not strict:
-        schema = mapped(schema, lambda own: {k: own[k] for k in own if k not in _OF_JSON_STRINGS})
+        dropped = _OF_JSON_STRINGS | (_OF_JSON_OBJECTS if form.notation.quote else set())
+        schema = mapped(schema, partial(_without, dropped))
     writer = Writer if form.notation == JSON else partial(_FormWriter, form, tokenizer, tool)
     try:
         return json_rules(
@@ -35,36 +45,10 @@ def argument_rules(name: str, tool: Tool, tokenizer: Tokenizer) -> str:
         raise ForerunError(str(error), "tools") from None
 
 
-@dataclass(frozen=True)
-class RawValue:
-    """What an argument may be, in a form that writes strings without quotes."""
-
-    is_text: bool  # False if it is always a literal, which puts a string in quotes
-    other_kinds: frozenset[str] = frozenset()  # a text that spells one of these is one
-
-    @classmethod
-    def of(cls, tool: Tool, key: str | None) -> "RawValue":
-        options = _options_for(tool, key)
-        kinds = {kind for option in options for kind in kinds_of(option)}
-        # A text is not checked against any of these, so a strict tool cannot take one for them.
-        checked = _OF_JSON_STRINGS | {"minimum", "maximum", "items", "properties", "multipleOf"}
-        checked |= {"exclusiveMinimum", "exclusiveMaximum", "additionalProperties", "allOf"}
-        is_text = "string" in kinds and not (
-            tool.strict and any(o.keys() & checked for o in options)
-        )
-        return cls(is_text, frozenset(kinds - {"string"}))
-
-
-def _options_for(tool: Tool, key: str | None) -> list[Schema]:
-    root = tool.schema
-    objects = alternatives(root, root)
-    listed = [o["properties"][key] for o in objects if key in _mapping(o.get("properties"))]
-    schemas = listed or [o.get("additionalProperties", True) for o in objects]
-    return [option for schema in schemas for option in alternatives(root, schema)]
-
-
-def _mapping(value: Any) -> Mapping[Any, Any]:
-    return value if isinstance(value, Mapping) else {}
+def _without(keywords: set[str], schema: Schema) -> Schema:
+    if "patternProperties" in keywords & schema.keys():  # the keys that it allowed stay allowed
+        keywords = keywords | {"additionalProperties"}
+    return {key: value for key, value in schema.items() if key not in keywords}
 
 
 class _FormWriter(Writer):
@@ -94,40 +78,46 @@ class _FormWriter(Writer):
         before, after = self._form.argument.split("$value")
         lead, end = before.removesuffix("\n"), after.removeprefix("\n")
         # One lexeme for the key, or the lexer could not tell a listed key from another.
-        own = self._bare_key(listed) if key is None else json.dumps(self._argument_key(key))
+        own = self._bare_key(listed) if key is None else json.dumps(argument_key(key))
         start = rule_of(lead, self._tokenizer, key=own) + ' "\\n"' * (lead != before)
         ending = rule_of(after, self._tokenizer)
-        if not (self._form.raw and (value := RawValue.of(self._tool, key)).is_text):
+        if not (self._form.raw and (value := RawValue.of(self._tool, key)).strings):
             return f"{start} {self.rule(schema)} {ending}"
-        options = [o for o in _options_for(self._tool, key) if kinds_of(o)]
-        if all(o.keys() & {"const", "enum"} or kinds_of(o) == {"null"} for o in options):
-            values = [v for o in options for v in _mapping(o).get("enum", [o.get("const")])]
-            texts = [json.dumps(v) if isinstance(v, str) else self._constant(v) for v in values]
-            return (
-                f"{start} ({' | '.join(texts)}) "
-                + '"\\n"? ' * (end != after)
-                + rule_of(end, self._tokenizer)
-            )
-        limits = options[0] if len(options) == 1 and not value.other_kinds else {}
-        return f"{start} {self._text_up_to(end, limits, newline=end != after)}"
+        listed_texts = (values_of(option) for option in value.strings)
+        ways = [json.dumps(v) for own in listed_texts for v in own or () if isinstance(v, str)]
+        texts = [option for option in value.strings if values_of(option) is None]
+        low, high = _lengths(texts)
+        # Free text can spell any other value. But then nothing would hold that to its schema.
+        is_free = bool(texts) and not low and high is None
+        others = [o for o in value.others if not is_free or (self._ordered and len(o) > 1)]
+        others = [option for option in others if self._satisfiable(option)]
+        ways += map(self.rule, others)
+        ending = '"\\n"? ' * (end != after) + rule_of(end, self._tokenizer)  # a space would be text
+        rules = [f"({' | '.join(ways)}) {ending}"] if ways else []
+        if texts:
+            starts = {_STARTS.get(o["type"]) for o in others if self._ordered and len(o) > 1}
+            rules.append(self._text_up_to(end, texts, end != after, sorted(filter(None, starts))))
+        return f"{start} ({' | '.join(rules)})"
 
-    def _argument_key(self, key: str) -> str:
-        return key if self._form.raw or re.fullmatch(BARE_KEY, key) else json.dumps(key)
-
-    def _text_up_to(self, marker: str, schema: Schema, newline: bool = False) -> str:
-        low, high = int(schema.get("minLength", 0)), schema.get("maxLength")
-        name, text = self._new_name(), text_without(marker)
+    def _text_up_to(
+        self,
+        marker: str,
+        options: list[Schema],
+        newline: bool = False,
+        not_first: Collection[str] = (),
+    ) -> str:
+        (low, high), name, text = _lengths(options), self._new_name(), text_without(marker)
         if low or high is not None:
-            most = "" if high is None else int(high)
-            text += f" & /(?s:.{{{low},{most}}})" + r"\n" * newline + "/"
+            text += f" & /(?s:.{{{low},{'' if high is None else high}}})" + r"\n" * newline + "/"
+        text += "".join(rf" & ~/\s*{first}(?s:.*)/" for first in not_first)
         rule = marker_rule(marker, self._tokenizer)
         self.lines += [f"{name.upper()}: {text}", up_to(name, name.upper(), rule)]
         return name
 
-    def _bare_key(self, listed: Collection[str]) -> str:
+    def _bare_key(self, listed: Collection[str], pattern: str = BARE_KEY) -> str:
         name = self._new_name().upper()
         others = f" & ~({' | '.join(map(json.dumps, listed))})" if listed else ""
-        self.lines.append(f"{name}: /[A-Za-z0-9_$@.-]+/{others}")
+        self.lines.append(f"{name}: /{pattern}/{others}")
         return name
 
     def _key(self, key: str) -> str:
@@ -136,7 +126,8 @@ class _FormWriter(Writer):
 
     def _other_key(self, listed: Collection[str]) -> str:
         if self._quote:
-            return self._bare_key(listed)
+            quoted = self._bare_key(listed, r"[^<\n]+")
+            return f"{self._bare_key(listed)} | {self._quote} {quoted} {self._quote}"
         name = self._new_name().upper()
         others = "".join(f" & ~{json.dumps(repr(key))}" for key in listed)
         self.lines.append(f"{name}: /'[^'\\\\\\n]*'/{others}")
@@ -144,7 +135,7 @@ class _FormWriter(Writer):
 
     def _string(self, schema: Schema) -> str:
         if self._quote:
-            return f"{self._quote} {self._text_up_to(self._form.notation.quote, schema)}"
+            return f"{self._quote} {self._text_up_to(self._form.notation.quote, [schema])}"
         low, high = int(schema.get("minLength", 0)), schema.get("maxLength")
         count = f"{{{low},{'' if high is None else int(high)}}}"
         escape = r"""\\(["'\\nrtbf]|u([0-9a-cA-CeEfF][0-9a-fA-F]|[dD][0-7])[0-9a-fA-F]{2})"""
@@ -170,3 +161,15 @@ class _FormWriter(Writer):
         is_plain = isinstance(value, str) and value.isprintable()
         others = [repr(value)] if is_plain else [_PYTHONS.get(spelt, spelt)]
         return " | ".join(map(json.dumps, dict.fromkeys([spelt, *others])))
+
+
+def _lengths(options: list[Schema]) -> tuple[int, int | None]:
+    """Returns the least and the most characters that any of these strings may have."""
+    lows, highs = (
+        [int(n) if isinstance(n := o.get(key), int | float) and n >= 0 else None for o in options]
+        for key in ("minLength", "maxLength")
+    )
+    is_bounded = highs and None not in highs
+    return min((n or 0 for n in lows), default=0), max(
+        n or 0 for n in highs
+    ) if is_bounded else None

@@ -9,8 +9,8 @@ from typing import Literal, TypeVar
 
 import regex
 
-from forerun.chat.argument_rules import RawValue
 from forerun.chat.form_rules import pattern_of
+from forerun.chat.raw_values import RawValue
 from forerun.chat.tools import Tool
 from forerun.engine.detokenizer import overlap_start
 from forerun.sampling.schemas import kind_of
@@ -49,6 +49,13 @@ class CallReader:
         next(self._reading, None)
         return self._pieces
 
+    @property
+    def has_read_all(self) -> bool:
+        """Whether the text so far ends with a call, whose closing markers may be left out."""
+        tails = "|".join(map(self._pattern, self._form.tails))
+        rest = rf"(?:{tails}|\s*\}})?(?:{self._pattern(self._form.closing)})?\s*"
+        return not self.inside_call and bool(regex.fullmatch(rest, self._unread))
+
     def _calls(self) -> Reading[None]:
         form = self._form
         name = f"(?P<name>{'|'.join(map(regex.escape, self._tools))})"
@@ -72,15 +79,15 @@ class CallReader:
     def _arguments(self, tool: Tool, tail: str) -> Reading[None]:
         form, comma = self._form, ""
         before, after = form.argument.split("$value")
-        key = "(?P<key>.*?)" if form.raw else rf'(?P<key>{BARE_KEY}|"(?:[^"\\]|\\.)*")'
+        key = rf'(?P<key>{BARE_KEY}|"(?:[^"\\]|\\.)*")'
         start = self._pattern(before.removesuffix("\n"), key=key) + "\n" * before.endswith("\n")
         self._emit("{")
         pattern = f"(?:{self._pattern(form.separator)})?{start}|{tail}"
         while (name := (yield from self._match(pattern))["key"]) is not None:
-            is_quoted = not form.raw and name[0] == '"'
-            self._emit(f"{comma}{name}: " if is_quoted else f'{comma}"{_escaped(name)}": ')
+            name = _unquoted(name)
+            self._emit(f'{comma}"{_escaped(name)}": ')
             comma = ", "
-            if form.raw and (value := RawValue.of(tool, name)).is_text:
+            if form.raw and (value := RawValue.of(tool, name)).strings:
                 yield from self._raw_value(self._spelt(after), value)
             else:
                 yield from self._value()
@@ -102,6 +109,12 @@ class CallReader:
         yield from self._text(end, "\n" * (end != after))
 
     def _literal(self, text: str, value: RawValue) -> str | None:
+        with suppress(ValueError, RecursionError):  # which is quick, however long the text
+            return (
+                text.strip()
+                if kind_of(json.loads(text, parse_constant=int)) & value.other_kinds
+                else None
+            )
         reader = CallReader(self._form, (), self._spelt)
         reader._reading = reader._value()
         literal = "".join(piece.text for piece in reader.push(text + " "))
@@ -117,7 +130,7 @@ class CallReader:
         brackets, last = "", ""
         while brackets or not last:
             is_key = brackets.endswith("{") and last in ("{", ",")
-            word = rf"{BARE_KEY}(?=\s*:)" if is_key else r"[\w.+-]+(?=[^\w.+-])"
+            word = rf"(?:{BARE_KEY})(?=\s*:)" if is_key else r"[\w.+-]+(?=[^\w.+-])"
             last = (yield from self._match(rf"\s*({quotes}|[][{{}},:]|{word})"))[1]
             if last == self._quote:
                 yield from self._text(last)
@@ -127,7 +140,7 @@ class CallReader:
                 brackets = brackets[:-1] if last in "]}" else brackets + last.strip(",:")
                 self._emit(_SPACED.get(last, last))
             else:
-                self._emit(f'"{last}"' if is_key else _WORDS.get(last, last))
+                self._emit(f'"{_escaped(last)}"' if is_key else _WORDS.get(last, last))
 
     def _string(self, quote: str) -> Reading[None]:
         """Reads a string of JSON or Python, after its opening quote."""
@@ -158,6 +171,12 @@ class CallReader:
 
     def _emit(self, text: str) -> None:
         self._pieces.append(Piece("arguments", text))
+
+
+def _unquoted(key: str) -> str:
+    with suppress(ValueError):
+        return str(json.loads(key)) if key[0] == '"' else key
+    return key
 
 
 def _escaped(text: str) -> str:

@@ -65,7 +65,7 @@ class OutputParser:
         self._unread, self._last = "", False
         self._pieces: list[Piece] = []
         self._thought: list[str] = []  # the text of the last thoughts
-        self._has_answered = False
+        self._has_answered = self._were_closed = False
 
     @property
     def stop(self) -> str | None:
@@ -93,14 +93,14 @@ class OutputParser:
         while self._state():
             pass
         self.thought_tokens += was_thinking or self._state == self._thoughts
-        if finish_reason == "stop" and self._state == self._thoughts:
+        self._has_answered |= any(p.kind != "thought" and p.text.strip() for p in self._pieces)
+        if finish_reason == "stop" and (self._state == self._thoughts or not self._has_answered):
             self._pieces += self._answer_in("".join(self._thought))
         pieces, stops = [], self._content_stops
         for piece in self._pieces:
             shown = _PLACEHOLDER.sub("", piece.text)  # a marker out of place is dropped
             if piece.kind == "content":
                 pieces.append(Piece("content", stops.push(shown)))
-                self._has_answered |= bool(shown.strip())
             elif not stops.stopped:
                 pieces += [Piece("content", stops.finish()), Piece(piece.kind, shown)]
         pieces += [Piece("content", stops.finish())] if last else []
@@ -108,15 +108,15 @@ class OutputParser:
         return [Piece(kind, "".join(piece.text for piece in run)) for kind, run in runs]
 
     def _answer_in(self, thought: str) -> list[Piece]:
-        """Finds the answer of a model that ends its reply without having closed its thoughts."""
+        """Finds the answer of a model that never closes its thoughts, or writes nothing else."""
         # Thoughts may speak of a call before they make one. No grammar has checked either.
         starts = re.finditer(re.escape(self._trigger), thought) if self._trigger else ()
         for start in list(starts)[-_MOST_TRIED:]:
             reader = self._make_reader()
             pieces = reader.push(thought[start.end() :])
-            if pieces and not reader.inside_call and _have_json_arguments(pieces):
+            if pieces and reader.has_read_all and _have_json_arguments(pieces):
                 return pieces
-        return [] if self._has_answered else [Piece("content", thought.strip())]
+        return [Piece("content", thought.strip())]
 
     def stops_at(self, token: int, text: str) -> bool:
         """Takes a token, and returns whether the content has met a stop string."""
@@ -131,9 +131,10 @@ class OutputParser:
 
     def _thoughts(self) -> bool:
         closed = self._until([self._closing], "thought")
-        self._thought.append(self._pieces[-1].text)
-        if closed:
+        if self._were_closed:
             self._thought.clear()
+        self._thought.append(self._pieces[-1].text)
+        self._were_closed = bool(closed)
         return bool(closed) and self._go(self._space_before(self._unwrap))
 
     def _unwrap(self) -> bool:

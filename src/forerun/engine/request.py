@@ -39,6 +39,7 @@ class Request:
     tokenizer: Tokenizer | None = None
     continues_prompt: bool = True  # as text; a chat reply starts afresh
     prediction: list[int] = field(default_factory=list)
+    escaped: list[int] = field(default_factory=list)  # as in `Context`
     grammar: Grammar | None = None
     forced: list[int] = field(default_factory=list)  # the reply's first tokens
     hidden_state_layers: tuple[int, ...] = ()  # those that `watch` needs
@@ -54,6 +55,10 @@ class Request:
     show_drafts: bool = False
     trace: bool = False
 
+    def only_read(self) -> "Request":
+        """Returns a request that writes nothing, and leaves its prompt in the prefix cache."""
+        return replace(self, options=replace(self.options, max_tokens=0))
+
 
 class RequestState:
     """Holds a request's tokens, KV cache and statistics while the engine runs it."""
@@ -67,7 +72,14 @@ class RequestState:
         header = request.tokenizer.header_start(prompt) if request.tokenizer else 0
         header = header or len(prompt) - 1
         self.context = Context(
-            list(prompt), len(prompt), request.prediction, isolated, seed, scope, header
+            list(prompt),
+            len(prompt),
+            request.prediction,
+            isolated,
+            seed,
+            scope,
+            header,
+            escaped=request.escaped,
         )
         self.grammar = self.context.grammar = request.grammar and request.grammar.copy()
         self.sampler = Sampler(options)

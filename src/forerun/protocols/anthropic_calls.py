@@ -30,6 +30,10 @@ class MessagesCall(BlockCall[MessagesBody]):
         self._id = f"msg_{secrets.token_hex(12)}"
         return self._body.chat(), _options(self._body, key_number), self._body.toolbox()
 
+    def requests(self, key_number: int | None) -> list[Work]:
+        super().requests(key_number)
+        return [self._request.only_read() if self._body.max_tokens == 0 else self._request]
+
     def opening(self) -> str:
         usage = {"input_tokens": len(self._request.prompt), "output_tokens": 0}
         message = self._message([], {"stop_reason": None, "stop_sequence": None}, usage)
@@ -100,6 +104,7 @@ class CountTokensCall(Call[MessagesBody]):
 def _options(body: MessagesBody, key_number: int | None) -> Json:
     config, user = body.output_config or OutputConfig(), (body.metadata or Metadata()).user_id
     own = {
+        "max_tokens": 1 if body.max_tokens == 0 else None,  # which only fills the cache
         "stop": body.stop_sequences,
         "response_format": config.format or body.output_format,
         "think": body.thinking and body.thinking.type != "disabled",

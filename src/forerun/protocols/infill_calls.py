@@ -67,11 +67,11 @@ class InfillCall(Call[InfillBody]):
         infill = Infill(body.input_prefix, body.input_suffix, files, body.prompt)
         request = self._service.request(infill, overriding(self._defaults, own))
         # The stop strings are met here, which tells which one it was.
-        stops, limit = request.options.stop, request.options.max_tokens * (body.n_predict != 0)
+        stops = request.options.stop
         self._stops, self._outdent, self._parts = StopStrings(stops), _Outdent(body.n_indent), [""]
-        options = replace(request.options, stop=(), max_tokens=limit)
+        options = replace(request.options, stop=())
         request = replace(request, options=options, make_stop_rule=lambda: self._stop_rule(stops))
-        return [body.caching(request)]
+        return [body.caching(request.only_read() if body.n_predict == 0 else request)]
 
     def _stop_rule(self, stops: tuple[str, ...]) -> Callable[[int, str], bool]:
         strings, outdent = StopStrings(stops), _Outdent(self._body.n_indent)

@@ -20,6 +20,7 @@ from forerun.protocols.bodies import (
     notice_skipped,
 )
 from forerun.protocols.errors import ApiError
+from forerun.sampling.response_format import checked_schema
 
 # A custom tool takes free text, so the model sees it as a function with this one argument.
 CUSTOM_INPUT = "input"
@@ -111,6 +112,20 @@ class ResponsesBody(OpenAiBody):
     conversation: None = None
     prompt: None = None
 
+    def echoed(self) -> Json:
+        """Returns the objects that a response repeats, each time that a stream sends it."""
+        own = {
+            "metadata": self.metadata or {},
+            "text": {"format": (self.text and self.text.format) or {"type": "text"}},
+            "tool_choice": self.tool_choice or "auto",
+        }
+        tools = [t.model_dump(exclude_unset=True) for t in self.tools or () if t.name]
+        inner = [each for tool in tools for each in (tool, *(tool.get("tools") or ()))]
+        nested = [[each.get("format"), each.get("parameters")] for each in inner]
+        for name, value in (*own.items(), ("tools", nested)):
+            checked_schema({"": value}, name, f"the JSON in {name}")
+        return own | {"tools": tools}
+
     def items(self) -> list[Item]:
         if isinstance(self.input, str):
             return [Item(role="user", content=self.input)] if self.input else []
@@ -128,6 +143,8 @@ class ResponsesBody(OpenAiBody):
                 tools.append(Tool(name, (tool.description or "") + told, _CUSTOM))
             else:
                 tools.append(Tool(name, tool.description, tool.parameters, tool.strict))
+        if len(tools) > MAX_TOOLS:
+            raise ApiError(400, f"there are more tools than the limit of {MAX_TOOLS}", "tools")
         parallel = self.parallel_tool_calls is not False
         match self.tool_choice:
             case None | str():

@@ -10,6 +10,7 @@ from typing import Any
 
 from forerun.api.service import Service
 from forerun.chat.tools import Toolbox
+from forerun.engine.procedure import Work
 from forerun.protocols.blocks import Block, BlockCall
 from forerun.protocols.bodies import MAX_MESSAGES, Json, overriding, with_effort
 from forerun.protocols.errors import ApiError
@@ -57,8 +58,12 @@ class ResponsesCall(BlockCall[ResponsesBody]):
             "cache_salt": body.scope(key_number),
         }
         effort = body.reasoning.effort if body.reasoning else None
-        toolbox, self._callees = body.toolbox()
+        (toolbox, self._callees), self._echoed = body.toolbox(), body.echoed()
         return system + messages, with_effort(overriding(body.options(), own), effort), toolbox
+
+    def requests(self, key_number: int | None) -> list[Work]:
+        super().requests(key_number)
+        return [self._body.caching(self._request)]
 
     def opening(self) -> str:
         begun = self._response("in_progress", [])
@@ -123,7 +128,6 @@ class ResponsesCall(BlockCall[ResponsesBody]):
 
     def _response(self, status: str, output: list[Json]) -> Json:
         body, options = self._body, self._request.options
-        tools = [tool for tool in body.tools or () if tool.name]
         return {
             "id": self._id,
             "object": "response",
@@ -134,15 +138,12 @@ class ResponsesCall(BlockCall[ResponsesBody]):
             **dict.fromkeys(("error", "incomplete_details", "usage")),
             "instructions": body.instructions,
             "max_output_tokens": body.max_output_tokens,
-            "metadata": body.metadata or {},
             "parallel_tool_calls": body.parallel_tool_calls is not False,
             "previous_response_id": body.previous_response_id,
             "store": bool(self._history),
             "temperature": options.temperature,
             "top_p": options.top_p,
-            "text": {"format": (body.text and body.text.format) or {"type": "text"}},
-            "tool_choice": body.tool_choice or "auto",
-            "tools": [tool.model_dump(exclude_unset=True) for tool in tools],
+            **self._echoed,
         }
 
     def _is_custom(self, block: Block) -> bool:

@@ -84,9 +84,10 @@ class Grammars:
         # Even an answer has a header.
         directly = self._rule(own.skipping) if own.channel and not syntax.has_header else '""'
         left_open = " | THOUGHTS" * syntax.may_be_text
+        space = SPACE * syntax.may_be_text
         start = {
             Thoughts.NONE: "answer",
-            Thoughts.POSSIBLE: f"{opening} thoughts | ({directly})? answer",
+            Thoughts.POSSIBLE: f"{space} {opening} thoughts | ({directly})? answer",
             Thoughts.OPEN: "thoughts",
         }[thoughts]
         # Thoughts may speak of a call, or even make one.

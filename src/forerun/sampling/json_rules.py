@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 from forerun.common.errors import ForerunError
 from forerun.sampling.response_format import KEYWORDS, Format, Schema
 from forerun.sampling.schemas import (
+    KEYWORDS_OF,
     compiled,
     enforceable,
     fault_in,
@@ -35,16 +36,7 @@ _NOT_ASCII = (
 _CHARACTER = rf"({_PLAIN}|\\u(00[0-7]{_HEX}|{_NOT_ASCII}))"
 _KEY_CHARACTER = rf"({_PLAIN}|\\u({_NOT_ASCII}))"  # or a listed key could be spelled another way
 
-_OF_TYPE = {
-    "object": {"properties", "required", "additionalProperties", "minProperties"},
-    "array": {"items", "prefixItems", "minItems", "maxItems"},
-    "string": {"minLength", "maxLength"},
-    "number": {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"},
-    "boolean": set(),
-    "null": set(),
-}
-_OF_TYPE["integer"] = _OF_TYPE["number"]
-_WRITTEN_OUT = {"type"}.union(*_OF_TYPE.values())
+_WRITTEN_OUT = {"type"}.union(*KEYWORDS_OF.values())
 
 
 class Layout(NamedTuple):
@@ -117,7 +109,9 @@ class Writer:
         self._names: dict[str, str] = {}
         self._count = 0
         self._fits: dict[str, bool] = {}
-        self._budget = _MOST_COMPILED
+        # References can multiply a small schema, so the work is limited in proportion to its size.
+        size = len(json.dumps(root))
+        self._budget, self._most_names = min(_MOST_COMPILED, 20_000 + 100 * size), 200 + size
         mapped({**root, "$id": None}, _require_plain_references)
 
     def start(self) -> str:
@@ -134,18 +128,22 @@ class Writer:
 
     def _new_name(self) -> str:
         self._count += 1
+        if self._count > self._most_names:
+            raise _TooIntricateError
         return f"{self._prefix}_{self._count}"
 
     def _body(self, schema: dict[str, Any]) -> str:
         options = self._options(schema)
         if options is not None and not all(option.keys() & {"const", "enum"} for option in options):
             return " | ".join(map(self.rule, options))
-        kinds = schema.get("type", [*_OF_TYPE.keys() - {"integer"}])
+        kinds = schema.get("type", [*KEYWORDS_OF.keys() - {"integer"}])
         if not schema.keys() <= _WRITTEN_OUT or not self._all_satisfiable(schema):
             return self._delegated(schema)
         if isinstance(kinds, list):
             return " | ".join(
-                self.rule({"type": kind} | {k: v for k, v in schema.items() if k in _OF_TYPE[kind]})
+                self.rule(
+                    {"type": kind} | {k: v for k, v in schema.items() if k in KEYWORDS_OF[kind]}
+                )
                 for kind in sorted(kinds)
             )
         if kinds == "object":
@@ -215,7 +213,7 @@ class Writer:
         parts = [*schema.get("prefixItems", ())]
         parts += [part for part in (extra, schema.get("items", True)) if part is not False]
         if not isinstance(kinds, str):
-            parts += [{**schema, "type": kind} for kind in kinds or (_OF_TYPE if schema else ())]
+            parts += [{**schema, "type": kind} for kind in kinds or (KEYWORDS_OF if schema else ())]
         return all(map(self._satisfiable, parts))
 
     def _satisfiable(self, schema: Any) -> bool:
@@ -287,12 +285,17 @@ class Writer:
     def _objects(self, schema: Schema, layout: Layout) -> str:
         """Writes an object, or alternatives of objects, in a layout that llguidance lacks."""
         schema = keywords_of(schema)
-        if options := self._options(schema):
-            return " | ".join(f"({self._objects(option, layout)})" for option in options)
-        is_plain = schema.keys() <= _WRITTEN_OUT or self._lenient
-        if not (is_plain and (rule := self._object(schema, layout))):
-            raise _TooIntricateError
-        return rule
+        if (key := f"in a layout: {json.dumps(schema)}") not in self._names:
+            name = self._names[key] = self._new_name()
+            if options := self._options(schema):
+                rule: str | None = " | ".join(self._objects(option, layout) for option in options)
+            else:
+                is_plain = schema.keys() <= _WRITTEN_OUT or self._lenient
+                rule = self._object(schema, layout) if is_plain else None
+            if not rule:
+                raise _TooIntricateError
+            self.lines.append(f"{name}: {rule}")
+        return self._names[key]
 
     def _object(self, schema: dict[str, Any], layout: Layout) -> str | None:
         extra, required = schema.get("additionalProperties", True), {*schema.get("required", ())}

@@ -93,7 +93,7 @@ def _is_schema(given: Mapping[str, Any]) -> bool:
     return bool(given.keys() & KEYWORDS) and not isinstance(given.get("format"), Mapping)
 
 
-def checked_schema(schema: Schema, option: str) -> Schema:
+def checked_schema(schema: Schema, option: str, subject: str = "") -> Schema:
     if deeper_than(schema, MAX_SCHEMA_DEPTH):
         problem = f"is nested deeper than the limit of {MAX_SCHEMA_DEPTH}"
     else:
@@ -103,4 +103,4 @@ def checked_schema(schema: Schema, option: str) -> Schema:
             problem = f"is larger than the limit of {MAX_SCHEMA_BYTES} bytes"
         except (TypeError, ValueError):
             problem = "holds a value that JSON lacks"
-    raise ForerunError(f"the schema in {option} {problem}", option=option)
+    raise ForerunError(f"{subject or f'the schema in {option}'} {problem}", option=option)

@@ -15,8 +15,16 @@ _SETTINGS = {
     "key_separator": ": ",
     "json_allow_general_unicode_escapes": True,
 }
-KINDS = ("object", "array", "string", "number", "integer", "boolean", "null")
-_MOST_ALTERNATIVES = 1024
+KEYWORDS_OF: dict[str, set[str]] = {
+    "object": {"properties", "required", "additionalProperties", "minProperties"},
+    "array": {"items", "prefixItems", "minItems", "maxItems"},
+    "string": {"minLength", "maxLength"},
+    "number": {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"},
+    "boolean": set(),
+    "null": set(),
+}
+KEYWORDS_OF["integer"] = KEYWORDS_OF["number"]
+_MOST_STEPS = 2048
 _STRUCTURE = {"type", "properties", "required", "items", "$ref", "$defs", "definitions", "anyOf"}
 
 # Keywords that hold schemas: one, several, or several by name.
@@ -29,6 +37,8 @@ def reason_in(error: str) -> str:
     """Returns llguidance's error without its position in the grammar, which the user never saw."""
     if re.search("Current row has|[Tt]oo many|too (big|complex)|fuel", error):
         return "it offers too many choices at one place: give fewer properties or simpler patterns"
+    if "NoExtensionBias" in error:
+        return "no value fits it, as when a reference leads only to itself"
     words = re.split(r"\n +\d+ \| ", re.sub(r"^at \d+\(\d+\): ", "", error))[0].split()
     return " ".join(words)[:300]
 
@@ -116,34 +126,67 @@ def resolved(root: Schema, reference: Any) -> Any:
 
 
 def alternatives(root: Schema, schema: Any) -> list[Schema]:
-    """Returns the schemas of which a value must fit one, with references followed."""
+    """Returns the schemas of which a value must fit one, with references followed and `allOf`
+    merged. Where parts disagree on more than types, values, lengths and keys, the last holds."""
     found: list[Schema] = []
-    unread = [schema]
-    for _ in range(_MOST_ALTERNATIVES):  # references may form a circle
+    unread: list[tuple[Schema, list[Any]]] = [({}, [schema])]  # what is merged, and what is not yet
+    for _ in range(_MOST_STEPS):  # references may form a circle
         if not unread:
-            return found
-        own = unread.pop()
+            break
+        merged, parts = unread.pop()
+        if not parts:
+            found.append(merged)
+            continue
+        *parts, own = parts
         if not isinstance(own, Mapping):
-            found += [] if own is False else [{}]
+            unread += [] if own is False else [(merged, parts)]
             continue
-        key = next((key for key in ("$ref", "anyOf", "oneOf", "allOf") if key in own), "")
-        parts = [resolved(root, own[key])] if key == "$ref" else own.get(key)
-        if not (key and isinstance(parts, list)) or (key == "allOf" and parts[1:]):
-            found.append(own)
-            continue
+        key = next((key for key in ("$ref", "allOf", "anyOf", "oneOf") if key in own), "")
         rest = {other: value for other, value in own.items() if other != key}
-        unread += [{**rest, **part} if isinstance(part, Mapping) else part for part in parts[::-1]]
-    return [{}]
+        inner = [resolved(root, own[key])] if key == "$ref" else own.get(key)
+        if not key:
+            unread.append((_joined(merged, own), parts))
+        elif key == "allOf" or not isinstance(inner, list):
+            unread.append((merged, [*parts, rest, *(inner if isinstance(inner, list) else ())]))
+        else:
+            unread += [(merged, [*parts, rest, part]) for part in reversed(inner)]
+    return found
+
+
+def _joined(one: Schema, other: Schema) -> Schema:
+    both = {**one, **other}
+    if "type" in one and "type" in other:
+        both["type"] = sorted(kinds_of(one) & kinds_of(other))
+    if (ours := values_of(one)) is not None and (theirs := values_of(other)) is not None:
+        both = {k: v for k, v in both.items() if k != "const"}
+        both["enum"] = [value for value in ours if value in theirs]
+    for key, tighter in (("minLength", max), ("maxLength", min)):
+        if type(one.get(key)) is type(other.get(key)) is int:
+            both[key] = tighter(one[key], other[key])
+    first, second = one.get("properties"), other.get("properties")
+    if isinstance(first, Mapping) and isinstance(second, Mapping):
+        shared = {key: {"allOf": [first[key], second[key]]} for key in first if key in second}
+        both["properties"] = {**first, **second, **shared}
+    return both
+
+
+def values_of(schema: Schema) -> list[Any] | None:
+    """Returns the only values that a schema allows, if it lists them."""
+    values = [schema["const"]] if "const" in schema else schema.get("enum")
+    return values if isinstance(values, list) else None
 
 
 def kinds_of(schema: Schema) -> set[str]:
-    """Returns the types that a schema without alternatives allows."""
-    given = schema.get("type", KINDS)
+    """Returns the types that a schema without alternatives allows. A number may be an integer."""
+    given = schema.get("type", [*KEYWORDS_OF])
     kinds = {
-        kind for kind in KINDS if kind in (given if isinstance(given, list | tuple) else [given])
+        kind for kind in KEYWORDS_OF if kind in (given if isinstance(given, list) else [given])
     }
-    values = [schema["const"]] if "const" in schema else schema.get("enum")
-    return kinds & set().union(*map(kind_of, values)) if isinstance(values, list) else kinds
+    if not (kinds or given == []):  # a type that JSON lacks
+        kinds = {*KEYWORDS_OF}
+    kinds |= {"integer"} if "number" in kinds else set()
+    values = values_of(schema)
+    return kinds if values is None else kinds & set().union(*map(kind_of, values))
 
 
 def kind_of(value: Any) -> set[str]:

@@ -10,7 +10,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 MARKER = re.compile(r"<[^<>]+>|\[[A-Z_]+\]")  # which many vocabularies have as one token
-BARE_KEY = r"[\w$@.-]+"
+# Any other key is put in quotes.
+BARE_KEY = r"""[^\s"'<>()\[\]{},:=\\](?:[^\x00-\x1f"'<>()\[\]{},:=\\]*[^\s"'<>()\[\]{},:=\\])?"""
 
 
 @dataclass(frozen=True)
@@ -115,7 +116,7 @@ class CallForm:
         return self.separator.join(
             _filled(
                 control(self.argument),
-                key=key,
+                key=argument_key(str(key)),
                 id=json.dumps(is_text := isinstance(value, str)),
                 value=value if self.raw and is_text else self.notation.written(value, control),
             )
@@ -125,6 +126,10 @@ class CallForm:
     def _sides(self, side: int) -> list[str]:
         calls = (self.call, *self.other_calls)
         return list(dict.fromkeys(call.split("$arguments")[side] for call in calls))
+
+
+def argument_key(key: str) -> str:
+    return key if re.fullmatch(BARE_KEY, key) else json.dumps(key)
 
 
 def _filled(text: str, **values: object) -> str:

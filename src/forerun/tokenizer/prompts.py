@@ -47,6 +47,7 @@ class Encoded:
     continues: bool = True  # the reply continues the prompt's text, and is not a chat turn
     stops: tuple[str, ...] = ()
     end_tokens: frozenset[int] = frozenset()  # beside the model's own
+    is_begun: bool = False  # the prompt ends inside the message that the reply continues
 
 
 @dataclass(frozen=True)
@@ -142,6 +143,7 @@ class PromptEncoder:
             return Encoded(
                 self._encoded(tokenizer.encode_chat, _up_to_the_end(text), "the prompt"),
                 stops=stops,
+                is_begun=True,
             )
         # Where a call has a header of its own, the header of an answer would rule it out.
         may_skip = tokenizer.template and not (thoughts.channel and variables.get("tools"))
