@@ -198,7 +198,7 @@ def _script(settings: Settings):
 def agent(settings: Settings) -> Table:
     """Races ten turns of an agent against each --llama-server, on the first of the --files."""
     field = Field(settings, settings.gguf_files()[0], peers_of(settings, needs_draft=False))
-    field.add_long_lookups()
+    field.enter_long_lookups()
     material = settings.long_prompts(field.llm, 4000)[0].rpartition("\n\n")[0]
     system = f"You edit the user's files with tools. Here is some background.\n\n{material}"
     with ExitStack() as stack:

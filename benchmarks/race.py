@@ -81,15 +81,20 @@ class Field:
             for role, flags in best_flags(peer, self._launch, self.llm, settings, size).items()
         }
 
-    def add_long_lookups(self) -> None:
-        """Enters each peer with long drafts too, which the trial's prompts do not reward."""
-        for label, (peer, flags) in list(self.entrants.items()):
-            for number, own in enumerate(peer.kind.long_lookups, 1):
-                if label.endswith(", plain"):
-                    self.entrants[label.replace("plain", f"long lookup {number}")] = (
-                        peer,
-                        f"{flags} {own}",
-                    )
+    def enter_long_lookups(self) -> None:
+        """Gives each peer the flags for replies that mostly copy, which the trial's do not. A long
+        draft is verified as a prompt is read, so the other flags are those of the best prefill."""
+        roles = {label.rpartition(", "): entrant for label, entrant in self.entrants.items()}
+        best = {
+            name: own
+            for (name, _, role), own in roles.items()
+            if role in ("plain", "fastest prefill")
+        }
+        self.entrants = {
+            f"{name}, long lookup {number}": (peer, f"{flags.partition('--spec')[0].strip()} {own}")
+            for name, (peer, flags) in best.items()
+            for number, own in enumerate(peer.kind.long_lookups, 1)
+        }
 
     @contextmanager
     def servers(self, prompts: list[list[int]], slots: int = 1):

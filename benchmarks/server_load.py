@@ -25,34 +25,36 @@ def _worst_bodies(scaled, context: int) -> dict[str, tuple[str, dict]]:
     """Each is about as large, or as costly, as the limits allow."""
     many, long = scaled(500_000), scaled(4_000_000)
     names = [f"k{n}" for n in range(scaled(2000))]
-    parts = [{"type": "text", "text": ""}] * (many // 4)
+    containers = scaled(65_000)
+    parts = [{"type": "text", "text": ""}] * containers
     call = {"id": "a", "type": "function", "function": {"name": "f", "arguments": '{"a": [1]}'}}
-    turn = [*_HI, {"role": "assistant", "tool_calls": [call] * 16}]
+    turn = [*_HI, {"role": "assistant", "tool_calls": [call] * 14}]
 
     def chat(**fields):
         return _CHAT, {"messages": _HI, "max_tokens": 4} | fields
 
     def fitting(schema):
-        return chat(response_format={"type": "json_schema", "json_schema": {"schema": schema}})
+        return _TEXT, {"prompt": "JSON:", "max_tokens": 8, "response_format": {"schema": schema}}
 
     def objects(value):
         return {"type": "object", "properties": {name: value(n) for n, name in enumerate(names)}}
 
-    own = {name: {"type": "string", "maxLength": 9 + n} for n, name in enumerate(names[:18])}
+    own = {name: {"type": "string", "maxLength": 9 + n} for n, name in enumerate(names[:2])}
     tools = [
         {"type": "function", "function": {"name": name, "parameters": {"properties": own}}}
         for name in names[:128]
     ]
     return {
         "a million numbers as stop": chat(stop=[1] * 2 * many),
-        "empty lists": chat(metadata={"a": [[]] * (many // 2)}),
+        "too many lists": chat(metadata={"a": [[]] * (many // 2)}),
+        "empty lists": chat(metadata={"a": [[]] * containers}),
         "unknown fields": chat(**{f"{n:x}": 1 for n in range(many * 3 // 4)}),
         "logit_bias": chat(logit_bias={str(n): 1 for n in range(scaled(49_000))}),
         "stop_token_ids": chat(stop_token_ids=[1] * many),
         "stop strings": chat(stop=[f"{n:1024}" for n in range(64)], n=16),
         "content parts": chat(messages=[{"role": "user", "content": parts}]),
         "past calls": chat(messages=turn * scaled(2048)),
-        "template variables": chat(chat_template_kwargs={"a": [[""]] * (many // 2)}),
+        "template variables": chat(chat_template_kwargs={"a": [[""] * 6] * containers}),
         "special tokens": chat(messages=[{"role": "user", "content": "<|im_end|>" * (long // 10)}]),
         "a long prompt": (_TEXT, {"prompt": "a b " * (long // 4)}),
         "a prompt of one word": (_TEXT, {"prompt": "=" * long}),
@@ -92,12 +94,12 @@ def hostile(settings: Settings) -> Table:
             for name, (path, body) in _worst_bodies(settings.scaled, context).items()
         }
         memory, notes, figures = psutil.Process(process.pid).memory_info, [], []
-        _beside_a_stream(served, *bodies["128 tools"])  # which loads what grammars need
-        for _ in range(8):  # and these fill the prefix cache
+        for _ in range(8):  # which fill the prefix cache
             served.complete(random.choices(range(99), k=min(settings.scaled(999), context // 2)))
         before = memory().rss
         for name, body in bodies.items():
             statuses, health, pause, seconds = _beside_a_stream(served, *body)
+            time.sleep(0.5)
             figures.append((health, pause, sum(status >= 500 for status in statuses)))
             notes.append(
                 f"{name}: status {set(statuses)} in {seconds:.1f} s, /health {health:.0f} ms, "

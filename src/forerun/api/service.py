@@ -3,8 +3,10 @@
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Generator, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from itertools import islice
 from typing import Any
 
 from forerun.api.handle import Handle
@@ -127,6 +129,14 @@ class Service:
         """Returns the prompt that `chat` would build, even if it does not fit the context."""
         options = resolve(given, {}, self.encoder.vocab_size)
         return inputs.encode(self.counting, messages, False, options, toolbox).ids
+
+    def warm_up(self) -> None:
+        """Builds now what the first grammar, or the first message that spells a special token,
+        would build while it keeps all other threads waiting."""
+        if self.tokenizer:
+            with suppress(ForerunError):
+                self.tokenizer.encode_plainly("".join(islice(self.tokenizer.hidden.values(), 1)))
+                self.request([0], {"response_format": {"type": "json_object"}, "max_tokens": 1})
 
     def submit(
         self, requests: Iterable[Work] = (), concurrency: int = sys.maxsize, stream: bool = True

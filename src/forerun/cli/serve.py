@@ -8,6 +8,7 @@ from typing import Annotated
 
 import typer
 
+from forerun.api.llm import service_of
 from forerun.api.loading import DEFAULT_MODEL
 from forerun.cli import options
 from forerun.cli.arguments import ModelArgument, add_model
@@ -59,6 +60,7 @@ def serve(
             keys = [f"fr-{secrets.token_hex(24)}"]
             note(f"Others can reach this server, so it has made an API key: {keys[0]}", style="")
         app = make_app(llm, loading.get("model", DEFAULT_MODEL), max_queue, keys, origins, request)
+        service_of(llm).warm_up()
         listener.listen()
         url = listening.url_of(listener)
         note(f"The page is at {url} and the API at {url}/v1", style="")

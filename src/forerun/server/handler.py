@@ -8,13 +8,13 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from pydantic import ValidationError
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from forerun.api.handle import Handle
 from forerun.api.service import Service
 from forerun.engine.events import Event
+from forerun.engine.procedure import Work
 from forerun.protocols.call import Call
 from forerun.protocols.errors import ApiError
 from forerun.server.guard import KEY_NUMBER
@@ -53,7 +53,7 @@ class RequestHandler(Response):
     def __init__(self, server: ServerState, data: bytes, parse: Parse) -> None:
         super().__init__()
         self._server, self._data, self._parse = server, data, parse
-        self._apart = partial(server.lanes.run, len(data))
+        self._size, self._apart = len(data), partial(server.lanes.run, len(data))
         self._places = 0  # in the queue
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -66,14 +66,18 @@ class RequestHandler(Response):
             self._server.queued -= self._places
             answering.cancel()
             leaving.cancel()
+            self._server.lanes.tidy_after(self._size)
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
         server = self._server
         try:
             self._enqueue(1)
-            call = await self._apart(self._parsed)
+            if isinstance(
+                prepared := await self._apart(self._prepared, scope[KEY_NUMBER]), ApiError
+            ):
+                return await error_response(prepared, scope["path"])(scope, receive, send)
+            call, requests = prepared
             self._enqueue(call.size)
-            requests = await self._apart(call.requests, scope[KEY_NUMBER])
             with server.service.submit(requests) as handle:
                 handle.callback(server.metrics.count, list(handle.unfinished.values()))
                 if call.stream:
@@ -83,15 +87,15 @@ class RequestHandler(Response):
             response = error_response(error, scope["path"])
         await response(scope, receive, send)
 
-    def _parsed(self) -> Call[Any]:
-        value, self._data = parsed_json(self._data), b""
+    def _prepared(self, key_number: int | None) -> tuple[Call[Any], list[Work]] | ApiError:
+        server, data, self._data = self._server, self._data, b""
         try:
-            server = self._server
-            return self._parse(server.service, server.model, value, server.defaults)
-        except ValidationError as error:
+            call = self._parse(server.service, server.model, parsed_json(data), server.defaults)
+            return call, call.requests(key_number)
+        except Exception as error:  # whose traceback would keep all that was parsed alive
             refusal = ApiError.of(error)
-        del value  # the traceback would keep it alive
-        raise refusal
+            refusal.__context__ = None
+            return refusal.with_traceback(None)
 
     def _enqueue(self, places: int) -> None:
         server, others = self._server, self._server.queued - self._places

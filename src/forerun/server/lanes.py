@@ -1,12 +1,16 @@
 """Runs the work whose time a client decides, such as parsing, so that it holds up no stream."""
 
 import asyncio
+import ctypes
 import gc
 import json
 import json.scanner
+import platform
 import sys
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from itertools import count
 from typing import Any, TypeVar
 
 from forerun.protocols.errors import ApiError
@@ -14,6 +18,7 @@ from forerun.protocols.errors import ApiError
 T = TypeVar("T")
 
 MAX_VALUES = 1 << 19
+MAX_CONTAINERS = 1 << 16  # since the garbage collector stops all threads while it walks them
 # A body's size, and the threads for bodies up to it. They are few, since each one takes turns with
 # the engine for the GIL. A small body never waits for a large one.
 _LANES = ((4 << 10, 3), (64 << 10, 1), (sys.maxsize, 1))
@@ -27,13 +32,34 @@ class Lanes:
     async def run(self, body_size: int, work: Callable[..., T], *arguments: Any) -> T:
         """Work that has not begun is dropped if its client leaves."""
         lane = next(lane for size, lane in self._lanes if body_size <= size)
+        work = partial(_without_collections, work) if lane is self._lanes[-1][1] else work
         return await asyncio.get_running_loop().run_in_executor(lane, work, *arguments)
+
+    def tidy_after(self, body_size: int) -> None:
+        """Gives a large call's memory back to the system, once the call has been freed."""
+        if body_size > _LANES[0][0]:
+            asyncio.get_running_loop().call_later(0.2, self._lanes[-1][1].submit, _give_memory_back)
 
 
 def shorten_pauses() -> None:
     """Tunes the interpreter of a process that only serves."""
     gc.freeze()  # or a full collection would walk all that has been imported and loaded
     sys.setswitchinterval(0.001)  # the engine waits this long for the GIL, several times a pass
+
+
+def _without_collections(work: Callable[..., T], *arguments: Any) -> T:
+    """A large body's copies are freed by their counts, so walking them would be a pause in vain."""
+    gc.disable()
+    try:
+        return work(*arguments)
+    finally:
+        gc.enable()
+
+
+def _give_memory_back() -> None:
+    """glibc keeps the memory that large bodies have used, unless it is asked."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def parsed_json(data: bytes) -> Any:
@@ -50,5 +76,16 @@ class _Yielding(json.JSONDecoder):
     """The decoder that is written in Python. The one in C keeps the GIL until it is done."""
 
     def __init__(self) -> None:
-        super().__init__()
-        self.scan_once = json.scanner.py_make_scanner(self)  # type: ignore[attr-defined]
+        super().__init__(object_pairs_hook=lambda pairs: {key: value for key, value in pairs})  # noqa: C416
+        counter = count(1)
+
+        def counted(parse: Callable[..., Any], *arguments: Any) -> Any:
+            if next(counter) > MAX_CONTAINERS:
+                raise ApiError(
+                    400, f"the body has over {MAX_CONTAINERS:,} objects and arrays, the limit"
+                )
+            return parse(*arguments)
+
+        own = vars(self)
+        own |= {name: partial(counted, own[name]) for name in ("parse_object", "parse_array")}
+        own["scan_once"] = json.scanner.py_make_scanner(self)  # type: ignore[attr-defined]
