@@ -25,10 +25,10 @@ def _worst_bodies(scaled, context: int) -> dict[str, tuple[str, dict]]:
     """Each is about as large, or as costly, as the limits allow."""
     many, long = scaled(500_000), scaled(4_000_000)
     names = [f"k{n}" for n in range(scaled(2000))]
-    containers = scaled(65_000)
+    containers = scaled(32_700)
     parts = [{"type": "text", "text": ""}] * containers
     call = {"id": "a", "type": "function", "function": {"name": "f", "arguments": '{"a": [1]}'}}
-    turn = [*_HI, {"role": "assistant", "tool_calls": [call] * 14}]
+    turn = [*_HI, {"role": "assistant", "tool_calls": [call] * 6}]
 
     def chat(**fields):
         return _CHAT, {"messages": _HI, "max_tokens": 4} | fields
@@ -54,7 +54,7 @@ def _worst_bodies(scaled, context: int) -> dict[str, tuple[str, dict]]:
         "stop strings": chat(stop=[f"{n:1024}" for n in range(64)], n=16),
         "content parts": chat(messages=[{"role": "user", "content": parts}]),
         "past calls": chat(messages=turn * scaled(2048)),
-        "template variables": chat(chat_template_kwargs={"a": [[""] * 6] * containers}),
+        "template variables": chat(chat_template_kwargs={"a": [[""] * 14] * containers}),
         "special tokens": chat(messages=[{"role": "user", "content": "<|im_end|>" * (long // 10)}]),
         "a long prompt": (_TEXT, {"prompt": "a b " * (long // 4)}),
         "a prompt of one word": (_TEXT, {"prompt": "=" * long}),

@@ -16,7 +16,7 @@ from forerun.reasoning.branching import Method
 from forerun.reasoning.scoring import Branch, Reasoning
 from forerun.sampling.options import Options
 
-UNDOCUMENTED = {"Reasoning.to_dict()", "Context.grammar", "Context.escaped", "Outcome.table"}
+UNDOCUMENTED = {"Reasoning.to_dict()", "Context.grammar", "Outcome.table"}
 # The server declares these fields only to refuse them by name.
 REFUSED = {"audio", "best_of", "function_call", "functions", "modalities", "moderation"}
 REFUSED |= {"web_search_options", "grammar", "json_schema", "structured_outputs", "container"}

@@ -3,18 +3,14 @@
 import asyncio
 import json
 import socket
-from dataclasses import replace
 
 import agents
 import openai
 import pytest
 from serving import said, serving
-from support import eager, engine_of, eventually
+from support import engine_of, eventually
 
-from forerun.api.llm import service_of
 from forerun.api.loading import load_target
-from forerun.chat.tools import Tool, Toolbox
-from forerun.drafters.lookup import LookupDrafter
 
 QUESTION = "What is the weather in Paris?"
 CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
@@ -131,23 +127,6 @@ def test_what_the_grammar_forces_is_drafted(granite):
     reply, plain = (llm.generate("JSON:", **fields, max_draft_tokens=n) for n in (8, 0))
     assert reply.token_ids == plain.token_ids
     assert reply.stats.passes <= 2 + len(reply.token_ids) // 8
-
-
-def test_a_file_is_drafted_across_the_line_breaks_that_a_call_escapes(granite):
-    text = "".join(
-        f"{word}\n"
-        for word in ["ant", "bee", "cow", "dog", "elk", "fox", "gnu", "hen", "jay", "owl"]
-    )
-    # The grammar makes the model copy the text, but has no drafter here.
-    copy = Tool("write", parameters={"properties": {"text": {"const": text}}, "required": ["text"]})
-    service = service_of(eager(granite, LookupDrafter(), rows=64))
-    request, _ = service.chat(said(text), {}, Toolbox([copy], ["write"], True, False))
-    # The prompt must not have the schema, where the text stands escaped.
-    plain = service.request(text, {"temperature": 0, "max_tokens": 50, "think": False})
-    request = replace(plain, grammar=request.grammar, escaped=request.escaped, isolated=True)
-    both = service.submit([request, replace(request, escaped=[])], stream=False)
-    passes = {index: event.reply.stats.passes for index, event in both}
-    assert passes[0] + 10 < passes[1]
 
 
 def test_the_middle_is_the_same_from_the_library_and_both_routes(served):

@@ -380,7 +380,7 @@ def test_a_body_of_too_many_values_is_refused_unparsed(served):
     body = {"messages": said("Hi"), "max_tokens": 1, "metadata": {"a": [[], "é", 1.5] * 9000}}
     assert served.http.post("/v1/chat/completions", json=body).status_code == 200
     assert "524,288" in served.http.post("/v1/completions", json={"stop": [1] * 10**6}).text
-    assert "65,536" in served.http.post("/v1/completions", json={"stop": [[]] * 70_000}).text
+    assert "32,768" in served.http.post("/v1/completions", json={"stop": [[]] * 70_000}).text
 
 
 @pytest.mark.parametrize("strict", [False, True])

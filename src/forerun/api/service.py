@@ -120,10 +120,7 @@ class Service:
         """Builds a request that may call tools, and a factory of parsers for its replies."""
         if toolbox.names and self.tokenizer and not self.tokenizer.tool_use.is_own:
             self._notice("tools", _TAUGHT)
-        request = self.request(messages, given, toolbox=toolbox)
-        if toolbox.names and self.tokenizer:
-            request = replace(request, escaped=inputs.escaped(messages, self.tokenizer))
-        return inputs.with_parser(request, toolbox)
+        return inputs.with_parser(self.request(messages, given, toolbox=toolbox), toolbox)
 
     def tokens_of(self, messages: Prompt, given: Mapping[str, Any], toolbox: Toolbox) -> list[int]:
         """Returns the prompt that `chat` would build, even if it does not fit the context."""

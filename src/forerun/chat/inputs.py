@@ -27,8 +27,6 @@ from forerun.tokenizer.thoughts import Thoughts
 from forerun.tokenizer.tokenizer import Tokenizer
 from forerun.tokenizer.tool_use import IN_SYSTEM
 
-_MOST_ESCAPED = 1 << 15  # characters
-
 
 def encode(
     encoder: PromptEncoder,
@@ -84,19 +82,6 @@ def _linked(messages: Messages, tokenizer: Tokenizer) -> Messages:
                 {"thinking": message["reasoning_content"]} if "reasoning_content" in message else {}
             )
     return messages
-
-
-def escaped(messages: Messages, tokenizer: Tokenizer) -> list[int]:
-    """Returns the latest messages of several lines as JSON strings, for calls that have those.
-
-    An agent writes back much of what it has read, but each line break there ends a plain match.
-    """
-    form, texts, room = tokenizer.tool_use.form, [], _MOST_ESCAPED
-    for message in () if form.raw or form.notation.quote else reversed(messages):
-        if room > 0 and message["role"] in ("tool", "user") and "\n" in message["content"]:
-            texts.append(json.dumps(message["content"][:room], ensure_ascii=False))
-            room -= len(message["content"])
-    return tokenizer.encode("\n".join(reversed(texts)))
 
 
 def syntax_for(

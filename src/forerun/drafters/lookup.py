@@ -65,7 +65,7 @@ class LookupDrafter(Drafter):
     scoped = True
 
     def __init__(self) -> None:
-        self._indexes: dict[Context, list[SuffixIndex]] = {}
+        self._indexes: dict[Context, SuffixIndex] = {}
         self._histories = PerScope(lambda: [SuffixIndex([])], _tokens_in, _ALL_SCOPES_TOKENS)
 
     def propose(self, drafts: list[Draft]) -> None:
@@ -93,11 +93,12 @@ class LookupDrafter(Drafter):
 
     def _indexes_for(self, context: Context) -> list[SuffixIndex]:
         if context not in self._indexes:
-            texts = [context.tokens, *([list(context.escaped)] if context.escaped else [])]
-            self._indexes[context] = [SuffixIndex(text) for text in texts]
-        for index in self._indexes[context]:
-            index.update()
-        return self._indexes[context] + ([] if context.isolated else self._histories[context.scope])
+            self._indexes[context] = SuffixIndex(context.tokens)
+        self._indexes[context].update()
+        return [
+            self._indexes[context],
+            *([] if context.isolated else self._histories[context.scope]),
+        ]
 
 
 def _tokens_in(history: list[SuffixIndex]) -> int:

@@ -1,6 +1,5 @@
 """What a drafter is told about a request."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 from forerun.sampling.grammar import Grammar
@@ -18,4 +17,3 @@ class Context:
     scope: str = ""  # what is remembered from one scope must not shape the drafts for another
     header_start: int = 0  # where the reply's header starts in the prompt, if that is known
     grammar: Grammar | None = None
-    escaped: Sequence[int] = ()  # recent messages as a tool call would quote them, in a JSON string

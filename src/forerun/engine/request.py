@@ -39,7 +39,6 @@ class Request:
     tokenizer: Tokenizer | None = None
     continues_prompt: bool = True  # as text; a chat reply starts afresh
     prediction: list[int] = field(default_factory=list)
-    escaped: list[int] = field(default_factory=list)  # as in `Context`
     grammar: Grammar | None = None
     forced: list[int] = field(default_factory=list)  # the reply's first tokens
     hidden_state_layers: tuple[int, ...] = ()  # those that `watch` needs
@@ -72,14 +71,7 @@ class RequestState:
         header = request.tokenizer.header_start(prompt) if request.tokenizer else 0
         header = header or len(prompt) - 1
         self.context = Context(
-            list(prompt),
-            len(prompt),
-            request.prediction,
-            isolated,
-            seed,
-            scope,
-            header,
-            escaped=request.escaped,
+            list(prompt), len(prompt), request.prediction, isolated, seed, scope, header
         )
         self.grammar = self.context.grammar = request.grammar and request.grammar.copy()
         self.sampler = Sampler(options)

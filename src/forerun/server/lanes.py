@@ -18,7 +18,7 @@ from forerun.protocols.errors import ApiError
 T = TypeVar("T")
 
 MAX_VALUES = 1 << 19
-MAX_CONTAINERS = 1 << 16  # since the garbage collector stops all threads while it walks them
+MAX_CONTAINERS = 1 << 15  # each becomes over a kilobyte of Python objects
 # A body's size, and the threads for bodies up to it. They are few, since each one takes turns with
 # the engine for the GIL. A small body never waits for a large one.
 _LANES = ((4 << 10, 3), (64 << 10, 1), (sys.maxsize, 1))
