@@ -100,6 +100,7 @@ class Service:
         ends = self._end_tokens.union(encoded.end_tokens)
         least = limit if options.ignore_eos else options.min_tokens
         bans = replace(config.bans, min_new_tokens=least) if least else config.bans
+        ban = partial(bans.apply, sorted(ends), length, limit)
         return Request(
             prompt=encoded.ids,
             options=replace(options, stop=options.stop + encoded.stops, max_tokens=limit),
@@ -108,9 +109,7 @@ class Service:
             continues_prompt=encoded.continues,
             prediction=encoder.encode_text(expected, "the prediction") if expected else [],
             grammar=grammar,
-            processors=()
-            if bans == Bans()
-            else (partial(bans.apply, sorted(ends), length, limit),),
+            processors=() if bans == Bans() else (ban,),
             max_cached_tokens=None if options.prompt_logprobs is None else 0,
         )
 

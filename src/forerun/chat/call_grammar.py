@@ -38,10 +38,8 @@ def _any(rules: Iterable[str]) -> str:
 
 def _in_content(toolbox: Toolbox, tokenizer: Tokenizer, is_json: bool) -> list[str]:
     form = tokenizer.tool_use.form
-    trigger, tail = (
-        marker_rule(form.trigger, tokenizer),
-        _any(rule_of(t, tokenizer) for t in form.tails),
-    )
+    trigger = marker_rule(form.trigger, tokenizer)
+    tail = _any(rule_of(text, tokenizer) for text in form.tails)
     more = f"({rule_of(form.joint, tokenizer)} call tail)*" * (form.parallel and toolbox.parallel)
     ending = f"{rule_of(form.ending, tokenizer)}?" if form.ending else ""
     # A line break after a call must not commit the model to another one.
@@ -79,18 +77,12 @@ def _in_content(toolbox: Toolbox, tokenizer: Tokenizer, is_json: bool) -> list[s
 def _as_messages(toolbox: Toolbox, tokenizer: Tokenizer, is_json: bool) -> list[str]:
     """A call is a message to the tool, which a message that comments on it may precede."""
     form, thoughts = tokenizer.tool_use.form, tokenizer.thought_format
-    final, comment, between = (
-        rule_of(text, tokenizer)
-        for text in (
-            thoughts.skipping,
-            form.comment,
-            thoughts.closing.removesuffix(thoughts.skipping),
-        )
-    )
-    ways = ["call"] if toolbox.required else ["call", f"{final} {'json' if is_json else 'TEXT'}"]
-    ways += (
-        []
-        if toolbox.required or is_json
-        else [f"{comment} TEXT ({between} (call | {final} TEXT))?"]
-    )
+    final, comment = rule_of(thoughts.skipping, tokenizer), rule_of(form.comment, tokenizer)
+    between = rule_of(thoughts.closing.removesuffix(thoughts.skipping), tokenizer)
+    if toolbox.required:
+        ways = ["call"]
+    elif is_json:
+        ways = ["call", f"{final} json"]
+    else:
+        ways = ["call", f"{final} TEXT", f"{comment} TEXT ({between} (call | {final} TEXT))?"]
     return [f"TEXT: {text_without(form.trigger)}", f"answer: {_any(ways)}"]

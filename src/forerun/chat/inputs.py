@@ -48,10 +48,8 @@ def encode(
     instructions = answer.instructions if answer else []
     tokenizer = encoder.tokenizer
     if toolbox and tokenizer and (toolbox.tools or tokenizer.tool_use.is_own):
-        use, prompt = (
-            tokenizer.tool_use,
-            _linked(checked_messages(cast(list[Any], prompt)), tokenizer),
-        )
+        use = tokenizer.tool_use
+        prompt = _linked(checked_messages(cast(list[Any], prompt)), tokenizer)
         if not use.is_own:  # a model that is to write our form must see its past calls in it too
             prompt = tools_in_words(prompt, tokenizer.written_calls)
         if toolbox.names and use.listed_by == IN_SYSTEM:
@@ -66,8 +64,8 @@ def encode(
 
 
 def _linked(messages: Messages, tokenizer: Tokenizer) -> Messages:
-    """Gives calls ids that every template takes and that no protocol shows in, and gives results
-    their tools' names."""
+    """Numbers the calls, so that the prompt is the same in every protocol and the ids suit every
+    template. Results get the same ids, and their tools' names."""
     known: dict[Any, dict[str, str]] = {}
     count = 0
     for message in messages:
@@ -77,10 +75,8 @@ def _linked(messages: Messages, tokenizer: Tokenizer) -> Messages:
             call |= {"id": own, "type": "function"}
         if message["role"] == "tool":
             message |= known.get(message.get("tool_call_id"), {})
-        elif tokenizer.thought_format.channel and not message["content"]:
-            message |= (
-                {"thinking": message["reasoning_content"]} if "reasoning_content" in message else {}
-            )
+        elif tokenizer.thought_format.channel and (thought := message.get("reasoning_content")):
+            message |= {} if message["content"] else {"thinking": thought}  # gpt-oss's name for it
     return messages
 
 

@@ -207,9 +207,7 @@ def _variants(first: Request, body: ChoicesBody) -> list[Request]:
     if (shown := bool(body.show_drafts)) and not body.stream:
         raise ApiError(400, "show_drafts needs stream to be true", "show_drafts")
     # Draft tokens that are shown must not come from other clients' text.
-    first, seed = (
-        replace(body.caching(first), show_drafts=shown, isolated=shown),
-        first.options.seed,
-    )
+    first = replace(body.caching(first), show_drafts=shown, isolated=shown)
+    seed = first.options.seed
     seeds = [seed + i if seed + i < 2**64 else seed + i - 2**64 for i in range(body.n or 1)]
     return [replace(first, options=replace(first.options, seed=own)) for own in seeds]

@@ -3,7 +3,7 @@
 import asyncio
 import json
 import time
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -44,7 +44,6 @@ class ServerState:
 
 
 Parse = Callable[[Service, str, Any, Mapping[str, Any]], Call[Any]]  # the constructor of a `Call`
-Apart = Callable[[Callable[[], str]], Awaitable[str]]  # runs it on another thread
 
 
 class RequestHandler(Response):
@@ -53,7 +52,7 @@ class RequestHandler(Response):
     def __init__(self, server: ServerState, data: bytes, parse: Parse) -> None:
         super().__init__()
         self._server, self._data, self._parse = server, data, parse
-        self._size, self._apart = len(data), partial(server.lanes.run, len(data))
+        self._size = len(data)
         self._places = 0  # in the queue
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -72,17 +71,18 @@ class RequestHandler(Response):
         server = self._server
         try:
             self._enqueue(1)
-            if isinstance(
-                prepared := await self._apart(self._prepared, scope[KEY_NUMBER]), ApiError
-            ):
+            prepared = await server.lanes.prepare(
+                self._size, partial(self._prepared, scope[KEY_NUMBER])
+            )
+            if isinstance(prepared, ApiError):
                 return await error_response(prepared, scope["path"])(scope, receive, send)
             call, requests = prepared
             self._enqueue(call.size)
             with server.service.submit(requests) as handle:
                 handle.callback(server.metrics.count, list(handle.unfinished.values()))
                 if call.stream:
-                    return await _stream(call, handle, send, self._apart)
-                response = await _whole(call, handle, self._apart)
+                    return await _stream(call, handle, send, server.lanes)
+                response = await _whole(call, handle, server.lanes)
         except Exception as error:
             response = error_response(error, scope["path"])
         await response(scope, receive, send)
@@ -105,15 +105,15 @@ class RequestHandler(Response):
         server.queued, self._places = others + places, places
 
 
-async def _whole(call: Call[Any], handle: Handle, apart: Apart) -> Response:
+async def _whole(call: Call[Any], handle: Handle, lanes: Lanes) -> Response:
     async for burst in handle.bursts():
-        await _taken(call, burst, apart)
+        await _taken(call, burst, lanes)
     encode = json.JSONEncoder().iterencode  # unlike json.dumps, it lets other threads run
-    text = await apart(lambda: "".join(encode(call.whole())))
+    text = await lanes.write_answer(lambda: "".join(encode(call.whole())))
     return Response(text, media_type="application/json")
 
 
-async def _stream(call: Call[Any], handle: Handle, send: Send, apart: Apart) -> None:
+async def _stream(call: Call[Any], handle: Handle, send: Send, lanes: Lanes) -> None:
     written_at = time.monotonic()
 
     async def write(text: str, last: bool = False) -> None:
@@ -132,7 +132,7 @@ async def _stream(call: Call[Any], handle: Handle, send: Send, apart: Apart) -> 
     try:
         await write(call.opening())
         async for burst in handle.bursts():  # a pass's tokens go out in one write
-            await write(await _taken(call, burst, apart))
+            await write(await _taken(call, burst, lanes))
         ending = call.closing()
     except Exception as error:
         ending = call.failure(ApiError.of(error))
@@ -141,9 +141,9 @@ async def _stream(call: Call[Any], handle: Handle, send: Send, apart: Apart) -> 
     await write(ending, last=True)
 
 
-async def _taken(call: Call[Any], burst: list[tuple[int, Event]], apart: Apart) -> str:
+async def _taken(call: Call[Any], burst: list[tuple[int, Event]], lanes: Lanes) -> str:
     def take() -> str:
         return "".join(call.take(index, event) for index, event in burst)
 
     is_large = any(event.prompt_logprobs for _, event in burst)
-    return await apart(take) if is_large else take()
+    return await lanes.write_answer(take) if is_large else take()

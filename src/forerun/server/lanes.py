@@ -28,12 +28,16 @@ _FEW_VALUES = 1 << 14
 class Lanes:
     def __init__(self) -> None:
         self._lanes = [(size, ThreadPoolExecutor(threads, "lane")) for size, threads in _LANES]
+        self._answers = ThreadPoolExecutor(2, "answers")  # which must not wait for others' bodies
 
-    async def run(self, body_size: int, work: Callable[..., T], *arguments: Any) -> T:
+    async def prepare(self, body_size: int, work: Callable[[], T]) -> T:
         """Work that has not begun is dropped if its client leaves."""
         lane = next(lane for size, lane in self._lanes if body_size <= size)
         work = partial(_without_collections, work) if lane is self._lanes[-1][1] else work
-        return await asyncio.get_running_loop().run_in_executor(lane, work, *arguments)
+        return await asyncio.get_running_loop().run_in_executor(lane, work)
+
+    async def write_answer(self, work: Callable[[], str]) -> str:
+        return await asyncio.get_running_loop().run_in_executor(self._answers, work)
 
     def tidy_after(self, body_size: int) -> None:
         """Gives a large call's memory back to the system, once the call has been freed."""
@@ -47,11 +51,11 @@ def shorten_pauses() -> None:
     sys.setswitchinterval(0.001)  # the engine waits this long for the GIL, several times a pass
 
 
-def _without_collections(work: Callable[..., T], *arguments: Any) -> T:
+def _without_collections(work: Callable[[], T]) -> T:
     """A large body's copies are freed by their counts, so walking them would be a pause in vain."""
     gc.disable()
     try:
-        return work(*arguments)
+        return work()
     finally:
         gc.enable()
 
@@ -76,6 +80,7 @@ class _Yielding(json.JSONDecoder):
     """The decoder that is written in Python. The one in C keeps the GIL until it is done."""
 
     def __init__(self) -> None:
+        # Unlike a call of `dict`, a comprehension lets other threads run.
         super().__init__(object_pairs_hook=lambda pairs: {key: value for key, value in pairs})  # noqa: C416
         counter = count(1)
 

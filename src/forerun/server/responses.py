@@ -31,9 +31,8 @@ def json_response(value: Any, status: int = 200, headers: dict[str, str] | None 
 def error_response(error: Exception, path: str) -> Response:
     """Returns the error in the shape of the protocol that the path belongs to."""
     match error:
-        case HTTPException(status_code=404 | 405) if (
-            error.status_code == 404 or "/responses/" in path
-        ):
+        # A route below /v1/responses/ matches that of a stored response, with another method.
+        case HTTPException() if error.status_code == 404 or "/responses/" in path:
             refusal = ApiError(404, f"no such route: {_advice_for(path)}")
         case HTTPException():
             refusal = ApiError(error.status_code, str(error.detail))

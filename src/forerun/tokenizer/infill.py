@@ -1,10 +1,13 @@
 """Lays out fill-in-the-middle prompts, in each model's own tokens and order."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import tokenizers
+
 from forerun.common.errors import ForerunError
+from forerun.tokenizer.control_tokens import ControlTokens
 
 _REPOSITORY = ("<|repo_name|>", "<repo_name>", "<|reponame|>", "<reponame>")
 _FILE = ("<|file_sep|>", "<file_sep>", "<|filename|>", "<filename>", "<|file_separator|>")
@@ -40,21 +43,28 @@ FORMATS = (
 )
 
 
-def infill_tokens(added: Collection[str]) -> set[str]:
-    """Returns those of a vocabulary's added tokens that lay a prompt out, or end a middle."""
-    own = _format_in(added)
-    return {own.prefix, own.suffix, own.middle, *_REPOSITORY, *_FILE, *_ENDS} & {*added}
+class InfillLayout:
+    def __init__(self, backend: tokenizers.Tokenizer) -> None:
+        added = backend.get_added_tokens_decoder()
+        ids = {token.content: index for index, token in added.items()}
+        self._format = own = _format_in(ids)
+        self._repository, self._file = (
+            next((text for text in each if text in ids), "") for each in (_REPOSITORY, _FILE)
+        )
+        markers = {own.prefix, own.suffix, own.middle, *_REPOSITORY, *_FILE, *_ENDS} & ids.keys()
+        self.end_tokens = frozenset(ids[text] for text in markers)
+        special = {token.content for token in added.values() if token.special}
+        self.controls = ControlTokens(backend, markers | special)
 
-
-def laid_out(infill: Infill, added: Collection[str], quoted: Callable[[str], str]) -> str:
-    own = _format_in(added)
-    repository, file = (next((t for t in each if t in added), "") for each in (_REPOSITORY, _FILE))
-    context = "".join(f"{file}{quoted(name)}\n{quoted(text)}\n" for name, text in infill.files)
-    if context and file:
-        context = f"{repository}project\n" * bool(repository) + f"{context}{file}file\n"
-    sides = [own.prefix + quoted(infill.prefix), own.suffix + quoted(infill.suffix)]
-    sides = sides[::-1] if own.suffix_first else sides
-    return context + "".join(sides) + own.middle + quoted(infill.begun)
+    def render(self, infill: Infill) -> str:
+        own, file, quoted = self._format, self._file, self.controls.quoted
+        context = "".join(f"{file}{quoted(name)}\n{quoted(text)}\n" for name, text in infill.files)
+        if context and file:
+            start = f"{self._repository}project\n" if self._repository else ""
+            context = f"{start}{context}{file}file\n"
+        sides = [f"{own.prefix}{quoted(infill.prefix)}", f"{own.suffix}{quoted(infill.suffix)}"]
+        sides = sides[::-1] if own.suffix_first else sides
+        return "".join([context, *sides, own.middle, quoted(infill.begun)])
 
 
 def _format_in(added: Collection[str]) -> InfillFormat:

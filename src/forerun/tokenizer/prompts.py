@@ -83,8 +83,10 @@ class PromptEncoder:
 
     def encode_infill(self, infill: Infill) -> Encoded:
         tokenizer = self._tokenizer_for("the prompt")
-        ids = self._encoded(tokenizer.encode_infill, tokenizer.render_infill(infill), "the prompt")
-        return self._checked(Encoded(ids, end_tokens=tokenizer.infill_ends))
+        layout = tokenizer.infill
+        encode = partial(tokenizer.encode_quoted, add_special_tokens=True, controls=layout.controls)
+        ids = self._encoded(encode, layout.render(infill), "the prompt")
+        return self._checked(Encoded(ids, end_tokens=layout.end_tokens))
 
     def _checked(self, encoded: Encoded) -> Encoded:
         if not encoded.ids:
@@ -140,11 +142,8 @@ class PromptEncoder:
             whole = without_system_message(whole)
         text = render(fitted(whole, render, tokenizer.written_calls, instructed=is_instructed))
         if continues:
-            return Encoded(
-                self._encoded(tokenizer.encode_chat, _up_to_the_end(text), "the prompt"),
-                stops=stops,
-                is_begun=True,
-            )
+            ids = self._encoded(tokenizer.encode_chat, _up_to_the_end(text), "the prompt")
+            return Encoded(ids, stops=stops, is_begun=True)
         # Where a call has a header of its own, the header of an answer would rule it out.
         may_skip = tokenizer.template and not (thoughts.channel and variables.get("tools"))
         if think is False and may_skip and variables.get("add_generation_prompt", True):

@@ -20,7 +20,7 @@ from forerun.formats.ollama_layers import OllamaLayers
 from forerun.tokenizer import tokenizer_files
 from forerun.tokenizer.control_tokens import ControlTokens
 from forerun.tokenizer.gguf_vocabulary import MARKER, SPACE, GgufVocabulary
-from forerun.tokenizer.infill import Infill, infill_tokens, laid_out
+from forerun.tokenizer.infill import InfillLayout
 from forerun.tokenizer.ollama_template import BorrowedTemplate, has_turns
 from forerun.tokenizer.template import ChatTemplate, Message, render_plainly
 from forerun.tokenizer.thoughts import CLOSING, FORMATS, OPENING, THINK, ThoughtFormat, Thoughts
@@ -123,38 +123,25 @@ class Tokenizer:
 
     def encode_chat(self, text: str) -> list[int]:
         # A template writes the special tokens itself.
-        ids = self._encode_quoted(self._controls, text, add_special_tokens=self.template is None)
+        ids = self.encode_quoted(text, self.template is None, self._controls)
         bos = self._chat_bos
         return ids if bos is None or bos in ids[:1] else [bos, *ids]
 
     def encode_plainly(self, text: str, add_special_tokens: bool = False) -> list[int]:
         """Encodes text in which no control token's letters become that token."""
-        return self._encode_quoted(self._controls, self._controls.quoted(text), add_special_tokens)
+        return self.encode_quoted(self._controls.quoted(text), add_special_tokens, self._controls)
 
-    def render_infill(self, infill: Infill) -> str:
-        return laid_out(infill, {*self.added_tokens().values()}, self._infill_controls.quoted)
-
-    def encode_infill(self, text: str) -> list[int]:
-        return self._encode_quoted(self._infill_controls, text, add_special_tokens=True)
-
-    @cached_property
-    def infill_ends(self) -> frozenset[int]:
-        added = self.added_tokens()
-        own = infill_tokens({*added.values()})
-        return frozenset(token for token, text in added.items() if text in own)
-
-    @cached_property
-    def _infill_controls(self) -> ControlTokens:
-        texts = {self.added_tokens()[token] for token in self.infill_ends}
-        return ControlTokens(self._backend, texts | {*self.hidden.values()})
-
-    def _encode_quoted(
-        self, controls: ControlTokens, text: str, add_special_tokens: bool
+    def encode_quoted(
+        self, text: str, add_special_tokens: bool, controls: ControlTokens
     ) -> list[int]:
         if not controls.has_quotes(text):
             return self.encode(text, add_special_tokens)
         _require_unicode(text)
         return controls.encode(text, add_special_tokens)
+
+    @cached_property
+    def infill(self) -> InfillLayout:
+        return InfillLayout(self._backend)
 
     def encode_after(self, before: list[int], text: str) -> list[int]:
         """Encodes text that follows `before`, without the space that some tokenizers put first."""
