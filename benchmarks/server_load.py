@@ -48,7 +48,7 @@ def _worst_bodies(scaled, context: int) -> dict[str, tuple[str, dict]]:
         "a million numbers as stop": chat(stop=[1] * 2 * many),
         "too many lists": chat(metadata={"a": [[]] * (many // 2)}),
         "empty lists": chat(metadata={"a": [[]] * containers}),
-        "unknown fields": chat(**{f"{n:x}": 1 for n in range(many * 3 // 4)}),
+        "unknown fields": chat(**{f"{n:x}": 1 for n in range(many // 2)}),
         "logit_bias": chat(logit_bias={str(n): 1 for n in range(scaled(49_000))}),
         "stop_token_ids": chat(stop_token_ids=[1] * many),
         "stop strings": chat(stop=[f"{n:1024}" for n in range(64)], n=16),
@@ -94,8 +94,8 @@ def hostile(settings: Settings) -> Table:
             for name, (path, body) in _worst_bodies(settings.scaled, context).items()
         }
         memory, notes, figures = psutil.Process(process.pid).memory_info, [], []
-        for _ in range(8):  # which fill the prefix cache
-            served.complete(random.choices(range(99), k=min(settings.scaled(999), context // 2)))
+        for _ in range(2):  # ordinary long prompts, which fill the prefix cache
+            served.complete(random.choices(range(99), k=min(settings.scaled(4000), context // 2)))
         before = memory().rss
         for name, body in bodies.items():
             statuses, health, pause, seconds = _beside_a_stream(served, *body)

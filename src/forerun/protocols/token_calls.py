@@ -1,5 +1,6 @@
 """Translates `/tokenize` and `/detokenize`, with the fields of both llama.cpp and vLLM."""
 
+from functools import cache
 from typing import Annotated
 
 from pydantic import Field
@@ -48,7 +49,7 @@ class TokenizeCall(Call[TokenizeBody]):
 
     def whole(self) -> Json:
         ids, length = self._ids, self._service.encoder.context_length
-        tokens = [self._with_piece(token) for token in ids] if self._body.with_pieces else ids
+        tokens = list(map(cache(self._with_piece), ids)) if self._body.with_pieces else ids
         return {"tokens": tokens, "count": len(ids), "max_model_len": length}
 
     def _with_piece(self, token: int) -> Json:

@@ -1,6 +1,7 @@
 """Runs one HTTP call of any protocol: queues it, submits its requests and sends the response."""
 
 import asyncio
+import io
 import json
 import time
 from collections.abc import Callable, Mapping
@@ -108,9 +109,15 @@ class RequestHandler(Response):
 async def _whole(call: Call[Any], handle: Handle, lanes: Lanes) -> Response:
     async for burst in handle.bursts():
         await _taken(call, burst, lanes)
-    encode = json.JSONEncoder().iterencode  # unlike json.dumps, it lets other threads run
-    text = await lanes.write_answer(lambda: "".join(encode(call.whole())))
-    return Response(text, media_type="application/json")
+    data = await lanes.write_answer(lambda: _as_json(call.whole()))
+    return Response(data, media_type="application/json")
+
+
+def _as_json(value: Any) -> bytes:
+    """Unlike json.dumps, this lets other threads run. It keeps no list of the small pieces."""
+    data = io.BytesIO()
+    data.writelines(piece.encode() for piece in json.JSONEncoder().iterencode(value))
+    return data.getvalue()
 
 
 async def _stream(call: Call[Any], handle: Handle, send: Send, lanes: Lanes) -> None:

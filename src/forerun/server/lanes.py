@@ -36,7 +36,7 @@ class Lanes:
         work = partial(_without_collections, work) if lane is self._lanes[-1][1] else work
         return await asyncio.get_running_loop().run_in_executor(lane, work)
 
-    async def write_answer(self, work: Callable[[], str]) -> str:
+    async def write_answer(self, work: Callable[[], T]) -> T:
         return await asyncio.get_running_loop().run_in_executor(self._answers, work)
 
     def tidy_after(self, body_size: int) -> None:
@@ -67,9 +67,11 @@ def _give_memory_back() -> None:
 
 
 def parsed_json(data: bytes) -> Any:
-    values = sum(map(data.count, b"[{,"))  # or fewer, since strings may have these too
+    values = sum(map(data.count, b"[{,:"))  # or fewer, since strings may have these too
     if values > MAX_VALUES:
-        raise ApiError(400, f"the body has over {MAX_VALUES:,} brackets and commas, the limit")
+        raise ApiError(
+            400, f"the body has over {MAX_VALUES:,} brackets, commas and colons, the limit"
+        )
     try:
         return json.loads(data, cls=_Yielding if values > _FEW_VALUES else None)
     except (ValueError, RecursionError):
