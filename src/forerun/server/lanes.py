@@ -23,6 +23,9 @@ MAX_CONTAINERS = 1 << 15  # each becomes over a kilobyte of Python objects
 # the engine for the GIL. A small body never waits for a large one.
 _LANES = ((4 << 10, 3), (64 << 10, 1), (sys.maxsize, 1))
 _FEW_VALUES = 1 << 14
+# It keeps the memory that large bodies have used, unless it is asked.
+_GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
+_M_ARENA_MAX = -8
 
 
 class Lanes:
@@ -60,10 +63,15 @@ def _without_collections(work: Callable[[], T]) -> T:
         gc.enable()
 
 
+def use_one_heap() -> None:
+    """Call it before any thread starts. glibc gives each a heap, whose end it would never trim."""
+    if _GLIBC:
+        _GLIBC.mallopt(_M_ARENA_MAX, 1)
+
+
 def _give_memory_back() -> None:
-    """glibc keeps the memory that large bodies have used, unless it is asked."""
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).malloc_trim(0)
+    if _GLIBC:
+        _GLIBC.malloc_trim(0)
 
 
 def parsed_json(data: bytes) -> Any:
