@@ -104,6 +104,7 @@ def test_what_a_form_writes_is_allowed_and_parsed_back(name, special):
         ("Llama 3", '<|python_tag|>{"name":"write","parameters":{"text": "a\\u0022b"}}'),
         ("Gemma 4", '<|tool_call>call:write{text:<|"|>a"b<|"|>}<tool_call|><|tool_response>'),
         ("LFM2", """<|tool_call_start|>[write(text='a"b')]<|tool_call_end|>"""),
+        ("Granite 3", '<tool_call>[{"name": "write", "arguments": {"text": "a\\"b"}}]'),
         ("Mistral", '[TOOL_CALLS]write[ARGS]{"text": "a\\"b"}'),
         ("Mistral NeMo", '[TOOL_CALLS] [{"name": "write", "arguments": {"text": "a\\"b"}}]'),
         ("Phi", '<|tool_call|>[{"name": "write", "arguments": {"text": "a\\"b"}}]<|/tool_call|>'),

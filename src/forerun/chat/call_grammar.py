@@ -66,11 +66,15 @@ def _in_content(toolbox: Toolbox, tokenizer: Tokenizer, is_json: bool) -> list[s
     thought_tokens = _any(f"<[{token}]>" for token in tokenizer.tokens_of_thoughts())
     earlier = f"(TEXT ({thought_tokens}))*" if thought_tokens else ""
     ways = [f"BARE_{n} {rest}" for n, rest in enumerate(bare.values())]
+    text, leads = text_without(form.trigger), "lead"
+    if other := form.other_trigger:
+        rules.append(up_to("other_lead", "TEXT", json.dumps(other)))
+        text, leads = f"{text} & {text_without(other)}", "(lead | other_lead)"
     return [
         *rules,
-        f"TEXT: {text_without(form.trigger)}{no_bare}",
+        f"TEXT: {text}{no_bare}",
         up_to("lead", "TEXT", trigger),
-        f"answer: {_any([*ways, f'{earlier} (TEXT | lead calls)'])}",
+        f"answer: {_any([*ways, f'{earlier} (TEXT | {leads} calls)'])}",
     ]
 
 

@@ -53,7 +53,8 @@ class OutputParser:
         self._bare_heads = [h.replace("$name", t.name) for t in tools for h in form.bare_heads]
         self._ends_of_content: dict[str, Callable[[], bool]] = {}  # each with the state after it
         if tools:
-            self._ends_of_content[self._trigger] = self._calls
+            triggers = filter(None, [self._trigger, form.other_trigger])
+            self._ends_of_content |= dict.fromkeys(triggers, self._calls)
         if self._thought_tokens:  # the model may think again
             self._ends_of_content[_OPEN] = self._space_before(self._thoughts)
         self._required = bool(toolbox and toolbox.required)

@@ -54,6 +54,7 @@ class CallForm:
     between: str | None = None  # by default, each call has the opening
     parallel: bool = True
     other_calls: tuple[str, ...] = ()  # the ways in which models stray from `call`
+    other_trigger: str = ""  # what some models spell, in ordinary tokens, for the opening's marker
     notation: Notation = JSON
     argument: str = ""  # with $key and $value. Without it, the arguments are one object.
     separator: str = ""  # between two of those
@@ -223,7 +224,7 @@ FORMS = (
         separator=", ",
     ),
     _listed("Phi", "<|tool_call|>", "<|/tool_call|>"),
-    _listed("Granite 3", "<|tool_call|>", ""),
+    replace(_listed("Granite 3", "<|tool_call|>", ""), other_trigger="<tool_call>"),
     _listed("Apriel", "<tool_calls>", "</tool_calls>", _WITH_ID),
     _listed("Nemotron 2", "<TOOLCALL>", "</TOOLCALL>"),
     _listed("Apertus", "<|tools_prefix|>", "<|tools_suffix|>", '{"$name": $arguments}'),
