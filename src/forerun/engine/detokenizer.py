@@ -14,11 +14,14 @@ class StopStrings:
     """Passes text on up to the first stop string, and holds back what may be the start of one."""
 
     def __init__(self, stops: Sequence[str]) -> None:
-        self.stopped = False
         self.found: str | None = None
         self._stops = stops
         self._held = ""
         self._shown: list[bool] = []  # for each held character
+
+    @property
+    def stopped(self) -> bool:
+        return self.found is not None
 
     def push(self, new: str, shown: bool = True) -> str:
         """Returns the text that is safe to pass on. Text that is not `shown` only counts for
@@ -28,7 +31,7 @@ class StopStrings:
         text = self._held = self._held + new
         self._shown += [shown] * len(new)
         if found := [(at, stop) for stop in self._stops if (at := text.find(stop)) >= 0]:
-            self.stopped, (at, self.found) = True, min(found)
+            at, self.found = min(found)
             return self._take(at)
         return self._take(min((overlap_start(text, s) for s in self._stops), default=len(text)))
 

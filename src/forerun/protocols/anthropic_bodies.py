@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import Discriminator, Field, Tag
+from pydantic import Field
 
 from forerun.chat.tools import Tool, Toolbox
 from forerun.protocols.blocks import left_out
@@ -14,7 +14,7 @@ from forerun.protocols.bodies import (
     Loose,
     Name,
     OptionsBody,
-    form_of,
+    TextOrList,
     notice_skipped,
 )
 from forerun.protocols.errors import ApiError
@@ -30,9 +30,7 @@ class Part(Loose):
     tool_name: str = ""  # which a client's own search for tools has found
 
 
-Texts = Annotated[
-    Annotated[str, Tag("")] | Annotated[list[Part], FAIL_FAST, Tag(" ")], Discriminator(form_of)
-]
+Texts = TextOrList[Part]
 
 
 class ContentBlock(Part):
@@ -47,10 +45,7 @@ class ContentBlock(Part):
 
 class Turn(Loose):
     role: Literal["user", "assistant", "system"]
-    content: Annotated[
-        Annotated[str, Tag("")] | Annotated[list[ContentBlock], FAIL_FAST, Tag(" ")],
-        Discriminator(form_of),
-    ]
+    content: TextOrList[ContentBlock]
 
 
 class AnthropicTool(Loose):

@@ -70,12 +70,12 @@ class MessagesCall(BlockCall[MessagesBody]):
         stop = stop if stop in (self._body.stop_sequences or ()) else None
         if reply.finish_reason == "abstain":
             reason = "refusal"
-        elif any(block.kind == "call" for block in self._blocks) and not self._parser.inside_call:
-            reason = "tool_use" if reply.finish_reason == "stop" else "max_tokens"
-        elif reply.finish_reason == "stop":
-            reason = "stop_sequence" if stop else "end_turn"
-        else:
+        elif reply.finish_reason == "length":
             reason = "max_tokens"
+        elif any(block.kind == "call" for block in self._blocks) and not self._parser.inside_call:
+            reason = "tool_use"
+        else:
+            reason = "stop_sequence" if stop else "end_turn"
         return {"stop_reason": reason, "stop_sequence": stop}
 
     def _usage(self) -> Json:

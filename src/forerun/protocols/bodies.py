@@ -8,9 +8,9 @@ import json
 from collections.abc import Mapping
 from dataclasses import replace
 from itertools import islice
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, ConfigDict, Discriminator, Field, Tag, model_validator
 
 from forerun.api.prompt_files import OPTIONS
 from forerun.common.errors import log
@@ -19,7 +19,6 @@ from forerun.engine.request import Request
 MAX_MESSAGES = 4096
 MAX_TOOLS = 128
 MAX_TOP_LOGPROBS = 20
-UNLIMITED = 2**31 - 1  # as `max_tokens`
 _MOST_NOTICES = 256  # since clients can make up any number of fields
 
 FAIL_FAST = Field(fail_fast=True)
@@ -35,6 +34,12 @@ _noticed: set[str] = set()
 def form_of(value: Any) -> str:
     """Tells a text from a list of parts, so that an error speaks only of the form that was sent."""
     return " " if isinstance(value, list) else ""
+
+
+T = TypeVar("T")
+TextOrList = Annotated[
+    Annotated[str, Tag("")] | Annotated[list[T], FAIL_FAST, Tag(" ")], Discriminator(form_of)
+]
 
 
 def notice_skipped(kind: str, name: str) -> None:
@@ -112,7 +117,7 @@ class OptionsBody(Body):
         if self.repetition_penalty is None:
             given["repetition_penalty"] = self.repeat_penalty
         given |= {"top_k": 0} if (self.top_k or 0) < 0 else {}
-        given |= {"max_tokens": UNLIMITED} if self.max_tokens == -1 else {}
+        given |= {"max_tokens": OPTIONS["max_tokens"]} if self.max_tokens == -1 else {}
         given |= {"top_p": 1, "temperature": 0} if self.top_p == 0 else {}  # the likeliest token
         given |= {"stop": None} if self.stop == "" else {}
         return {name: value for name, value in given.items() if value is not None}

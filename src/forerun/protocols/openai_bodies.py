@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import AliasChoices, Discriminator, Field, Tag, model_validator
+from pydantic import AliasChoices, Field, model_validator
 
 from forerun.chat import tools as chat
 from forerun.protocols.bodies import (
@@ -14,7 +14,7 @@ from forerun.protocols.bodies import (
     Loose,
     Name,
     OpenAiBody,
-    form_of,
+    TextOrList,
 )
 from forerun.protocols.errors import ApiError
 
@@ -34,10 +34,7 @@ class TextPart(Loose):
         return self
 
 
-Content = Annotated[
-    Annotated[str, Tag("")] | Annotated[list[TextPart], FAIL_FAST, Tag(" ")],
-    Discriminator(form_of),
-]
+Content = TextOrList[TextPart]
 
 
 def text_of(content: str | list[TextPart] | None, separator: str = "\n") -> str:

@@ -9,13 +9,13 @@ from pydantic import AliasChoices, Discriminator, Field, Tag
 from forerun.chat.tools import Tool, Toolbox
 from forerun.protocols.blocks import left_out
 from forerun.protocols.bodies import (
-    FAIL_FAST,
     MAX_MESSAGES,
     MAX_TOOLS,
     Json,
     Loose,
     Name,
     OpenAiBody,
+    TextOrList,
     form_of,
     notice_skipped,
 )
@@ -39,9 +39,7 @@ class ItemPart(Loose):
     text: str = Field("", validation_alias=AliasChoices("text", "refusal"))
 
 
-Parts = Annotated[
-    Annotated[str, Tag("")] | Annotated[list[ItemPart], FAIL_FAST, Tag(" ")], Discriminator(form_of)
-]
+Parts = TextOrList[ItemPart]
 
 
 class Item(Loose):
