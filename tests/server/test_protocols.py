@@ -347,3 +347,10 @@ def test_a_route_that_we_lack_says_what_to_use(path, words):
     with scripted("") as served:
         response = served.http.post(path, json={})
     assert (response.status_code, words in response.json()["error"]["message"]) == (404, True)
+
+
+def test_a_system_prompt_that_is_one_text_is_never_dropped():
+    system = "x-anthropic-billing-header: cch=1f2e\nBe brief."
+    with scripted("Yes.") as served:
+        served.anthropic.messages.create(model="", system=system, messages=said("Hi"), max_tokens=9)
+    assert "Be brief." in prompts(served)[0]

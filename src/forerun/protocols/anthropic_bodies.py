@@ -96,10 +96,8 @@ class MessagesBody(OptionsBody):
     mcp_servers: Annotated[list[Any], Field(max_length=0)] | None = None
 
     def chat(self) -> list[Json]:
-        system = (
-            [Part(type="text", text=self.system)] if isinstance(self.system, str) else self.system
-        )
-        text = _text_of([p for p in system or () if not p.text.startswith(_BILLING)], "system")
+        if isinstance(text := self.system or "", list):
+            text = _text_of([part for part in text if not part.text.startswith(_BILLING)], "system")
         messages = [{"role": "system", "content": text}] if text else []
         return messages + [message for turn in self.messages for message in _messages_of(turn)]
 
