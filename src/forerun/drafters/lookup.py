@@ -1,6 +1,7 @@
 """Drafts by finding the text's last few tokens in the prompt, the reply or earlier replies, and
 proposing what followed them there."""
 
+from array import array
 from collections import defaultdict
 
 from forerun.engine.context import Context
@@ -26,27 +27,33 @@ class SuffixIndex:
 
     def __init__(self, text: list[int]) -> None:
         self.text = text
-        self._places: dict[int, list[int]] = {}
-        self._indexed = 1
+        self._latest: dict[int, int] = {}  # by the key's hash
+        # For each place and key length, the place before it that has the same key, or else 0.
+        self._earlier = {length: array("i", [0]) for length in _KEY_LENGTHS}
 
     def update(self) -> None:
-        text, places = self.text, self._places
-        for place in range(self._indexed, len(text)):
-            for length in _KEY_LENGTHS:
-                if length <= place:
-                    places.setdefault(hash(tuple(text[place - length : place])), []).append(place)
-        self._indexed = max(self._indexed, len(text))
+        text, latest = self.text, self._latest
+        for place in range(len(self._earlier[1]), len(text)):
+            for length, earlier in self._earlier.items():
+                if length > place:
+                    earlier.append(0)
+                else:
+                    earlier.append(latest.get(key := hash(tuple(text[place - length : place])), 0))
+                    latest[key] = place
 
     def has(self, key: list[int]) -> bool:
-        return hash(tuple(key)) in self._places
+        return hash(tuple(key)) in self._latest
 
     def matches(self, tail: list[int]) -> list[Match]:
-        for length in _KEY_LENGTHS:
-            if places := self._places.get(hash(tuple(tail[-length:]))):
-                return [
-                    (self.text, at, match_length(self.text, at, tail)) for at in places[-_PLACES:]
-                ]
-        return []
+        found: list[Match] = []
+        for length, earlier in self._earlier.items():
+            at = self._latest.get(hash(tuple(tail[-length:])), 0) if length <= len(tail) else 0
+            while at and len(found) < _PLACES:
+                found.append((self.text, at, match_length(self.text, at, tail)))
+                at = earlier[at]
+            if found:
+                break
+        return found[::-1]
 
 
 def match_length(text: list[int], end: int, tail: list[int]) -> int:

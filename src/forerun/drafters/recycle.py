@@ -6,6 +6,7 @@ position, so its successors often fit too. And the row that gave the token alrea
 that come soon after it (LogitSpec; Liu et al., 2025).
 """
 
+import marshal
 import math
 from collections import Counter
 from dataclasses import dataclass
@@ -37,8 +38,9 @@ class _Table:
     """Maps the last token, and the last two, to a weight of evidence and the likely successors."""
 
     def __init__(self) -> None:
-        self._new: dict[Key, tuple[float, dict[int, float]]] = {}
-        self._old: dict[Key, tuple[float, dict[int, float]]] = {}
+        # Entries are marshalled, which takes a fifth of the memory that their objects would.
+        self._new: dict[Key, bytes] = {}
+        self._old: dict[Key, bytes] = {}
         self._counts: Counter[int] = Counter()
         self._passes = 0
         self.common: dict[int, float] = {}
@@ -57,7 +59,8 @@ class _Table:
         self.common = {token: n / total for token, n in self._counts.most_common(_COMMON)}
 
     def get(self, key: Key) -> tuple[float, dict[int, float]]:
-        return self._new.get(key) or self._old.get(key) or (0.0, {})
+        entry = self._new.get(key) or self._old.get(key)
+        return marshal.loads(entry) if entry else (0.0, {})
 
     def successors(self, key: Key, hints: list[dict[int, float]]) -> dict[int, float]:
         """Returns the likely tokens after these two. The hints together count as one sighting."""
@@ -81,7 +84,7 @@ class _Table:
             top_tokens = dict(sorted(merged.items(), key=_SHARE, reverse=True)[: _KEPT + 2])
         if len(self._new) >= MAX_ENTRIES:
             self._old, self._new = self._new, {}
-        self._new[key] = weight * _MEMORY + 1, top_tokens
+        self._new[key] = marshal.dumps((weight * _MEMORY + 1, top_tokens))
 
 
 @dataclass(frozen=True)
