@@ -132,6 +132,15 @@ def test_a_request_larger_than_the_budget_runs_alone(tiny_folder):
     assert [reply.stats.tokens for reply in llm.generate_many(RECORDS, max_tokens=9)] == [9] * 6
 
 
+def test_freed_pages_count_in_the_budget(tiny_folder):
+    engine = engine_of(llm := forerun.load(tiny_folder, draft="none"))
+    (pool,) = engine.target.model.pools
+    engine.cache.budget = 3 * pool.page_bytes
+    llm.generate(random_ids(500), max_tokens=1)
+    llm.generate([1], max_tokens=2)
+    assert len(pool.holders) + len(pool._spare) <= 3
+
+
 @pytest.mark.parametrize(("cache_mb", "kept"), [(None, 32), (1000, 60)])
 def test_a_server_fills_only_a_budget_that_was_chosen(tiny_folder, monkeypatch, cache_mb, kept):
     # A tiny model would never reach that limit.

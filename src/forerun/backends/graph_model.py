@@ -39,6 +39,11 @@ class GraphModel(Model):
         slots = {p: p.window + self.prefill_rows if p.window else tokens for p in self.pools}
         return sum(pages_for(min(tokens, n)) * pool.page_bytes for pool, n in slots.items())
 
+    def limit_spare_pages(self, room: float) -> float:
+        for pool in self.pools:
+            room = pool.limit_spare(room)
+        return room
+
     def tables(self) -> tuple[Tensor, Tensor]:
         return self.blueprint.tables()
 

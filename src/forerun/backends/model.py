@@ -198,6 +198,10 @@ class Model(ABC):
         """Returns about how many bytes of KV cache a sequence of this many tokens needs."""
         return tokens * self.bytes_per_token
 
+    def limit_spare_pages(self, room: float) -> float:
+        """Keeps freed pages for reuse only within these bytes, and returns the bytes left."""
+        return room
+
     def check_hidden_state_layers(self, layers: Layers, reader: str) -> None:
         for layer in layers:
             if not (self.layers and layer in (FINAL, *range(self.layers))):

@@ -68,8 +68,13 @@ class PagePool(Generic[Storage]):
             if self.holders[page] == 0:
                 del self.holders[page]
                 self._spare.append(page)
-        while len(self._spare) > self._most_spare:
+        self.limit_spare(self._most_spare * self.page_bytes)
+
+    def limit_spare(self, room: float) -> float:
+        """Releases the spare pages that do not fit these bytes, and returns the bytes left."""
+        while self._spare and len(self._spare) * self.page_bytes > room:
             self.cache.release(self._spare.pop())
+        return room - len(self._spare) * self.page_bytes
 
     def pages_read(self, shortest: int, longest: int) -> range:
         """Returns the pages needed to go on from any prefix with a length in this range."""

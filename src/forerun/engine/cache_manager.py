@@ -54,10 +54,14 @@ class CacheManager:
 
     def make_room(self, running: list[RequestState]) -> None:
         """Evicts idle pages, from each cache in turn, until the running requests have room."""
-        room = self.budget - self._reserved(running)
-        while self.size() > room:
+        reserved = self._reserved(running)
+        while (size := self.size()) + reserved > self.budget:
             if not sum(cache.evict() for cache in self._caches):
-                return self._narrow_live()
+                self._narrow_live()
+                break
+        spare = max(self.budget - size, reserved)  # what is reserved will be used at once
+        for cache in self._caches:
+            spare = cache.model.limit_spare_pages(spare)
 
     def _live_size(self) -> int:
         return sum(cache.size(idle=False) for cache in self._caches)

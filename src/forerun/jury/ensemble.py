@@ -100,6 +100,11 @@ class EnsembleModel(Model):
     def cache_bytes(self, tokens: int) -> int:
         return sum(part.cache_bytes(tokens) for part in self.parts)
 
+    def limit_spare_pages(self, room: float) -> float:
+        for part in self.parts:
+            room = part.limit_spare_pages(room)
+        return room
+
     def prepare(self, hidden_state_layers: Layers) -> None:
         self.parts[0].prepare(hidden_state_layers)
 

@@ -55,6 +55,11 @@ class NativeGraph(GraphModel):
         states = self.state_pools.bytes_for(tokens) if self.state_pools else 0
         return super().cache_bytes(tokens) + states
 
+    def limit_spare_pages(self, room: float) -> float:
+        if pools := self.state_pools:
+            room = pools.states.limit_spare(pools.records.limit_spare(room))
+        return super().limit_spare_pages(room)
+
     def on_same_cache(self, graph: Graph) -> "NativeGraph":
         """Returns a model that runs another graph on this one's weights and sequences."""
         other = copy.copy(self)
