@@ -23,7 +23,8 @@ MAX_CONTAINERS = 1 << 15  # each becomes over a kilobyte of Python objects
 # the engine for the GIL. A small body never waits for a large one.
 _LANES = ((4 << 10, 3), (64 << 10, 1), (sys.maxsize, 1))
 _FEW_VALUES = 1 << 14
-# It keeps the memory that large bodies have used, unless it is asked.
+_CALLS_PER_TIDYING = 256
+# It keeps the holes that calls leave in the heap, unless it is asked.
 _GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 _M_ARENA_MAX = -8
 
@@ -32,6 +33,7 @@ class Lanes:
     def __init__(self) -> None:
         self._lanes = [(size, ThreadPoolExecutor(threads, "lane")) for size, threads in _LANES]
         self._answers = ThreadPoolExecutor(2, "answers")  # which must not wait for others' bodies
+        self._small_calls = count(1)
 
     async def prepare(self, body_size: int, work: Callable[[], T]) -> T:
         """Work that has not begun is dropped if its client leaves."""
@@ -43,8 +45,8 @@ class Lanes:
         return await asyncio.get_running_loop().run_in_executor(self._answers, work)
 
     def tidy_after(self, body_size: int) -> None:
-        """Gives a large call's memory back to the system, once the call has been freed."""
-        if body_size > _LANES[0][0]:
+        """Gives memory back to the system once a large call has been freed, or many small ones."""
+        if body_size > _LANES[0][0] or next(self._small_calls) % _CALLS_PER_TIDYING == 0:
             asyncio.get_running_loop().call_later(0.2, self._lanes[-1][1].submit, _give_memory_back)
 
 
