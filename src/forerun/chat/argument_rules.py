@@ -80,9 +80,12 @@ class _FormWriter(Writer):
         # One lexeme for the key, or the lexer could not tell a listed key from another.
         own = self._bare_key(listed) if key is None else json.dumps(argument_key(key))
         start = rule_of(lead, self._tokenizer, key=own) + ' "\\n"' * (lead != before)
-        ending = rule_of(after, self._tokenizer)
-        if not (self._form.raw and (value := RawValue.of(self._tool, key)).strings):
-            return f"{start} {self.rule(schema)} {ending}"
+        if self._form.raw and (value := RawValue.of(self._tool, key)).strings:
+            return f"{start} ({self._raw_value(value, end, newline=end != after)})"
+        return f"{start} {self.rule(schema)} {rule_of(after, self._tokenizer)}"
+
+    def _raw_value(self, value: RawValue, end: str, newline: bool) -> str:
+        """Returns the rule for a value whose strings have no quotes, and for the `end` after it."""
         listed_texts = (values_of(option) for option in value.strings)
         ways = [json.dumps(v) for own in listed_texts for v in own or () if isinstance(v, str)]
         texts = [option for option in value.strings if values_of(option) is None]
@@ -92,12 +95,12 @@ class _FormWriter(Writer):
         others = [o for o in value.others if not is_free or (self._ordered and len(o) > 1)]
         others = [option for option in others if self._satisfiable(option)]
         ways += map(self.rule, others)
-        ending = '"\\n"? ' * (end != after) + rule_of(end, self._tokenizer)  # a space would be text
+        ending = '"\\n"? ' * newline + rule_of(end, self._tokenizer)  # a space would be text
         rules = [f"({' | '.join(ways)}) {ending}"] if ways else []
         if texts:
             starts = {_STARTS.get(o["type"]) for o in others if self._ordered and len(o) > 1}
-            rules.append(self._text_up_to(end, texts, end != after, sorted(filter(None, starts))))
-        return f"{start} ({' | '.join(rules)})"
+            rules.append(self._text_up_to(end, texts, newline, sorted(filter(None, starts))))
+        return " | ".join(rules)
 
     def _text_up_to(
         self,

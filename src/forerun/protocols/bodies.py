@@ -5,7 +5,7 @@ Every collection stops at its first bad item, since a report on a million would 
 
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from itertools import islice
 from typing import Annotated, Any, Literal, TypeVar
@@ -13,8 +13,10 @@ from typing import Annotated, Any, Literal, TypeVar
 from pydantic import BaseModel, ConfigDict, Discriminator, Field, Tag, model_validator
 
 from forerun.api.prompt_files import OPTIONS
+from forerun.chat.tools import Tool, Toolbox
 from forerun.common.errors import log
 from forerun.engine.request import Request
+from forerun.protocols.errors import ApiError
 
 MAX_MESSAGES = 4096
 MAX_TOOLS = 128
@@ -155,6 +157,34 @@ def scope_of(key_number: int | None, *parts: str | None) -> str | None:
         return None
     identity = json.dumps([key_number, *(part or "" for part in parts)])
     return hashlib.sha256(identity.encode()).hexdigest()
+
+
+def toolbox_of(
+    tools: Sequence[Tool],
+    choice: str | Json | None,
+    parallel: bool | None,
+    name_in: Callable[[object], str | None],
+) -> Toolbox:
+    """Reads OpenAI's `tool_choice`. `name_in` reads a reference to a tool, as the route has it."""
+
+    def named(reference: object) -> str:
+        if (name := name_in(reference)) is None:
+            reason = "must be none, auto, required or a function"
+            raise ApiError(400, f"tool_choice {reason}", "tool_choice")
+        return name
+
+    match choice:
+        case (None | str()) as mode:
+            names = [] if mode == "none" else [tool.name for tool in tools]
+        case {"allowed_tools": {"mode": "auto" | "required" as mode, "tools": [*some]}} | {
+            "type": "allowed_tools",
+            "mode": "auto" | "required" as mode,
+            "tools": [*some],
+        }:
+            names = list(dict.fromkeys(map(named, some)))
+        case _:
+            return Toolbox(tools, [named(choice)], required=True, parallel=False)
+    return Toolbox(tools, names, mode == "required", parallel is not False)
 
 
 def overriding(defaults: Mapping[str, Any], own: Mapping[str, Any]) -> Json:

@@ -15,8 +15,8 @@ from forerun.protocols.bodies import (
     Name,
     OpenAiBody,
     TextOrList,
+    toolbox_of,
 )
-from forerun.protocols.errors import ApiError
 
 MAX_CHOICES = 64  # `n` times the number of prompts
 
@@ -99,29 +99,18 @@ class StreamOptions(Loose):
 Tools = Annotated[list[Tool], Field(max_length=MAX_TOOLS, fail_fast=True)]
 
 
-def toolbox_of(
-    tools: list[Tool] | None, choice: str | Json | None, parallel: bool | None
-) -> chat.Toolbox:
-    own, parallel = (
-        [chat.Tool(**dict(tool.function)) for tool in tools or ()],
-        parallel is not False,
-    )
-    match choice:
-        case None | str():
-            names = [] if choice == "none" else [tool.name for tool in own]
-            return chat.Toolbox(own, names, choice == "required", parallel)
-        case {"allowed_tools": {"mode": "auto" | "required" as mode, "tools": [*some]}}:
-            return chat.Toolbox(
-                own, list(dict.fromkeys(map(_name_in, some))), mode == "required", parallel
-            )
-    return chat.Toolbox(own, [_name_in(choice)], required=True, parallel=False)
-
-
-def _name_in(tool: object) -> str:
-    match tool:
+def _name_in(reference: object) -> str | None:
+    match reference:
         case {"type": "function", "function": {"name": str(name)}}:
             return name
-    raise ApiError(400, "tool_choice must be none, auto, required or a function", "tool_choice")
+    return None
+
+
+def chat_toolbox(
+    tools: list[Tool] | None, choice: str | Json | None, parallel: bool | None
+) -> chat.Toolbox:
+    own = [chat.Tool(**dict(tool.function)) for tool in tools or ()]
+    return toolbox_of(own, choice, parallel, _name_in)
 
 
 class ChoicesBody(OpenAiBody):

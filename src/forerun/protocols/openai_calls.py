@@ -23,8 +23,8 @@ from forerun.protocols.openai_bodies import (
     ChoicesBody,
     CompletionBody,
     Prediction,
+    chat_toolbox,
     text_of,
-    toolbox_of,
 )
 from forerun.protocols.openai_choices import BranchedChoice, ChatChoice, Choice, TextChoice
 
@@ -85,9 +85,9 @@ class OpenAiCall(Call[B]):
         own |= {"cache_salt": body.scope(key_number), "prediction": body.prediction}
         if isinstance(body.prediction, Prediction):
             own["prediction"] = text_of(body.prediction.content, separator="")
-        own = overriding({}, own | self._own_options(own))
-        if variables := own.get("chat_template_kwargs"):
-            own["chat_template_kwargs"] = {**defaults.get("chat_template_kwargs", {}), **variables}
+        # Only the template's variables merge here, since reasoning may not take other defaults.
+        variables = {name: defaults[name] for name in defaults.keys() & {"chat_template_kwargs"}}
+        own = overriding(variables, own | self._own_options(own))
         reasons, options = merged_options(defaults, own)
         return reasons, options | ({"top_p": 0} if reasons and body.top_p == 0 else {})
 
@@ -124,7 +124,7 @@ class ChatCall(OpenAiCall[ChatBody]):
         if body.top_logprobs and not body.logprobs:
             raise ApiError(400, "top_logprobs needs logprobs to be true", "top_logprobs")
         reasons, options = self._options(key_number)
-        toolbox = toolbox_of(body.tools, body.tool_choice, body.parallel_tool_calls)
+        toolbox = chat_toolbox(body.tools, body.tool_choice, body.parallel_tool_calls)
         messages = [message.for_template() for message in body.messages]
         if reasons:
             return [self._branched(messages, options)]

@@ -18,6 +18,7 @@ from forerun.protocols.bodies import (
     TextOrList,
     form_of,
     notice_skipped,
+    toolbox_of,
 )
 from forerun.protocols.errors import ApiError
 from forerun.sampling.response_format import checked_schema
@@ -143,15 +144,7 @@ class ResponsesBody(OpenAiBody):
                 tools.append(Tool(name, tool.description, tool.parameters, tool.strict))
         if len(tools) > MAX_TOOLS:
             raise ApiError(400, f"there are more tools than the limit of {MAX_TOOLS}", "tools")
-        parallel = self.parallel_tool_calls is not False
-        match self.tool_choice:
-            case None | str():
-                names = [] if self.tool_choice == "none" else list(callees)
-                return Toolbox(tools, names, self.tool_choice == "required", parallel), callees
-            case {"type": "allowed_tools", "mode": "auto" | "required" as mode, "tools": [*some]}:
-                names = list(dict.fromkeys(map(_name_in, some)))
-                return Toolbox(tools, names, mode == "required", parallel), callees
-        return Toolbox(tools, [_name_in(self.tool_choice)], True, False), callees
+        return toolbox_of(tools, self.tool_choice, self.parallel_tool_calls, _name_in), callees
 
     def _callable(self) -> Iterator[tuple[str | None, InnerTool]]:
         for outer in self.tools or ():
@@ -207,11 +200,11 @@ def _qualified(namespace: str | None, name: str | None) -> str:
     return f"{namespace}.{name}" if namespace else name or ""
 
 
-def _name_in(choice: object) -> str:
-    match choice:
+def _name_in(reference: object) -> str | None:
+    match reference:
         case {"type": "function" | "custom", "name": str(name)}:
             return name
-    raise ApiError(400, "tool_choice must be none, auto, required or a function", "tool_choice")
+    return None
 
 
 def _text_of(content: str | list[ItemPart] | None) -> str:

@@ -9,7 +9,7 @@ from forerun.engine.procedure import Work
 from forerun.protocols.bodies import FAIL_FAST, MAX_MESSAGES, Body, Json, overriding
 from forerun.protocols.call import Call
 from forerun.protocols.errors import ApiError
-from forerun.protocols.openai_bodies import Message, Tools, toolbox_of
+from forerun.protocols.openai_bodies import Message, Tools, chat_toolbox
 
 
 class TokenizeBody(Body):
@@ -40,7 +40,7 @@ class TokenizeCall(Call[TokenizeBody]):
             options = overriding(
                 self._defaults, {"chat_template_kwargs": body.chat_template_kwargs}
             )
-            self._ids = service.tokens_of(messages, options, toolbox_of(body.tools, None, None))
+            self._ids = service.tokens_of(messages, options, chat_toolbox(body.tools, None, None))
         else:
             add = body.add_special if body.prompt is None else body.add_special_tokens
             text = body.content or body.prompt or ""
