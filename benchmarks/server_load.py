@@ -15,6 +15,7 @@ from benchmarks.internals import leaked_pages
 from benchmarks.processes import progress
 from benchmarks.settings import SMALL, Settings, defaults, from_tests
 from benchmarks.table import Figure, Table, megabytes
+from forerun.server.lanes import use_one_heap
 
 _CHAT, _TEXT = "/v1/chat/completions", "/v1/completions"
 _HI = [{"role": "user", "content": "Hi"}]
@@ -157,12 +158,14 @@ def _beside_a_stream(served, path: str, body: str) -> tuple[list[int], float, fl
 @defaults(model=SMALL)
 def soak(settings: Settings) -> Table:
     """Sends 20,000 mixed requests to all routes, and looks for errors and leaks."""
+    use_one_heap()  # as `forerun serve` does
     llm = settings.load(cache_mb=_CACHE_MB).with_draft(settings.draft)
     outcomes, sizes = Counter(), {}
     with from_tests("serving.py", "serving")(llm) as served, ThreadPoolExecutor(12) as threads:
         for count in (5000, 10_000, 15_000, 20_000):
             numbers = range(outcomes.total(), settings.scaled(count))
             outcomes.update(threads.map(partial(_mixed_request, served), numbers))
+            time.sleep(0.5)
             sizes[count] = psutil.Process().memory_info().rss
             progress(f"{count} requests: {sizes[count] / 1e6:.0f} MB")
     rows = {f"Memory after {n:,} requests, MB": megabytes(size) for n, size in sizes.items()}

@@ -1,5 +1,6 @@
 """The server under load, with clients that misbehave, and as it starts and stops."""
 
+import asyncio
 import json
 import os
 import pkgutil
@@ -19,7 +20,7 @@ from forerun.api.llm import service_of
 from forerun.drafters.lookup import LookupDrafter
 from forerun.drafters.prediction import PredictionDrafter
 from forerun.protocols.openai_bodies import ChatBody
-from forerun.server import listening
+from forerun.server import lanes, listening
 
 
 @pytest.fixture(scope="module")
@@ -185,3 +186,17 @@ def test_one_requests_parsing_template_or_answer_holds_up_no_other(served, monke
         assert [*served.complete("Hi", max_tokens=2, stream=True)]
         assert not slow.done()
         go_on.set()
+
+
+def test_memory_goes_back_after_a_large_call_many_small_ones_and_the_last(monkeypatch):
+    async def tidyings(sizes):
+        done, own = [], lanes.Lanes()
+        monkeypatch.setattr(lanes, "_give_memory_back", lambda: done.append(True))
+        for size in sizes:
+            own.tidy_after(size)
+        await asyncio.sleep(0.3)
+        return await own.prepare(10**6, done.__len__)  # in the same lane, so after them
+
+    assert asyncio.run(tidyings([9] * 100)) == 1
+    assert asyncio.run(tidyings([10**6, 9, 10**6, 9])) == 3
+    assert asyncio.run(tidyings([9] * 600)) == 3

@@ -34,6 +34,7 @@ class Lanes:
         self._lanes = [(size, ThreadPoolExecutor(threads, "lane")) for size, threads in _LANES]
         self._answers = ThreadPoolExecutor(2, "answers")  # which must not wait for others' bodies
         self._small_calls = count(1)
+        self._unless_more_come: asyncio.TimerHandle | None = None
 
     async def prepare(self, body_size: int, work: Callable[[], T]) -> T:
         """Work that has not begun is dropped if its client leaves."""
@@ -45,9 +46,13 @@ class Lanes:
         return await asyncio.get_running_loop().run_in_executor(self._answers, work)
 
     def tidy_after(self, body_size: int) -> None:
-        """Gives memory back to the system once a large call has been freed, or many small ones."""
-        if body_size > _LANES[0][0] or next(self._small_calls) % _CALLS_PER_TIDYING == 0:
-            asyncio.get_running_loop().call_later(0.2, self._lanes[-1][1].submit, _give_memory_back)
+        """Gives memory back to the system after a large call, many small ones, or the last one."""
+        if self._unless_more_come:
+            self._unless_more_come.cancel()
+        loop, lane = asyncio.get_running_loop(), self._lanes[-1][1]
+        timer = loop.call_later(0.2, lane.submit, _give_memory_back)  # the call is freed by then
+        is_due = body_size > _LANES[0][0] or next(self._small_calls) % _CALLS_PER_TIDYING == 0
+        self._unless_more_come = None if is_due else timer
 
 
 def shorten_pauses() -> None:
