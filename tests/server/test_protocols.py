@@ -13,6 +13,8 @@ from scripted_chats import scripted_model
 from serving import said, serving
 
 from forerun.protocols import bodies, responses_store
+from forerun.protocols.openai_bodies import Tool, chat_toolbox
+from forerun.protocols.responses_bodies import ResponsesBody
 
 TEMPLATE = (
     "{{ reasoning_effort }}{{ 'off' if enable_thinking is false }}{{ tools | tojson if tools }}"
@@ -354,3 +356,17 @@ def test_a_system_prompt_that_is_one_text_is_never_dropped():
     with scripted("Yes.") as served:
         served.anthropic.messages.create(model="", system=system, messages=said("Hi"), max_tokens=9)
     assert "Be brief." in prompts(served)[0]
+
+
+@pytest.mark.parametrize("mode", ["auto", "required"])
+def test_both_of_openais_routes_can_allow_some_tools(mode):
+    def chat_tool(name):
+        return {"type": "function", "function": {"name": name}}
+
+    tools = [{"type": "function", "name": name} for name in "ab"]
+    choice = {"type": "allowed_tools", "mode": mode, "tools": tools[1:]}
+    flat = ResponsesBody.model_validate({"tools": tools, "tool_choice": choice}).toolbox()[0]
+    choice = {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": [chat_tool("b")]}}
+    nested = chat_toolbox([Tool.model_validate(chat_tool(name)) for name in "ab"], choice, None)
+    assert flat == nested
+    assert (len(flat.tools), flat.names, flat.required) == (2, ["b"], mode == "required")
