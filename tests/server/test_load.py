@@ -17,21 +17,8 @@ from serving import said, serving, serving_command
 from support import SMOL, eager, engine_of, eventually
 
 from forerun.api.llm import service_of
-from forerun.drafters.lookup import LookupDrafter
-from forerun.drafters.prediction import PredictionDrafter
 from forerun.protocols.openai_bodies import ChatBody
 from forerun.server import lanes, listening
-
-
-@pytest.fixture(scope="module")
-def served(smol):
-    with serving(eager(smol, PredictionDrafter(), LookupDrafter(), rows=16)) as running:
-        yield running
-
-
-@pytest.fixture(scope="module")
-def plain(smol):
-    return smol.with_draft("none")
 
 
 def post_on(connection, served, body):

@@ -14,7 +14,6 @@ from support import eager, random_ids, save_tiny
 
 import forerun
 from forerun.drafters.lookup import LookupDrafter
-from forerun.drafters.prediction import PredictionDrafter
 from forerun.drafters.recycle import RecycleDrafter
 
 QUESTION = "Name three rivers."
@@ -24,17 +23,6 @@ FUNCTION = """def total_price(items):
         total += item.price * item.count
     return total
 """
-
-
-@pytest.fixture(scope="module")
-def served(smol):
-    with serving(eager(smol, PredictionDrafter(), LookupDrafter(), rows=16)) as running:
-        yield running
-
-
-@pytest.fixture(scope="module")
-def plain(smol):
-    return smol.with_draft("none")
 
 
 def text_of(chunks, index=0):
