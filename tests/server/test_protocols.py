@@ -13,6 +13,7 @@ from scripted_chats import scripted_model
 from serving import said, serving
 
 from forerun.protocols import bodies, responses_store
+from forerun.protocols.errors import ApiError
 from forerun.protocols.openai_bodies import Tool, chat_toolbox
 from forerun.protocols.responses_bodies import ResponsesBody
 
@@ -369,4 +370,9 @@ def test_both_of_openais_routes_can_allow_some_tools(mode):
     choice = {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": [chat_tool("b")]}}
     nested = chat_toolbox([Tool.model_validate(chat_tool(name)) for name in "ab"], choice, None)
     assert flat == nested
+    with pytest.raises(ApiError, match="tool_choice must be"):  # each route has its own shape
+        chat_toolbox([], choice["allowed_tools"] | {"type": "allowed_tools"}, None)
+    other = {"allowed_tools": {"mode": mode, "tools": tools}}
+    with pytest.raises(ApiError, match="tool_choice must be"):
+        ResponsesBody.model_validate({"tools": tools, "tool_choice": other}).toolbox()
     assert (len(flat.tools), flat.names, flat.required) == (2, ["b"], mode == "required")

@@ -162,10 +162,12 @@ def scope_of(key_number: int | None, *parts: str | None) -> str | None:
 def toolbox_of(
     tools: Sequence[Tool],
     choice: str | Json | None,
+    allowed: object,
     parallel: bool | None,
     name_in: Callable[[object], str | None],
 ) -> Toolbox:
-    """Reads OpenAI's `tool_choice`. `name_in` reads a reference to a tool, as the route has it."""
+    """Reads OpenAI's `tool_choice`. Routes differ in where it has its `allowed` tools and their
+    mode, and in their references to a tool, which `name_in` reads."""
 
     def named(reference: object) -> str:
         if (name := name_in(reference)) is None:
@@ -173,14 +175,10 @@ def toolbox_of(
             raise ApiError(400, f"tool_choice {reason}", "tool_choice")
         return name
 
-    match choice:
-        case (None | str()) as mode:
+    match choice, allowed:
+        case (None | str()) as mode, _:
             names = [] if mode == "none" else [tool.name for tool in tools]
-        case {"allowed_tools": {"mode": "auto" | "required" as mode, "tools": [*some]}} | {
-            "type": "allowed_tools",
-            "mode": "auto" | "required" as mode,
-            "tools": [*some],
-        }:
+        case _, {"mode": "auto" | "required" as mode, "tools": [*some]}:
             names = list(dict.fromkeys(map(named, some)))
         case _:
             return Toolbox(tools, [named(choice)], required=True, parallel=False)

@@ -110,7 +110,8 @@ def chat_toolbox(
     tools: list[Tool] | None, choice: str | Json | None, parallel: bool | None
 ) -> chat.Toolbox:
     own = [chat.Tool(**dict(tool.function)) for tool in tools or ()]
-    return toolbox_of(own, choice, parallel, _name_in)
+    allowed = isinstance(choice, dict) and choice.get("allowed_tools")
+    return toolbox_of(own, choice, allowed, parallel, _name_in)
 
 
 class ChoicesBody(OpenAiBody):

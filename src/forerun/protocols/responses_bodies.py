@@ -144,7 +144,9 @@ class ResponsesBody(OpenAiBody):
                 tools.append(Tool(name, tool.description, tool.parameters, tool.strict))
         if len(tools) > MAX_TOOLS:
             raise ApiError(400, f"there are more tools than the limit of {MAX_TOOLS}", "tools")
-        return toolbox_of(tools, self.tool_choice, self.parallel_tool_calls, _name_in), callees
+        choice = self.tool_choice
+        allowed = isinstance(choice, dict) and choice.get("type") == "allowed_tools" and choice
+        return toolbox_of(tools, choice, allowed, self.parallel_tool_calls, _name_in), callees
 
     def _callable(self) -> Iterator[tuple[str | None, InnerTool]]:
         for outer in self.tools or ():
