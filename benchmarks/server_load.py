@@ -15,7 +15,7 @@ from benchmarks.internals import leaked_pages
 from benchmarks.processes import progress
 from benchmarks.settings import SMALL, Settings, defaults, from_tests
 from benchmarks.table import Figure, Table, megabytes
-from forerun.server.lanes import use_one_heap
+from forerun.server.heap import use_one_heap
 
 _CHAT, _TEXT = "/v1/chat/completions", "/v1/completions"
 _HI = [{"role": "user", "content": "Hi"}]

@@ -18,7 +18,7 @@ from support import SMOL, eager, engine_of, eventually
 
 from forerun.api.llm import service_of
 from forerun.protocols.openai_bodies import ChatBody
-from forerun.server import lanes, listening
+from forerun.server import heap, lanes, listening
 
 
 def post_on(connection, served, body):
@@ -178,7 +178,7 @@ def test_one_requests_parsing_template_or_answer_holds_up_no_other(served, monke
 def test_memory_goes_back_after_a_large_call_many_small_ones_and_the_last(monkeypatch):
     async def tidyings(sizes):
         done, own = [], lanes.Lanes()
-        monkeypatch.setattr(lanes, "_give_memory_back", lambda: done.append(True))
+        monkeypatch.setattr(heap, "give_memory_back", lambda: done.append(True))
         for size in sizes:
             own.tidy_after(size)
         await asyncio.sleep(0.3)

@@ -45,7 +45,7 @@ def serve(
     require_extra(
         "forerun serve", "server", "fastapi", "uvicorn", "prometheus_client", "llguidance"
     )
-    from forerun.server import lanes, listening
+    from forerun.server import heap, listening
     from forerun.server.app import make_app
 
     keys = _keys(api_key, api_key_file)
@@ -53,7 +53,7 @@ def serve(
         raise ForerunError("give an API key or --no-api-key, not both")
     origins = [origin.rstrip("/") for origin in allow_origin or ()]
     with closing(listening.bind(host, port)) as listener:
-        lanes.use_one_heap()
+        heap.use_one_heap()
         llm = options.load_and_announce(loading)
         is_local = ipaddress.ip_address(listener.getsockname()[0]).is_loopback
         # Any site can put its page in a sandbox, whose origin is null.

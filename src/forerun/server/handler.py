@@ -19,7 +19,8 @@ from forerun.engine.procedure import Work
 from forerun.protocols.call import Call
 from forerun.protocols.errors import ApiError
 from forerun.server.guard import KEY_NUMBER
-from forerun.server.lanes import Lanes, parsed_json
+from forerun.server.json_bodies import parsed_json
+from forerun.server.lanes import Lanes
 from forerun.server.metrics import Metrics
 from forerun.server.responses import error_response
 
