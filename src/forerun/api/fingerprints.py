@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import json
+import sys
 import time
 from dataclasses import asdict
 from pathlib import Path
@@ -54,7 +55,7 @@ def of_file(path: Path) -> str:
     record = None
     with contextlib.suppress(OSError, ValueError):  # without a record, it is only slower
         record = cached_assets_path("forerun", "digests") / of_value(str(path.resolve()))
-        if (known := record.read_text()).startswith(stamp) and known.endswith("\n"):
+        if (known := record.read_text("utf-8")).startswith(stamp) and known.endswith("\n"):
             return known.split()[-1]
     digest = hashlib.sha256()
     with path.open("rb") as file:
@@ -62,7 +63,8 @@ def of_file(path: Path) -> str:
             digest.update(chunk)
     # A second write within one tick of the file system's clock would leave the same change time.
     tick = 2 * 10**9 if status.st_ctime_ns % 10**9 == 0 else 2 * 10**7
-    if record and began - status.st_ctime_ns > tick:
+    # On Windows, `st_ctime` is the time of creation, and so would miss a change.
+    if record and began - status.st_ctime_ns > tick and sys.platform != "win32":
         with contextlib.suppress(OSError):
-            record.write_text(f"{stamp}{digest.hexdigest()}\n")
+            record.write_text(f"{stamp}{digest.hexdigest()}\n", "utf-8")
     return digest.hexdigest()

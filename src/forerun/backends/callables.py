@@ -3,7 +3,6 @@
 import asyncio
 import atexit
 import inspect
-import os
 import queue
 import threading
 import time
@@ -14,6 +13,7 @@ from functools import cache, cached_property, partial
 from typing import Any
 
 from forerun.common.errors import ForerunError
+from forerun.common.forks import at_fork
 from forerun.tokenizer.tokenizer import Tokenizer
 
 _EXIT_WAIT_S = 2
@@ -42,7 +42,7 @@ class Call(Future[Any]):
 
     def __init__(self) -> None:
         super().__init__()
-        self.started_at = time.monotonic()
+        self.started_at = time.perf_counter()  # on Windows, `monotonic` ticks every 16 ms
         self.ended_at: float | None = None
         self.cpu_s = 0.0
 
@@ -53,7 +53,7 @@ class Call(Future[Any]):
     @property
     def seconds(self) -> float:
         """How long it took, or has taken so far."""
-        return (self.ended_at or time.monotonic()) - self.started_at
+        return (self.ended_at or time.perf_counter()) - self.started_at
 
 
 class _Threads:
@@ -82,7 +82,7 @@ class _Threads:
         except BaseException as error:
             cause = error if isinstance(error, Exception) else RuntimeError(repr(error))
             finish = partial(call.set_exception, cause)
-        call.ended_at, call.cpu_s = time.monotonic(), time.thread_time() - cpu_s
+        call.ended_at, call.cpu_s = time.perf_counter(), time.thread_time() - cpu_s
         self.busy.discard(call)
         self._idle.release()
         with suppress(InvalidStateError):  # it has been cancelled
@@ -165,5 +165,5 @@ def _finish_calls() -> None:
 
 
 # Their threads stay behind.
-os.register_at_fork(after_in_child=_own_loop.cache_clear)
-os.register_at_fork(after_in_child=_threads.cache_clear)
+at_fork(after_in_child=_own_loop.cache_clear)
+at_fork(after_in_child=_threads.cache_clear)

@@ -1,5 +1,7 @@
 """Chooses a model's back end and device, from the options and from what the machine has."""
 
+import os
+import sys
 from dataclasses import replace
 from importlib.metadata import version
 from importlib.util import find_spec
@@ -18,7 +20,11 @@ from forerun.backends.triton.support import is_interpreted, obstacle_on
 from forerun.common.errors import ForerunError, MachineError, log, missing_extra
 from forerun.formats.quantisation import method_of
 
-_GPU_DRIVERS = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")
+_GPU_DRIVERS = (  # NVIDIA's comes first
+    [os.path.expandvars(r"%SystemRoot%\System32\nvcuda.dll")]
+    if sys.platform == "win32"
+    else ["/dev/nvidiactl", "/dev/kfd", "/dev/dxg"]
+)
 
 
 def choose_placement(

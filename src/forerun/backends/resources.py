@@ -2,6 +2,7 @@
 
 import math
 import os
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -14,8 +15,8 @@ WORKING_BYTES = 300 << 20  # beside the weights: scratch space, and a short conv
 def usable_cores() -> int:
     """Counts physical cores within the affinity mask and any CPU quota, which spinning uses up."""
     limits = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
-    if hasattr(os, "sched_getaffinity"):
-        limits.append(len(os.sched_getaffinity(0)))
+    if sys.platform != "darwin":  # macOS has no affinity masks
+        limits.append(len(psutil.Process().cpu_affinity()))
     for group in _cgroups("cpu"):
         quota = _numbers(group / "cpu.max") or (
             _numbers(group / "cpu.cfs_quota_us") + _numbers(group / "cpu.cfs_period_us")
@@ -51,6 +52,6 @@ def _numbers(path: Path) -> list[int]:
 
 def _words(path: Path) -> list[str]:
     try:
-        return path.read_text().split()
+        return os.fsdecode(path.read_bytes()).split()
     except OSError:
         return []

@@ -1,9 +1,10 @@
 """The errors that users see, and the logger for warnings."""
 
 import logging
-import shlex
 import sys
 from importlib.util import find_spec
+
+from forerun.common.shell import command_line
 
 log = logging.getLogger("forerun")
 
@@ -42,8 +43,11 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def install_command(*packages: str) -> str:
-    # This Python's own pip keeps the installed Forerun, wherever it came from, and adds the rest.
-    return shlex.join([sys.executable, "-m", "pip", "install", *packages])
+    """Either installer keeps the installed Forerun, wherever it came from, and adds the rest."""
+    if find_spec("pip"):
+        return command_line(sys.executable, "-m", "pip", "install", *packages)
+    # uv leaves pip out of its environments.
+    return command_line("uv", "pip", "install", "--python", sys.executable, *packages)
 
 
 def missing_extra(purpose: str, extra: str) -> ForerunError:

@@ -1,8 +1,9 @@
 """Makes `os.fork` wait for the engine's step to end, so that no child inherits a held lock."""
 
 import os
+import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 
 
@@ -45,10 +46,14 @@ class _Gate:
             self._changed.notify_all()
 
 
+def at_fork(**hooks: Callable[[], object]) -> None:
+    """Takes the arguments of `os.register_at_fork`. Windows has no fork."""
+    if sys.platform != "win32":
+        os.register_at_fork(**hooks)
+
+
 _gate = _Gate()
-os.register_at_fork(
-    before=_gate.before_fork, after_in_parent=_gate.after_in_parent, after_in_child=_gate.reset
-)
+at_fork(before=_gate.before_fork, after_in_parent=_gate.after_in_parent, after_in_child=_gate.reset)
 
 
 def forks_wait() -> AbstractContextManager[None]:

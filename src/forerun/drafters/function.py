@@ -107,7 +107,7 @@ class FunctionDrafter(Drafter):
     def _pauses_after(self, asked: _Asked) -> bool:
         call = asked.call
         computed = self._shares_cores and asked.late and call.cpu_s > call.seconds / 4
-        return computed and time.monotonic() < call.started_at + _PAUSE * call.seconds
+        return computed and time.perf_counter() < call.started_at + _PAUSE * call.seconds
 
     def _unused(self, asked: _Asked, context: Context) -> list[int]:
         """Returns the draft tokens that go beyond the text, if the others have all come true."""

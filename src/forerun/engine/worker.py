@@ -5,7 +5,6 @@ and Ctrl-C never lands in the middle of a step.
 """
 
 import atexit
-import os
 import queue
 import threading
 import weakref
@@ -13,7 +12,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from forerun.common.errors import MachineError, is_out_of_memory
-from forerun.common.forks import forks_wait
+from forerun.common.forks import at_fork, forks_wait
 from forerun.engine.loop import Engine
 from forerun.engine.request import RequestState
 
@@ -124,4 +123,4 @@ def _forget_threads() -> None:
             worker._commands.put((worker.engine.cancel, req))
 
 
-os.register_at_fork(after_in_child=_forget_threads)
+at_fork(after_in_child=_forget_threads)

@@ -5,7 +5,7 @@ import hashlib
 import re
 from collections.abc import Collection
 from dataclasses import dataclass, replace
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 
 import huggingface_hub as hub
 from huggingface_hub import constants
@@ -84,10 +84,10 @@ def find_gguf(name: HubName, limits: Limits, update: bool = False) -> Path | Non
         fetch(name.repository, variant.files[0], name.revision)
     with contextlib.suppress(OSError):  # a read-only cache only means asking again
         _record(name).parent.mkdir(exist_ok=True)
-        _record(name).write_text(f"{listing.commit}/{variant.files[0]}")
+        _record(name).write_text(f"{listing.commit}/{variant.files[0]}", "utf-8")
         if drafters := gguf_variants.mtp_files(listing.sizes):
             _drafter_record(folder).parent.mkdir(exist_ok=True)
-            _drafter_record(folder).write_text(f"{name.repository}:{drafters[0]}")
+            _drafter_record(folder).write_text(f"{name.repository}:{drafters[0]}", "utf-8")
     return folder / variant.files[0]
 
 
@@ -95,7 +95,7 @@ def offered_drafter(path: Path) -> tuple[str, Path] | None:
     """Returns the name and the place of a drafter that this cached file's repository also has."""
     for folder in (each for each in path.parents if each.parent.name == "snapshots"):
         with contextlib.suppress(OSError, ValueError):
-            name = _drafter_record(folder).read_text()
+            name = _drafter_record(folder).read_text("utf-8")
             return f"{name}@{folder.name}", folder / name.partition(":")[2]
     return None
 
@@ -169,7 +169,8 @@ def _listing_by_name(name: HubName, status: int) -> _Listing:
 
 
 def _is_plain(file: str) -> bool:
-    return file.isprintable() and not {"", ".", ".."} & {*re.split(r"[/\\]", file)}
+    leaves = {"", ".", ".."} & {*re.split(r"[/\\]", file)} or PureWindowsPath(file).drive
+    return file.isprintable() and not leaves
 
 
 def _check(
@@ -216,7 +217,7 @@ def _cached(name: HubName) -> Path | None:
         if len(found) == 1 and found[0].is_whole:
             return folder / found[0].files[0]
     with contextlib.suppress(OSError, ValueError):
-        commit, _, file = _record(name).read_text().partition("/")
+        commit, _, file = _record(name).read_text("utf-8").partition("/")
         for folder in (_snapshot(name), _folder(name.repository) / "snapshots" / commit):
             if folder and all((folder / part).is_file() for part in gguf_variants.parts_of(file)):
                 return folder / file
@@ -250,5 +251,5 @@ def _snapshots(repository: str) -> list[Path]:
 def _snapshot(name: HubName) -> Path | None:
     commit = name.revision
     with contextlib.suppress(OSError, ValueError):
-        commit = (_folder(name.repository) / "refs" / name.revision).read_text().strip()
+        commit = (_folder(name.repository) / "refs" / name.revision).read_text("utf-8").strip()
     return next((each for each in _snapshots(name.repository) if each.name == commit), None)

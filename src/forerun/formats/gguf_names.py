@@ -7,7 +7,7 @@ from forerun.common.errors import ForerunError, log
 from forerun.formats import ollama
 from forerun.formats.gguf_hub import Limits, find_gguf
 from forerun.formats.gguf_variants import is_gguf, listed, variants_in
-from forerun.formats.hub import Checkpoint, HubName
+from forerun.formats.hub import Checkpoint, HubName, is_path
 from forerun.formats.ollama_layers import OllamaLayers
 
 
@@ -22,7 +22,7 @@ def locate_gguf(
     """Returns the file and what Ollama keeps beside it, or None if the name means no GGUF file."""
     path, layers = Path(os.path.expanduser(name)), None
     if not is_local(name):
-        if is_gguf(name) and (":" not in name or name.startswith(("/", ".", "~"))):
+        if is_gguf(name) and (":" not in name or is_path(name)):
             raise _no_file(name)
         found = find_gguf(HubName.parse(name, revision), limits, update)
         return (found, None) if found else None
@@ -52,7 +52,7 @@ def _only_model_in(name: str, folder: Path) -> Path | None:
 
 def _no_file(name: str) -> ForerunError:
     *repository, file = name.split("/", 2)
-    if repository[1:] and not (name.startswith(("/", ".", "~")) or os.path.isdir(repository[0])):
+    if repository[1:] and not (is_path(name) or os.path.isdir(repository[0])):
         return ForerunError(
             f"there is no file {name}: for one on the hub, write {'/'.join(repository)}:{file}"
         )

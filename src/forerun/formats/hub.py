@@ -33,6 +33,11 @@ _INDEX = ".index.json"
 _ANCHORS = ("config.json", ADAPTER_CONFIG, "tokenizer.json")  # a usable repository has one of them
 
 
+def is_path(name: str) -> bool:
+    """Returns whether the name can only be a path, as Unix or Windows spells one."""
+    return bool(re.match(r"[/.~]|[A-Za-z]:[/\\]|[^:@]*\\", name))
+
+
 class BusyError(ForerunError):
     pass
 
@@ -160,7 +165,7 @@ class HubName:
             raise ForerunError("the model's name is empty: give a Hugging Face id or a path")
         repository, *rest = re.split("([:@])", name.removeprefix("hf.co/"))  # as Ollama has it
         named = dict(zip(rest[::2], rest[1::2], strict=True))
-        if repository.startswith(("/", ".", "~")) or repository.count("/") > 1:
+        if is_path(name.removeprefix("hf.co/")) or repository.count("/") > 1:
             raise ForerunError(f"there is no folder {name[:1000]}")
         if 2 * len(named) < len(rest) or named.get(":") == "":
             raise ForerunError(f"{name!r:.200} should be ID, ID:TAG or ID:TAG@REVISION")

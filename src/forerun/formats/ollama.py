@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -115,7 +116,8 @@ def read_manifest(name: str, manifest: Path) -> OllamaModel:
 def _stores() -> list[Path]:
     if chosen := os.environ.get("OLLAMA_MODELS", "").strip().strip("\"'"):
         return [Path(os.path.expanduser(chosen))]
-    return [Path(os.path.expanduser("~/.ollama/models")), SERVICE_STORE]
+    own = Path(os.path.expanduser("~/.ollama/models"))
+    return [own, SERVICE_STORE] if sys.platform == "linux" else [own]
 
 
 def _shortest(host: str, namespace: str, model: str, tag: str) -> str:

@@ -7,6 +7,8 @@ import json
 import math
 import os
 import re
+import sys
+import threading
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -203,22 +205,31 @@ class _OpenRows:
 
     def __init__(self, rows: _FileRows) -> None:
         try:
-            self._rows, self._file = rows, os.open(rows.path, os.O_RDONLY)
+            self._rows, self._file = rows, rows.path.open("rb", buffering=0)
         except OSError as error:
             raise ForerunError(f"cannot read {rows.path}: {error.strerror}") from None
-        weakref.finalize(self, os.close, self._file)
+        weakref.finalize(self, self._file.close)
+        self._seeking = threading.Lock()
         self._opened = self._version()
 
     def __call__(self, indices: Sequence[int]) -> NDArray[Any]:
         rows = self._rows
         size = math.prod(rows.shape[1:]) * np.dtype(rows.numpy_type).itemsize
-        data = b"".join(os.pread(self._file, size, rows.offset + at * size) for at in indices)
+        data = b"".join(self._read(size, rows.offset + at * size) for at in indices)
         if self._version() != self._opened:
             raise ForerunError(f"{rows.path} has changed since it was loaded: load it again")
         return np.frombuffer(bytearray(data), rows.numpy_type).reshape(-1, *rows.shape[1:])
 
+    def _read(self, size: int, offset: int) -> bytes:
+        if sys.platform == "win32":
+            with self._seeking:
+                self._file.seek(offset)
+                return self._file.read(size)
+        else:  # a forked child shares the file's position, and not the lock
+            return os.pread(self._file.fileno(), size, offset)
+
     def _version(self) -> tuple[int, int]:
-        status = os.fstat(self._file)
+        status = os.fstat(self._file.fileno())
         return status.st_size, status.st_mtime_ns
 
 

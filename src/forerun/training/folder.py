@@ -3,14 +3,15 @@
 The state holds the prompts, so it lives beside the folder that gets published, and not inside it.
 """
 
-import fcntl
 import json
 import os
 import shutil
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+
+from filelock import lock_descriptor
 
 from forerun.common.errors import ForerunError, first_line, log
 from forerun.common.textfiles import read_json_object
@@ -18,6 +19,7 @@ from forerun.common.textfiles import read_json_object
 FORMAT = 3  # differs from 2 in the shape of an EAGLE-3 head
 DISK_BUDGET = 16 << 30  # for replies and their hidden states
 _RUN = "run.json"
+_LOCK = "run.lock"
 
 
 class Folder:
@@ -52,10 +54,12 @@ class Folder:
                 "choose a new --out, move the head's run there, or delete the folder to start again"
             )
         self.out.mkdir(parents=True, exist_ok=True)
-        with _locked(self.out), _locked(work if work.exists() else None):
+        self.work.mkdir(exist_ok=True)
+        with (self.work / _LOCK).open("ab") as lock:
+            if not lock_descriptor(lock.fileno(), blocking=False):
+                raise ForerunError(f"another process is training in {self.out}")
             if work != self.work:
                 self._move_out(work)
-            self.work.mkdir(exist_ok=True)
             self.work.chmod(0o700)
             write_json(self.work / _RUN, {"format": self.format, **run})
             yield
@@ -98,7 +102,6 @@ class Folder:
         """Moves a format 1 run out of the head's folder. run.json goes last, so it can resume."""
         if (self.work / _RUN).exists():
             raise ForerunError(f"both {old} and {self.work} hold a run: move one of them away")
-        self.work.mkdir(exist_ok=True)
         for path in sorted(old.iterdir(), key=lambda path: path.name == _RUN):
             shutil.move(path, self.work / path.name)
         old.rmdir()
@@ -117,19 +120,8 @@ class Folder:
 
 
 def _holds_files(path: Path) -> bool:
-    return path.is_file() or any(p.is_file() and p.suffix != ".part" for p in path.rglob("*"))
-
-
-@contextmanager
-def _locked(folder: Path | None) -> Iterator[None]:
-    with ExitStack() as stack:
-        if folder:
-            stack.callback(os.close, handle := os.open(folder, os.O_RDONLY))
-            try:
-                fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise ForerunError(f"another process is training in {folder}") from None
-        yield
+    files = (each for each in path.rglob("*") if each.is_file())
+    return path.is_file() or any(each.suffix != ".part" and each.name != _LOCK for each in files)
 
 
 def write_whole(path: Path, write: Callable[[Path], object]) -> None:
@@ -137,7 +129,7 @@ def write_whole(path: Path, write: Callable[[Path], object]) -> None:
     partial = path.with_name(path.name + ".part")
     try:
         write(partial)
-        with partial.open("rb") as file:
+        with partial.open("r+b") as file:  # Windows syncs only what is open for writing
             os.fsync(file.fileno())
         partial.replace(path)
     except Exception as error:  # torch and safetensors wrap the system's error in their own
@@ -148,4 +140,4 @@ def write_whole(path: Path, write: Callable[[Path], object]) -> None:
 
 
 def write_json(path: Path, value: Any) -> None:
-    write_whole(path, lambda to: to.write_text(json.dumps(value, indent=2) + "\n"))
+    write_whole(path, lambda to: to.write_text(json.dumps(value, indent=2) + "\n", "utf-8"))
