@@ -215,6 +215,12 @@ FLOORS = {
         "Tokens that later turns read again": Floor(at_most=0),
         "The slowest protocol, relative to that peer": Floor(at_most=0.4),
     },
+    "commands": {
+        "forerun --help, s": Floor(at_most=0.5),
+        "forerun models, s": Floor(at_most=0.5),
+        "forerun chat, until it takes keys, s": Floor(at_most=2),
+    },
+    "rendering": lambda table: dict.fromkeys(table.rows, Floor(0.95)),
     "startup": {
         "Time to the first token, s": Floor(at_most=6),
         "Peak memory beyond the weights and KV cache, MB": Floor(at_most=600),

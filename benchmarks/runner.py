@@ -47,6 +47,8 @@ _FUNCTIONS = (
     "server_load.hostile",
     "server_load.soak",
     "agent.agent",
+    "terminal.commands",
+    "terminal.rendering",
     "footprint.startup",
     "footprint.large_model",
     "footprint.gguf_startup",

@@ -10,7 +10,7 @@ from support import ROOT, eager
 
 import forerun
 import forerun.hf
-from forerun.cli import app
+from forerun.cli.commands import make_app
 from forerun.engine.request import Request, RequestState
 from forerun.reasoning.branching import Method
 from forerun.reasoning.scoring import Branch, Reasoning
@@ -87,7 +87,7 @@ def keys(prefix, value):
 
 
 def commands():
-    for name, command in typer.main.get_command(app).commands.items():
+    for name, command in typer.main.get_command(make_app()).commands.items():
         flags = (flag for p in command.params for flag in p.opts + p.secondary_opts)
         yield from (f"forerun {name} {flag}" for flag in flags if flag.startswith("-"))
 

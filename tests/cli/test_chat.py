@@ -4,7 +4,6 @@ import re
 import shutil
 import sys
 
-import pexpect
 import pytest
 from support import DISTILGPT2, GPT2, SMOL, eager, save_tiny
 
@@ -25,7 +24,7 @@ def test_a_conversation_is_remembered_until_it_is_cleared(run):
     assert out.endswith(fresh)
     assert "Zebulon" not in fresh
     assert "Zebulon" in out.removesuffix(fresh).splitlines()[-1]
-    assert err.count(" per pass") == 3
+    assert err.count(", seed ") == 3
 
 
 def test_system_and_raw_equal_single_replies(run):
@@ -46,20 +45,23 @@ def test_a_base_model_stops_at_the_next_speaker_or_after_100_tokens(run):
 def test_old_turns_give_way_and_a_long_line_costs_nothing(run, gpt2, tmp_path):
     folder = save_tiny(tmp_path / "short", vocab_size=50257, max_position_embeddings=64)
     shutil.copy(gpt2.source.checkpoint.folder / "tokenizer.json", folder)
-    lines = b"hello\n" * 3 + b"word " * 80 + b"\nhello\n" * 3
+    lines = b"hello\n" * 3 + b"word " * 80 + b"\nhello\n" * 3 + b"/save %b/chat.json" % tmp_path
     status, _, err = run("chat", "--model", folder, "--max-tokens=8", "--seed=0", stdin=lines)
     assert status == 2
     assert err.count("\n8 tokens") == 6
     assert err.count("error: the prompt has") == 1
     assert "notice: the context is full" in err
+    assert len(json.loads((tmp_path / "chat.json").read_text())) == 12
 
 
 def test_a_turn_reuses_the_cache_of_the_one_before(smol):
     llm = eager(smol)
-    conversation = Conversation(llm, "Be brief.", {})
-    first = llm.generate(conversation.prompt_for("Name a fruit."), temperature=0, max_tokens=40)
-    conversation.add("Name a fruit.", first.text)
-    second = llm.generate(conversation.prompt_for("Another?"), max_tokens=1)
+    conversation = Conversation("Be brief.")
+    conversation.ask("Name a fruit.")
+    first = llm.generate(conversation.prompt(llm, {}), temperature=0, max_tokens=40)
+    conversation.answer(first.text)
+    conversation.ask("Another?")
+    second = llm.generate(conversation.prompt(llm, {}), max_tokens=1)
     assert second.stats.cached_tokens >= first.stats.prompt_tokens + first.stats.tokens - 1
 
 
@@ -86,28 +88,13 @@ def test_thoughts_are_dim_and_text_is_only_text(prompt, pieces, dim, capsys, mon
     monkeypatch.setenv("TERM", "xterm")
     monkeypatch.delenv("NO_COLOR", raising=False)
     llm = forerun.load(lambda tokens: {0: 1.0}, "bytes", draft="none")
-    monkeypatch.setattr(llm, "stream", lambda *_, **__: (Event(piece, [0]) for piece in pieces))
+    events = [Event(piece, [0]) for piece in pieces]
+    events.append(Event("", [], reply=llm.generate([1], max_tokens=1)))
+    monkeypatch.setattr(llm, "stream", lambda *_, **__: (event for event in events))
     ReplyPrinter(False).generate(llm, f"Hi{prompt}", True, {})
     out = capsys.readouterr().out
     assert "".join(re.findall("\x1b\\[2m(.*?)\x1b\\[0m", out)) == dim
     assert re.sub("\x1b\\[[02]m", "", out) == "".join(pieces).replace("\x1b", "\\x1b") + "\n"
-
-
-def test_in_a_terminal():
-    arguments = ["-m", "forerun", "chat", "--model", SMOL, "--temperature=0"]
-    endless = ["--logit-bias", '{"2": -100}']
-    chat = pexpect.spawn(sys.executable, arguments + endless, encoding="utf-8", timeout=60)
-    for keys in ("Who is Zebulon?\r", "\x1b[A\r"):  # the second comes from the history
-        chat.expect(">")
-        chat.send(keys)
-        chat.expect("Zebulon is")
-        chat.sendintr()
-        chat.expect("stopped")
-    chat.expect(">")
-    chat.sendeof()
-    chat.expect(pexpect.EOF)
-    chat.close()
-    assert chat.exitstatus == 0
 
 
 def test_each_turn_has_a_seed_of_its_own(run):

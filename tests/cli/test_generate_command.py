@@ -1,13 +1,16 @@
 import json
 import re
+import shlex
 import subprocess
 import sys
 
 import pytest
+import typer.main
 from support import DISTILGPT2, GPT2, SMOL
 
 import forerun
 from forerun.backends.native import weights
+from forerun.cli.commands import COMMANDS, make_app
 
 CYCLE = " red green blue" * 6
 
@@ -142,3 +145,23 @@ def test_piped_text_is_put_before_the_prompt(run):
     piped = run("generate", "Which word?", *options, stdin=b"The word is PELICAN.\n")
     joined = run("generate", "The word is PELICAN.\n\nWhich word?", *options)
     assert json.loads(piped[1])["logprobs"] == json.loads(joined[1])["logprobs"]
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_help_starts_with_an_example_that_parses_and_the_common_options(run, command):
+    status, out, _ = run(command, "-h")
+    assert status == 0
+    assert out.index("For example") < out.index("Options")
+    if " --threads " in out:
+        assert re.search(r"Options ─+╮\n│ --model +-m ", out)
+    parser = typer.main.get_command(make_app([command])).commands[command]
+    for example in COMMANDS[command][1:]:
+        parser.make_context(command, shlex.split(example.partition(" <")[0])[2:])
+
+
+@pytest.mark.parametrize("flag", ["--help", "--version"])
+def test_help_and_version_do_not_import_the_engine(flag):
+    command = [sys.executable, "-X", "importtime", "-m", "forerun", flag]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert "forerun.cli.commands" in done.stderr
+    assert not re.search("numpy|huggingface_hub|forerun.api", done.stderr)

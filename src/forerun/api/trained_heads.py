@@ -1,18 +1,16 @@
 """The store of heads that `forerun train` made without `--out`, where `--draft auto` finds them."""
 
 import hashlib
-import os
 import re
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-import platformdirs
-
 from forerun.api import fingerprints
 from forerun.backends.source import Source
 from forerun.common.errors import ForerunError, log
+from forerun.common.storage import home
 from forerun.common.textfiles import read_json_object
 
 FORMAT = 1
@@ -37,8 +35,7 @@ class Record:
 
 
 def store() -> Path:
-    home = os.environ.get("FORERUN_HOME") or platformdirs.user_data_dir("forerun", appauthor=False)
-    return Path(home).expanduser() / "heads"
+    return home() / "heads"
 
 
 def folder_for(name: str, run: dict[str, Any]) -> Path:

@@ -1,62 +1,103 @@
-"""Holds a chat's messages, and drops old ones to fit the model's context."""
+"""Holds a chat's messages, saves and loads them, and fits them to the model's context."""
 
-from collections.abc import Callable, Mapping
-from functools import partial
-from itertools import chain
+import json
+import os
+from bisect import bisect_left
+from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from forerun.api.llm import LLM
 from forerun.api.records import seed_for
-from forerun.common.errors import log
+from forerun.common.errors import ForerunError, log
+from forerun.common.storage import write_whole
+from forerun.common.textfiles import parse_json, read_text
 from forerun.sampling.options import prompt_options
-from forerun.tokenizer.messages import Messages
+from forerun.tokenizer.messages import Messages, checked_messages
 from forerun.tokenizer.prompts import PromptTooLongError
 
 _REPLY_ROOM = 1024  # tokens, or a quarter of a short context
 
 
 class Conversation:
-    def __init__(self, llm: LLM, system: str | None, request: Mapping[str, Any]) -> None:
-        self._system = [] if system is None else [{"role": "system", "content": system}]
-        self._encode: Callable[..., list[int]] = partial(llm.encode, **prompt_options(request))
-        self._seed = request.get("seed")
-        self._asked = 0
-        room = min(request.get("max_tokens", _REPLY_ROOM), _REPLY_ROOM, llm.context_length // 4)
-        self._limit = llm.context_length - room
-        self._turns: list[Messages] = []  # each a question and its answer
+    def __init__(self, system: str | None = None) -> None:
+        self.system = system
+        self.messages: Messages = []  # those after the system message
+        self.asked: Messages = []  # the messages up to the last question, answered or not
+        self.file: Path | None = None  # where this conversation was saved or loaded from
+        self._forgotten = 0  # how many of the messages the model no longer sees
+        self._requests = 0
 
-    def clear(self) -> None:
-        self._turns.clear()
-        self._asked = 0
-
-    def next_seed(self) -> int | None:
-        """Returns the next turn's seed. With one seed for all, replies would be much the same."""
-        self._asked += 1
-        seed = self._seed
-        return seed if seed is None or self._asked == 1 else seed_for(seed, self._asked)
-
-    def add(self, question: str, answer: str) -> None:
-        asked = {"role": "user", "content": question}
-        self._turns.append([asked, {"role": "assistant", "content": answer.strip()}])
-
-    def prompt_for(self, question: str) -> Messages:
-        """Returns the messages to send, without the oldest turns if the reply would lack room."""
-        # A question that cannot fit by itself raises here, and costs no turns.
-        self._encode(self._messages([], question))
-        if self._turns and not self._fits(question, self._limit):
-            before = len(self._turns)
-            # Make room for several turns, since each cut means a prefill of the whole chat.
-            while self._turns and not self._fits(question, self._limit * 3 // 4):
-                del self._turns[0]
-            dropped = before - len(self._turns)
-            log.warning(f"the context is full: dropped the oldest {dropped} of {before} turns")
-        return self._messages(self._turns, question)
-
-    def _messages(self, turns: list[Messages], question: str) -> Messages:
-        return [*self._system, *chain(*turns), {"role": "user", "content": question}]
-
-    def _fits(self, question: str, limit: int) -> bool:
+    @classmethod
+    def load(cls, path: Path) -> "Conversation":
+        value = parse_json(read_text(path), str(path))
+        value = value.get("messages") if isinstance(value, dict) else value
+        if not isinstance(value, list):
+            raise ForerunError(f"{path} should hold a JSON array of messages")
         try:
-            return len(self._encode(self._messages(self._turns, question))) <= limit
-        except PromptTooLongError:
-            return False
+            messages = checked_messages(value)
+        except ForerunError as error:
+            raise ForerunError(f"in {path}, {error}") from None
+        has_system = messages and messages[0]["role"] == "system"
+        loaded = cls(messages.pop(0)["content"] if has_system else None)
+        loaded.messages, loaded.file = messages, path
+        loaded._requests = len(starts := _turn_starts(messages))
+        loaded.asked = messages[: starts[-1] + 1] if starts else []
+        return loaded
+
+    def save(self, path: Path) -> None:
+        path = Path(os.path.realpath(path))
+        if os.path.exists(path) and not (self.file and path == self.file.resolve()):
+            raise ForerunError(f"{path} exists, and is not this conversation's: name another file")
+        text = json.dumps(self._after_system(self.messages), ensure_ascii=False, indent=2) + "\n"
+        write_whole(path, lambda to: to.write_text(text, "utf-8", "backslashreplace"))
+        self.file = path
+
+    def ask(self, question: str) -> None:
+        self.asked = [*self.messages, {"role": "user", "content": question}]
+
+    def answer(self, content: str, thoughts: str = "") -> None:
+        """Records the answer to the last question, in place of any earlier one."""
+        # Some templates refuse an empty turn.
+        message = {"role": "assistant", "content": content.strip() or "..."}
+        self.messages = [
+            *self.asked,
+            message | ({"reasoning_content": thoughts} if thoughts else {}),
+        ]
+
+    def next_seed(self, seed: int | None) -> int | None:
+        """Returns the next turn's seed. With one seed for all, replies would be much the same."""
+        self._requests += 1
+        return seed if seed is None or self._requests == 1 else seed_for(seed, self._requests)
+
+    def prompt(self, llm: LLM, request: Mapping[str, Any]) -> Messages:
+        """Returns the messages to send, without the oldest turns if the reply would lack room."""
+
+        def length(start: int) -> int:
+            return len(
+                llm.encode(self._after_system(self.asked[start:]), **prompt_options(request))
+            )
+
+        def fits(start: int, limit: int) -> bool:
+            try:
+                return length(start) <= limit
+            except PromptTooLongError:
+                return False
+
+        room = min(request.get("max_tokens", _REPLY_ROOM), _REPLY_ROOM, llm.context_length // 4)
+        starts, limit = _turn_starts(self.asked), llm.context_length - room
+        length(starts[-1])  # a question that cannot fit by itself raises here, and costs no turns
+        if self._forgotten < starts[-1] and not fits(self._forgotten, limit):
+            # Make room for several turns, since each cut means a prefill of the whole chat.
+            cut = bisect_left(starts[:-1], True, key=lambda start: fits(start, limit * 3 // 4))
+            self._forgotten = starts[cut]
+            log.warning(f"the context is full: the model no longer sees the oldest {cut} turns")
+        return self._after_system(self.asked[min(self._forgotten, starts[-1]) :])
+
+    def _after_system(self, messages: Messages) -> Messages:
+        own = [] if self.system is None else [{"role": "system", "content": self.system}]
+        return [*own, *messages]
+
+
+def _turn_starts(messages: Messages) -> list[int]:
+    return [index for index, message in enumerate(messages) if message["role"] == "user"]

@@ -28,7 +28,6 @@ def estimate(
     prompts: options.PromptsFile = None,
     as_json: options.AsJson = False,
 ) -> None:
-    """Predict the speed-up, from numbers that you give or from a short run."""
     inputs |= {"prompt_tokens": prompt_tokens, "reply_tokens": reply_tokens, "prompts": prompts}
     with progress("measuring") as report_progress:
         result = estimates.estimate(progress=report_progress, **inputs, **loading)

@@ -14,8 +14,8 @@ import typer
 from forerun.api.records import unfinished_json
 from forerun.cli import options
 from forerun.cli.options import option
-from forerun.cli.replies import ReplyPrinter, explain_marks
-from forerun.cli.terminal import live_lines, note, note_statistics
+from forerun.cli.replies import ReplyPrinter, explain_marks, note_statistics
+from forerun.cli.terminal import live_lines, note
 from forerun.common.errors import ForerunError
 from forerun.common.textfiles import read_stream
 from forerun.tokenizer.prompts import Prompt
@@ -35,7 +35,6 @@ def generate(
     as_json: options.AsJson = False,
     trace: Annotated[bool, typer.Option("--trace", help="Print JSON with every draft.")] = False,
 ) -> int:
-    """Write one reply. Piped text is put before the prompt."""
     if prompt and names_a_file(prompt):
         raise ForerunError(
             f"{prompt} is a file: give its text as `forerun generate - < {prompt}`, or its prompts "
@@ -62,6 +61,7 @@ def generate(
         if show_drafts:
             explain_marks()
         reply = ReplyPrinter(show_drafts).generate(llm, given, raw, request)
+        note_statistics(reply)
     if problem := reply and unfinished_json(reply, request.get("response_format")):
         note(f"error: {problem}", style="red")
     return 1 if problem else 0

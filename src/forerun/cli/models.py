@@ -3,16 +3,18 @@
 import dataclasses
 import json
 import shlex
+from typing import Annotated
 
+import typer
 from rich.cells import cell_len
 
 from forerun.api.inventory import Entry, inventory
-from forerun.cli import options
 from forerun.cli.terminal import note, printable
 
 
-def models(as_json: options.AsJson = False) -> None:
-    """List the models in the Hugging Face cache and in Ollama's and LM Studio's stores."""
+def models(
+    as_json: Annotated[bool, typer.Option("--json", help="Print the list as JSON.")] = False,
+) -> None:
     entries = inventory()
     if as_json:
         print(json.dumps({"models": list(map(dataclasses.asdict, entries))}))

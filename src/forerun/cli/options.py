@@ -23,6 +23,8 @@ from forerun.sampling.response_format import format_of
 
 Given = dict[str, Any]
 _METAVARS = {int: "N", float: "X", bool: ""}
+# Help shows these first, in this order and with their flags, and then the command's own options.
+_COMMON = {"model": ["--model", "-m"], "max_tokens": [], "temperature": [], "draft": []}
 
 
 @dataclass(frozen=True)
@@ -170,9 +172,12 @@ def with_option_groups(command: Callable[..., Any]) -> Callable[..., Any]:
             groups.setdefault(own.name, {}).update(options)
             for name, each in options.items():
                 metavar = each.metavar or _METAVARS.get(each.kind, "NAME")
-                info = option(each.help, metavar, rich_help_panel=panel)
+                flags, place = _COMMON.get(name, []), None if name in _COMMON else panel
+                info = typer.Option(*flags, help=each.help, metavar=metavar, rich_help_panel=place)
                 annotation = Annotated[each.kind | None, info]  # type: ignore[name-defined]
                 parameters.append(own.replace(name=name, default=None, annotation=annotation))
+    ranks = {name: rank for rank, name in enumerate(_COMMON)}
+    parameters.sort(key=lambda parameter: ranks.get(parameter.name, len(ranks)))
 
     @functools.wraps(command)
     def run(**values: Any) -> Any:
@@ -182,7 +187,7 @@ def with_option_groups(command: Callable[..., Any]) -> Callable[..., Any]:
         if "juror" in values.get("loading", ()):
             values["loading"]["jurors"] = values["loading"].pop("juror")
         if "request" in groups:
-            _check_request(values["request"])
+            values["request"] = checked_request(values["request"])
         return command(**values)
 
     run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
@@ -190,8 +195,9 @@ def with_option_groups(command: Callable[..., Any]) -> Callable[..., Any]:
     return run
 
 
-def _check_request(request: Given) -> None:
+def checked_request(given: Given) -> Given:
     """Validates the options now, so that a mistake does not wait for a download."""
+    request = dict(given)
     for name in request.keys() & {"logit_bias", "chat_template_kwargs"}:
         request[name] = parse_json(request[name], f"--{name.replace('_', '-')}")
     if "prediction_file" in request:
@@ -199,6 +205,7 @@ def _check_request(request: Given) -> None:
             raise ForerunError("give --prediction or --prediction-file, not both")
         request["prediction"] = request.pop("prediction_file")
     resolve(request, {}, MAX_VOCABULARY)
+    return request
 
 
 def load_and_announce(loading: Given) -> LLM:

@@ -16,7 +16,6 @@ def pull(
     model: Annotated[str, typer.Argument(metavar="MODEL", help="The model, named as for --model.")],
     given: Annotated[options.Given, {"Model": _OPTIONS}],
 ) -> None:
-    """Fetch or update a model and its drafter, for use offline."""
     drafts = pulling.pull(model, **given)
     note(
         f"{model} is ready to run offline, with {' + '.join(drafts) or 'no draft model'}", style=""

@@ -12,7 +12,7 @@ from rich.table import Column, Table
 from forerun.cli import options
 from forerun.cli.generate import names_a_file, read_prompt
 from forerun.cli.options import Option
-from forerun.cli.replies import ReplyPrinter
+from forerun.cli.replies import ReplyPrinter, note_statistics
 from forerun.cli.terminal import console, live_lines, note, printable
 from forerun.common.errors import ForerunError
 from forerun.engine.events import Event
@@ -36,7 +36,6 @@ def reason(
     raw: options.Raw = False,
     as_json: options.AsJson = False,
 ) -> None:
-    """Branch on the first token, and print the branch that the model is surest of."""
     if names_a_file(prompt) or re.fullmatch(r"\S+\.(jsonl?|csv|tsv|txt)", prompt):
         raise ForerunError(
             f"reason takes one question, and {prompt} is a file's name: give a file that holds one "
@@ -63,7 +62,7 @@ def reason(
     console().print(_table(result))
     if result.answer is None and result.reply.finish_reason == "length":
         note("no branch got as far as an answer: raise --max-tokens", style="yellow")
-    ReplyPrinter(show_drafts=False).print([Event(result.text, [], reply=result.reply)])
+    note_statistics(ReplyPrinter().print([Event(result.text, [], reply=result.reply)]))
 
 
 def _table(result: Reasoning) -> Table:

@@ -1,4 +1,4 @@
-"""Writes notices, progress and statistics to standard error, with control characters escaped."""
+"""Writes notices and progress to standard error, with control characters escaped."""
 
 import logging
 import re
@@ -8,11 +8,7 @@ from contextlib import contextmanager
 from datetime import timedelta
 
 from rich.console import Console
-from rich.live import Live
-from rich.progress import MofNCompleteColumn, Progress
 from rich.text import Text
-
-from forerun.engine.events import Reply
 
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -29,23 +25,6 @@ def note(text: str, style: str = "dim") -> None:
     console(stderr=True).print(printable(text), style=style, soft_wrap=True)
 
 
-def note_statistics(reply: Reply) -> None:
-    stats = reply.stats
-    parts = [f"{stats.tokens} tokens in {stats.first_token_s + stats.decode_s:.1f} s"]
-    if stats.decode_s:
-        parts.append(f"{(stats.tokens - 1) / stats.decode_s:.1f} tokens/s")
-    parts.append(f"{stats.tokens / max(stats.passes, 1):.2f} per pass")
-    if stats.drafted:
-        parts.append(f"{stats.accepted / stats.drafted:.0%} of draft tokens accepted")
-        parts.append(f"about {stats.estimated_speedup:.1f}x plain")
-    parts.append(f"seed {reply.seed}")
-    if reply.finish_reason == "length":
-        parts.append("cut at the token limit")
-    note(", ".join(parts))
-    if reply.abstention:
-        note(f"the jury abstained: {reply.abstention}", style="yellow")
-
-
 class Notices(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         note(f"notice: {record.getMessage()}", style="yellow")
@@ -54,6 +33,8 @@ class Notices(logging.Handler):
 @contextmanager
 def live_lines() -> Iterator[Callable[[list[str]], None]]:
     """Yields a function that redraws some temporary lines, on a terminal only."""
+    from rich.live import Live
+
     output = console(stderr=True)
     if not output.is_terminal:
         yield lambda lines: None
@@ -67,6 +48,8 @@ def progress(
     title: str, start: int = 0, total: int | None = None
 ) -> Iterator[Callable[[int, int], None]]:
     """Yields `report(done, total)`, which draws a bar, or logs a line per tenth or per minute."""
+    from rich.progress import MofNCompleteColumn, Progress
+
     output = console(stderr=True)
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
     # No thread redraws the bar, since it would disturb what is being timed.

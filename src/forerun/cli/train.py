@@ -28,7 +28,6 @@ def train(
     data: Annotated[Path | None, option("Training prompts. Default: generated.", "FILE")] = None,
     seed: Annotated[int, option("The seed of the prompts and the initial weights.", "N")] = 0,
 ) -> None:
-    """Train a drafting head on the model's own replies."""
     real_number("minutes", minutes, 0, 100_000, with_low=False)
     whole_number("seed", seed, 0, 2**31 - 1)
     if not has_torch_extra():
