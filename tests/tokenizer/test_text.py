@@ -71,6 +71,14 @@ def test_a_broken_byte_spoils_no_other_character(before, parts):
     assert "".join(pieces) + stream.finish() == data.decode(errors="replace")
 
 
+def test_a_preview_spells_part_of_a_character_in_bytes():
+    stream, sun = Detokenizer(Tokenizer.of("bytes"), (), []), list("日".encode())
+    assert stream.preview([65, *sun[:2]]) == r"A\xe6\x97"
+    assert stream.push(sun[0]) == ""
+    assert (stream.preview([65]), stream.preview(sun[1:])) == (r"\xe6A", "日")
+    assert stream.finish() == "\ufffd"
+
+
 def test_logprobs_spell_each_token_as_it_stands_in_the_text(folder):
     piece = Tokenizer.of(folder).token_id
     ids = [piece("▁hello"), piece("▁▁"), *bytes_of(" é"), piece("▁"), piece("▁wor")]

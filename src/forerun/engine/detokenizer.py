@@ -86,11 +86,13 @@ class Detokenizer:
         return self._cutter.push(rest) + self._cutter.finish()
 
     def preview(self, tokens: list[int]) -> str:
-        """Returns the text that these tokens would add, without adding them."""
-        state, before = self._utf8.getstate(), (self._previous, self._place)
+        """Returns the text that these tokens would add, without adding them. Part of a character is
+        spelt in bytes, as in logprobs."""
+        before = self._utf8, self._previous, self._place
+        self._utf8 = _Utf8("backslashreplace")
+        self._utf8.setstate(before[0].getstate())
         text = self._decode(tokens) + self._utf8.decode(b"", final=True)
-        self._utf8.setstate(state)
-        self._previous, self._place = before
+        self._utf8, self._previous, self._place = before
         return text
 
     def _decode(self, tokens: list[int]) -> str:
