@@ -1,6 +1,5 @@
 """Batches: the same answers however they are run, and nothing lost."""
 
-import fcntl
 import json
 import random
 import re
@@ -16,9 +15,7 @@ from support import ROOT, SMOL, eager, engine_of, eventually, random_ids
 
 import forerun
 from forerun.api.handle import Handle
-from forerun.api.prompt_files import read_records
-from forerun.batch.lines import spooled
-from forerun.batch.output import opened
+from forerun.batch.result_files import locked
 from forerun.batch.task import Task
 
 RECORDS = [
@@ -141,7 +138,8 @@ def test_what_it_refuses_to_resume_stays_as_it_is(refused, command, expected, tm
         (lines[:3], ["--weights=int8"], "other options"),
         ([b"My notes"], [], "not the output of a batch"),
         ([b"\0\0\0"], [], "not the output of a batch"),
-        ([lines[0], lines[2]], [], "changed at its line 2"),
+        ([b"12"], [], "not the output of a batch"),
+        ([lines[0], lines[1].replace(b'"line"', b'"row"')], [], "changed at its line 2"),
         ([lines[0], b"My notes"], [], "changed at its line 2"),
         ([lines[0].replace(b'"2-', b'"3-')], [], "newer"),
     ]:
@@ -150,11 +148,12 @@ def test_what_it_refuses_to_resume_stays_as_it_is(refused, command, expected, tm
         assert out.read_bytes() == b"".join(content)
     assert "are one file" in refused(*command, command[1])
     out.write_bytes(lines[0])
-    with out.open() as held:
-        fcntl.flock(held, fcntl.LOCK_EX)
+    with locked(out):
         assert "another batch" in refused(*command, out)
-    write(command[1], RECORDS[:-1])
-    assert "input has changed" in refused(*command, out)
+    write(command[1], RECORDS[1:])
+    assert "another input" in refused(*command, out)
+    assert out.read_bytes() == lines[0]
+    assert {path.name for path in tmp_path.iterdir()} == {"in.jsonl", "whole", "stdin"}
 
 
 def test_bad_lines_get_errors_and_the_rest_go_on(run, tiny_folder):
@@ -176,7 +175,7 @@ def test_bad_lines_get_errors_and_the_rest_go_on(run, tiny_folder):
 
 def test_a_mistake_in_the_shared_options_spoils_no_line(refused, command, tmp_path):
     assert "stop_token_ids" in refused(*command, tmp_path / "out", "--stop-token-ids=999")
-    assert (tmp_path / "out").read_bytes() == b""
+    assert not (tmp_path / "out").exists()
 
 
 def test_the_digest_has_what_changes_a_text():
@@ -206,18 +205,9 @@ def test_files_as_people_save_them(run, tmp_path):
     assert [(each[0], len(each)) for each in seen] == [(0, 4)]
 
 
-def test_format_1_still_resumes(tmp_path, tiny):
-    """The files are what the first release read and wrote. Never write them anew."""
-    stored = (ROOT / "tests/stored/batch-1.out.jsonl").read_bytes()
-    (tmp_path / "out").write_bytes(stored)
-    task = Task({"model": SMOL}, {"seed": 0, "max_tokens": 4}, False, None)
-    with (
-        spooled(read_records(ROOT / "tests/stored/batch-1.in.jsonl")) as source,
-        opened(tmp_path / "out", source, task) as output,
-    ):
-        assert (output.totals["lines"], output.totals["errors"]) == (3, 1)
+def test_seeds_derive_as_in_the_first_release(tiny):
     (reply,) = eager(tiny).generate_many([[1]], seed=0, max_tokens=1)
-    assert reply.seed == results_in(tmp_path / "out")[0]["seed"]
+    assert reply.seed == results_in(ROOT / "tests/stored/batch-1.out.jsonl")[0]["seed"]
 
 
 _ON_RAY = """

@@ -91,16 +91,42 @@ def test_a_dated_template_keeps_the_first_runs_date(batch, tmp_path, monkeypatch
     assert [result["token_ids"] for result in batch(["hello"] * 3)[1]] != expected
 
 
-def test_format_1_resumes_and_goes_on_in_format_2(run, tmp_path):
+def test_format_1_resumes_and_becomes_format_2(run, refused, tmp_path):
+    """The files are what the first release read and wrote. Never write them anew."""
+    lines = (STORED / "batch-1.in.jsonl").read_text()
+    stored = (STORED / "batch-1.out.jsonl").read_text().splitlines(keepends=True)
+    source, out = tmp_path / "in.jsonl", tmp_path / "out.csv"  # it took any name
+    command = "batch", source, "--model", SMOL, "--max-tokens=4", "-o", out
+
+    def resumed(text):
+        source.write_text(text)
+        run(*command)
+        results = [*map(json.loads, out.read_text().splitlines())]
+        assert {result.pop("batch")[:2] for result in results} == {"2-"}
+        return results
+
+    old = [{k: v for k, v in json.loads(line).items() if k != "batch"} for line in stored]
+    out.write_text(stored[0] + stored[1][:20])
+    first, second, third = resumed(lines)
+    assert (first, second["token_ids"], third) == (old[0], old[1]["token_ids"], old[2])
+
+    out.write_text("".join(stored))
+    source.write_text(mended := lines.replace("{oops", '"Hi"'))
+    assert "before it was changed" in refused(*command)
+    source.write_text(lines)
+    assert "other options" in refused(*command, "--seed=1")
+    assert out.read_text() == "".join(stored)
+    *kept, appended = resumed(lines + '"Name a river."')
+    assert (kept, appended["line"]) == (old, 5)
+    assert resumed(mended)[:2] == old[:2]
+
+
+def test_what_format_1_answered_without_its_system_message_runs_again(run, tmp_path):
+    lines = (STORED / "batch-1.in.jsonl").read_text().replace('"a",', '"a", "system": "Be brief.",')
     shutil.copy(STORED / "batch-1.out.jsonl", out := tmp_path / "out")
-    stored = out.read_text().splitlines()
-    command = "batch", STORED / "batch-1.in.jsonl", "--model", SMOL, "--max-tokens=4", "-o", out
-    for kept in (1, 2):
-        keep_lines(out, kept)
-        assert run(*command)[0] == 1  # its last line is broken
-        first, second, _ = out.read_text().splitlines()
-        assert (first, json.loads(second)["batch"][:2]) == (stored[0], "2-")
-        assert json.loads(second)["seed"] == json.loads(stored[1])["seed"]
+    err = run("batch", "-", "--model", SMOL, "--max-tokens=4", "-o", out, stdin=lines.encode())[2]
+    assert ("has 2 of the 3" in err, "A fruit, in" in out.read_text()) == (True, False)
+    assert "A fruit, in" in (tmp_path / "out.removed").read_text()
 
 
 def test_format_2_resumes(run, tmp_path):

@@ -2,9 +2,10 @@ import json
 import re
 
 import pytest
-from support import GPT2, SMOL
+from support import GPT2, SMOL, with_tokenizer
 
 import forerun
+from forerun.api.workload import read_cases
 from forerun.bench.bench import acceptance_by_depth
 from forerun.engine.events import Pass
 
@@ -35,6 +36,16 @@ def test_bench_says_when_a_text_differs(run, tiny_folder, id_prompts):
     lossy = "--accept=threshold", "--accept-threshold=0", "--temperature=1"
     _, out, _ = run("bench", "--model", tiny_folder, "--prompts", id_prompts, *lossy)
     assert re.search(r"overall .* NO", out)
+
+
+def test_bench_fills_a_template_from_a_table(run, refused, tmp_path):
+    (table := tmp_path / "a.csv").write_text("Category;Word;input\na;hello;x\nb;world;y\n")
+    assert [case.prompt for case in read_cases(table, template="{word}?")] == ["hello?", "world?"]
+    options = "--model", with_tokenizer(tmp_path / "m"), "--max-tokens=2", "--json"
+    out = run("bench", "--prompts", table, "--template={word}?", *options)[1]
+    assert list(json.loads(out)["tasks"]) == ["a", "b"]
+    assert "'Word'" in refused("bench", "--prompts", table, "--template={wrd}")
+    assert "--prompts" in refused("bench", "--template={word}")
 
 
 def test_bench_has_prompts_of_its_own(run):

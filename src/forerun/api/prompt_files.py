@@ -1,15 +1,16 @@
-"""Reads files of prompts: JSON Lines, a JSON array, a table, or text with a prompt per line."""
+"""Reads files of prompts: JSON Lines, a JSON array, a saved chat, a table, or lines of text."""
 
 import re
 import reprlib
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import fields
-from itertools import chain, islice
+from itertools import chain, islice, starmap
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
-from forerun.api.tables import EXPECTED_KEYS, HEAD_LINES, header_in, plain_key, rows_in
+from forerun.api.prompt_templates import PromptTemplate
+from forerun.api.tables import EXPECTED_KEYS, HEAD_LINES, Header, cells_in, header_in, plain_key
 from forerun.common.errors import ForerunError
 from forerun.common.textfiles import (
     MAX_BYTES,
@@ -39,6 +40,7 @@ KEYS -= {*_SWITCHES}
 _BESIDE_A_QUESTION = {*KEYS, *EXPECTED_KEYS, *_SWITCHES, "question", "task", "category"}
 _BESIDE_A_QUESTION |= {"idx", "index", "question_id", "label", "solution", "source", "split"}
 
+_MOST_KEYS = 1000
 _LINES = (".jsonl", ".ndjson")
 _ARRAY = re.compile(r'\s*\[\s*($|[{"\[\]])')  # not "[INST] ..." or "[1] ..."
 _SURELY_ONE_VALUE = re.compile(r"\s*([\[{]\s*$|\[\s*\{)")
@@ -61,12 +63,21 @@ Lines = Iterator[tuple[int, str]]
 Records = Iterator[tuple[int, Record | ForerunError]]
 
 
+class Row(NamedTuple):
+    number: int  # of its line, or of its item in an array
+    record: Record | ForerunError
+    cells: Record | None = None  # as the file has them, if they are not the record itself
+
+
 def read_records(path: Path) -> Records:
-    return records_in(read_lines(path), str(path))
+    return ((row.number, row.record) for row in rows_in(read_lines(path), str(path))[1])
 
 
-def records_in(text: Iterable[str], name: str) -> Records:
-    """Yields each line's or array item's number, with its record or its error."""
+def rows_in(
+    text: Iterable[str], name: str, template: PromptTemplate | None = None
+) -> tuple[Header | None, Iterator[Row]]:
+    """Returns a file's header if it is a table, and its rows. With a template, a row's record has
+    only the prompt, and all its cells are data."""
     text = iter(text)
     head = list(islice(text, HEAD_LINES))
     text, suffix = chain(head, text), Path(name).suffix.lower()
@@ -76,16 +87,44 @@ def records_in(text: Iterable[str], name: str) -> Records:
     if "\0" in opening:
         raise not_text(name, "its first line has a NUL")
     is_json = suffix in (".json", *_LINES) or _OBJECT.match(opening) or _ARRAY.match(opening)
-    if not is_json and (header := header_in(head, name)):
-        for number, row in rows_in(text, header, name):
-            yield number, _row(row, header.prompt_column or "prompt")
-    else:
-        yield from _records_without_header(
-            ((n, line) for n, line in enumerate(text, 1) if line.strip()), name
-        )
+    if not is_json and (header := header_in(head, name, template)):
+        return header, _table_rows(text, header, name, template)
+    lines = ((n, line) for n, line in enumerate(text, 1) if line.strip())
+    records = _records_without_header(lines, name, may_be_chat=template is None)
+    return None, _filled_rows(records, name, template) if template else starmap(Row, records)
 
 
-def _records_without_header(lines: Lines, name: str) -> Records:
+def _table_rows(
+    text: Iterable[str], header: Header, name: str, template: PromptTemplate | None
+) -> Iterator[Row]:
+    prompt_key, untitled = header.prompt_column or "prompt", {*header.keys} - {*header.columns}
+    for number, cells, fault in cells_in(text, header, name):
+        cells = {key: cell for key, cell in cells.items() if cell or key not in untitled}
+        record = fault or (_filled(template, cells) if template else _row(cells, prompt_key))
+        yield Row(number, record, cells)
+
+
+def _filled_rows(records: Records, name: str, template: PromptTemplate) -> Iterator[Row]:
+    keys: dict[str, None] = {}  # of the lines so far, until they have all that the template names
+    for number, record in records:
+        if isinstance(record, ForerunError):
+            yield Row(number, record)
+            continue
+        if len(keys) < _MOST_KEYS and template.missing(keys):
+            keys |= dict.fromkeys(record)
+        yield Row(number, _filled(template, record), record)
+    if keys:
+        template.require(keys, name)
+
+
+def _filled(template: PromptTemplate, cells: Record) -> Record | ForerunError:
+    try:
+        return {"prompt": template.filled(cells)}
+    except ForerunError as error:
+        return error
+
+
+def _records_without_header(lines: Lines, name: str, may_be_chat: bool) -> Records:
     first = next(lines, None)
     if first is None:
         return
@@ -99,7 +138,11 @@ def _records_without_header(lines: Lines, name: str) -> Records:
             if suffix == ".json" or (suffix not in _LINES and _SURELY_ONE_VALUE.match(first[1])):
                 raise
         else:
-            yield from enumerate(map(_record, value if isinstance(value, list) else [value]), 1)
+            items = value if isinstance(value, list) else [value]
+            if may_be_chat and items and all(map(_is_message, items)):
+                yield 1, _record(items) if suffix in _LINES else _saved_chat(items)
+            else:
+                yield from enumerate(map(_record, items), 1)
             return
     is_json = suffix in (".json", *_LINES) or bool(_OBJECT.match(first[1]))
     if suffix == ".txt" and isinstance(_line(first[1], is_json=True), ForerunError):
@@ -111,6 +154,20 @@ def _records_without_header(lines: Lines, name: str) -> Records:
                 "above the JSON, or write every line as JSON"
             )
         yield number, _line(line, is_json)
+
+
+def _is_message(item: Any) -> bool:
+    keys = item.keys() if isinstance(item, dict) else set()
+    return "role" in keys and bool(keys & {"content", "tool_calls"}) and not keys & {*PROMPT_KEYS}
+
+
+def _saved_chat(messages: list[Record]) -> Record | ForerunError:
+    """Leaves out the last answer, which is finished, so that its question is answered again."""
+    while messages and messages[-1]["role"] == "assistant":
+        messages.pop()
+    if all(message["role"] == "system" for message in messages):
+        return ForerunError("the chat has no question yet")
+    return _record({"messages": messages})
 
 
 def conversation_of(record: Record, raw: bool = False) -> Prompt:
@@ -130,6 +187,15 @@ def conversation_of(record: Record, raw: bool = False) -> Prompt:
     return [{"role": "system", "content": systems[0]}, *prompt] if len(prompt) else []
 
 
+def has_system(record: Record) -> bool:
+    """Returns whether the record has a system message, under its own key or in its prompt."""
+    chats = (record[key] for key in PROMPT_KEYS if isinstance(record.get(key), list))
+    return any(record.get(key) not in (None, "") for key in SYSTEM_KEYS) or any(
+        isinstance(message, Mapping) and message.get("role") in ("system", "developer")
+        for message in chain.from_iterable(chats)
+    )
+
+
 def known_keys(record: Record) -> set[str]:
     """Returns the keys that shape the record's request. The others are data."""
     return record.keys() & KEYS | {key for key in _SWITCHES if isinstance(record.get(key), bool)}
@@ -144,13 +210,20 @@ def options_of(record: Record) -> dict[str, Any]:
     return options | {"max_tokens": limits[0]} if limits else options
 
 
+def question_keys(record: Record) -> list[str]:
+    """If `question` is the prompt, returns it and then the keys that may be a part of it."""
+    if record.get("question") is None or any(record.get(key) is not None for key in PROMPT_KEYS):
+        return []
+    return ["question", *(key for key in record if plain_key(str(key)) not in _BESIDE_A_QUESTION)]
+
+
 def prompt_of(record: Record) -> Prompt:
     """Returns the record's prompt alone. Of `turns`, a user's messages, it is the first."""
     given = [key for key in PROMPT_KEYS if record.get(key) is not None]
     if given[1:] and isinstance(record.get("input"), str) and not record["input"]:
         given.remove("input")
-    if not given and record.get("question") is not None:
-        if other := [key for key in record if plain_key(str(key)) not in _BESIDE_A_QUESTION]:
+    if asked := question_keys(record):
+        if other := asked[1:]:
             raise ForerunError(
                 f"{other[0]!r:.60} may be a part of the question: if it is only data, rename "
                 "question to prompt"
@@ -168,11 +241,7 @@ def prompt_of(record: Record) -> Prompt:
     return cast(Prompt, value)
 
 
-def _row(cells: dict[str, str] | ForerunError, prompt_key: str) -> Record | ForerunError:
-    if isinstance(cells, ForerunError):
-        return cells
-    if is_broken("".join(cells.values())):
-        return ForerunError("the row is not UTF-8 text: save the file as UTF-8")
+def _row(cells: dict[str, str], prompt_key: str) -> Record | ForerunError:
     record: dict[str, Any] = {prompt_key: ""}
     for column, cell in cells.items():
         key = plain_key(column)

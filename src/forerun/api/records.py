@@ -14,7 +14,9 @@ from forerun.api.prompt_files import (
     PROMPT_KEYS,
     Record,
     conversation_of,
+    known_keys,
     options_of,
+    question_keys,
 )
 from forerun.api.reasoning import merged_options, procedure_for
 from forerun.api.service import Service
@@ -56,7 +58,8 @@ def work_of(
 ) -> Work:
     """Builds a record's work. Its options override `shared`, and its other keys are data."""
     for key, value in record.items():
-        _refuse_if_option(key, value)
+        if refusal := _refusal(key, value):
+            raise refusal
     if isinstance(turns := record.get("turns"), list) and turns[1:]:
         raise ForerunError(
             f"turns has {len(turns)} turns, and a line gets one reply: give one, or messages"
@@ -74,6 +77,14 @@ def work_of(
     if isinstance(record.get("answer"), str) and record["answer"] in KINDS:
         options["answer"] = record["answer"]
     return procedure_for(service, conversation_of(record, raw), options, raw, with_greedy)
+
+
+def without_data(record: Record) -> dict[str, Any]:
+    """Returns the part of a record that decides its work, or its error."""
+    keys = known_keys(record).union(question_keys(record)) - {"id"}
+    if isinstance(record.get("answer"), str) and record["answer"] in KINDS:
+        keys.add("answer")
+    return {key: value for key, value in record.items() if key in keys or _refusal(key, value)}
 
 
 def reasons(record: Record, shared: Mapping[str, Any]) -> bool:
@@ -116,19 +127,21 @@ def concurrency_for(service: Service, given: int | None) -> int:
     return whole_number("concurrency", given, 1, MAX_CONCURRENCY)
 
 
-def _refuse_if_option(key: Any, value: Any) -> None:
+def _refusal(key: Any, value: Any) -> ForerunError | None:
+    """Returns an error if the key is no option of ours, and yet looks like one."""
     if key in KEYS or value is None or (isinstance(value, str | list | dict) and not value):
-        return
+        return None
     name = str(key).lower()
     if name in _UNIMPLEMENTED and str(value).lower() != str(_UNIMPLEMENTED[name]).lower():
-        raise ForerunError(
+        return ForerunError(
             f"{key} is not supported in a line: work it into the prompt or the options, or rename "
             "it if it is only data"
         )
     if name not in _UNIMPLEMENTED and (meant := _misspelt(str(key)[:60])):
-        raise ForerunError(
+        return ForerunError(
             f"there is no option {key!r:.60}: did you mean {meant}? Rename it if it is only data"
         )
+    return None
 
 
 @lru_cache(1024)

@@ -4,8 +4,10 @@ from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
-from forerun.api.prompt_files import conversation_of, prompt_of, read_records
+from forerun.api.prompt_files import conversation_of, prompt_of, rows_in
+from forerun.api.prompt_templates import PromptTemplate
 from forerun.common.errors import ForerunError
+from forerun.common.textfiles import read_lines
 from forerun.tokenizer.prompts import Prompt
 
 MAX_PROMPTS = 10_000
@@ -58,17 +60,21 @@ BUILT_IN = (
 )
 
 
-def read_cases(path: Path, limit: int = MAX_PROMPTS) -> list[Case]:
+def read_cases(path: Path, limit: int = MAX_PROMPTS, template: str | None = None) -> list[Case]:
     """Reads a file of prompts. A line's `task` or `category` groups it in the results."""
     cases = []
-    for number, record in islice(read_records(path), limit + 1):
+    filling = None if template is None else PromptTemplate(template)
+    # All are read first, so that a misspelt column is reported as such and not as a bad line.
+    rows = list(islice(rows_in(read_lines(path), str(path), filling)[1], limit + 1))
+    for number, record, cells in rows:
         try:
             if isinstance(record, ForerunError):
                 raise record
             # In a measurement a second text beside the prompt is only a data set's column.
             if any(record.get(key) is not None for key in ("prompt", "messages", "turns")):
                 record = {**record, "input": None}
-            task = record.get("task") or record.get("category") or "prompts"
+            data = {key.lower(): value for key, value in (cells or record).items()}
+            task = data.get("task") or data.get("category") or "prompts"
             cases.append(Case(str(task)[:40], conversation_of(record), prompt_of(record)))
         except ForerunError as error:
             raise ForerunError(f"{path}, line {number}: {error}") from None

@@ -7,7 +7,7 @@ import re
 import site
 import tempfile
 from collections.abc import Callable, Generator, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
@@ -15,8 +15,8 @@ from typing import Any
 
 from forerun.api.llm import LLM
 from forerun.api.loading import load
-from forerun.batch.jobs import Result
-from forerun.batch.task import Task
+from forerun.batch.jobs import Outcome
+from forerun.batch.task import Makers, Task
 from forerun.common.errors import ForerunError, first_line
 
 _BLOCK_LINES = 16, 128  # a block is what a worker takes at once, and what its death wastes
@@ -26,35 +26,35 @@ class _Worker:
     def __init__(self, task: Task, exact: bool) -> None:
         self._task, self._exact = task, exact
         self._llm: LLM | None = None
-        self._model = ""  # its fingerprint
+        self._makers: Makers | None = None
 
     def __call__(self, block: dict[str, Any]) -> dict[str, list[str]]:
         """Runs a block of lines. The model loads here, where a failure can be sent back."""
         try:
             self._llm = self._llm or load(**self._task.loading)
-            self._model = self._model or self._task.fingerprint(self._exact)
+            self._makers = self._makers or self._task.makers(self._exact)
             results: list[Any] = list(self._task.run(self._llm, block["line"]))
         except ForerunError as error:
             results = [str(error)]
-        return {"result": [json.dumps([self._model, result]) for result in results]}
+        return {"result": [json.dumps([self._makers, result]) for result in results]}
 
 
 def run_on_ray(
     address: str,
     task: Task,
-    encoded: Iterator[str],
+    orders: Iterator[str],
     count: int,
     exact: bool,
-    require_model: Callable[[str], None],
-) -> Generator[Result, None, None]:
-    """Yields the results in order, after giving `require_model` each one's model fingerprint."""
+    require: Callable[[Makers], None],
+) -> Generator[tuple[int, Outcome], None, None]:
+    """Yields what `Task.run` does, after giving `require` the makers of each outcome."""
     with _connected(address) as ray:
         import pyarrow
 
         resources, workers = _shares(ray.nodes(), task.loading)
         loading = task.loading_from_anywhere() | {"threads": resources["num_cpus"]}
         size = min(max(count // (4 * workers), _BLOCK_LINES[0]), _BLOCK_LINES[1])
-        blocks = iter(lambda: list(islice(encoded, size)), [])
+        blocks = iter(lambda: list(islice(orders, size)), [])
         lines = ray.data.from_arrow_refs([ray.put(pyarrow.table({"line": b})) for b in blocks])
         results = lines.map_batches(
             _Worker,
@@ -64,11 +64,11 @@ def run_on_ray(
             **resources,
         )
         for block in results.iter_batches(batch_size=None, prefetch_batches=0):
-            for model, result in map(json.loads, block["result"]):
+            for makers, result in map(json.loads, block["result"]):
                 if isinstance(result, str):
                     raise ForerunError(f"on a worker: {result}")
-                require_model(model)
-                yield result
+                require(Makers(*makers))
+                yield result[0], result[1]
 
 
 @contextmanager
@@ -108,7 +108,8 @@ def _private_home() -> Iterator[None]:
     places = {name: getattr(constants, name) for name in ("HF_HOME", "HF_HUB_CACHE")}
     with tempfile.TemporaryDirectory(prefix="forerun-ray-") as home:
         Path(home, "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
-        Path(home, ".ollama").symlink_to(Path(real, ".ollama"))
+        with suppress(OSError):  # Windows may forbid links, and there HOME is not the home anyway
+            Path(home, ".ollama").symlink_to(Path(real, ".ollama"))
         os.environ |= {"HOME": home, "PYTHONUSERBASE": site.getuserbase(), **places}
         try:
             yield

@@ -1,28 +1,38 @@
-"""Turns a batch's line into work, and that work's events into the line's result."""
+"""Turns a batch's line into work, and that work's events into an outcome."""
 
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from forerun.api.prompt_files import Record
-from forerun.api.records import reasons, unfinished_json, work_of
+from forerun.api.records import unfinished_json, work_of
 from forerun.api.service import Service
 from forerun.api.tables import EXPECTED_KEYS, plain_key
-from forerun.batch.lines import Line
+from forerun.chat.inputs import thoughts_after
+from forerun.chat.output_parser import OutputParser
 from forerun.common.errors import ForerunError
-from forerun.engine.events import Event
-from forerun.engine.procedure import Work
+from forerun.engine.events import Event, Reply
+from forerun.engine.procedure import Procedure, Work
 from forerun.reasoning.answers import KINDS, is_correct
 from forerun.reasoning.scoring import Conclusion
 
-Result = dict[str, Any]
+Outcome = dict[str, Any]  # the part of a result that does not depend on the line's place or data
+COUNTS = ("errors", "cut", "tokens", "scored", "correct", "greedy")
+
+
+class Question(NamedTuple):
+    """All that a job sees of its line, so lines with equal questions can share an outcome."""
+
+    record: Record
+    error: str | None = None  # why it has no record
+    expected: Any = None  # the answer to score against
 
 
 class Job(Protocol):
     def work(self) -> list[Work]: ...
-    def result(self, events: list[list[Event]]) -> Result: ...
-    def failure(self, error: ForerunError) -> Result: ...
+    def outcome(self, events: list[list[Event]]) -> Outcome: ...
+    def failure(self, error: ForerunError) -> Outcome: ...
 
 
 @dataclass
@@ -30,40 +40,42 @@ class PromptJob:
     """A line that holds a prompt and its options."""
 
     service: Service
-    line: Line
+    question: Question
+    number: int  # that its seed derives from
     shared: Mapping[str, Any]
     raw: bool
-    expected_column: str | None
-
-    def __post_init__(self) -> None:
-        record = self.line.record
-        self._key = expected_key(record, self.expected_column)
-        # The named column is neither an option nor a part of the question.
-        named = self.expected_column and plain_key(self.expected_column)
-        self._record = {key: value for key, value in record.items() if plain_key(key) != named}
-        self._reasons = reasons(self._record, self.shared)
+    for_table: bool  # then the outcome also has `reply`, the text without thoughts
 
     def work(self) -> list[Work]:
-        service, number, scored = self.service, self.line.number, self._key is not None
-        return [work_of(service, self._record, number, self.shared, self.raw, scored)]
+        record, scored = self.question.record, self.question.expected is not None
+        work = work_of(self.service, record, self.number, self.shared, self.raw, scored)
+        self._request = work.request if isinstance(work, Procedure) else work
+        return [work]
 
-    def result(self, events: list[list[Event]]) -> Result:
+    def outcome(self, events: list[list[Event]]) -> Outcome:
         last = events[0][-1]
-        if isinstance(last, Conclusion):
-            return self.line.result(last.reasoning.to_dict() | self._scores(last), True)
         assert last.reply
-        asked = self.line.record.get("response_format") or self.shared.get("response_format")
+        cell = {"reply": self._without_thoughts(last.reply)} if self.for_table else {}
+        if isinstance(last, Conclusion):
+            return last.reasoning.to_dict() | self._scores(last) | cell
+        asked = self.question.record.get("response_format") or self.shared.get("response_format")
         if problem := unfinished_json(last.reply, asked):
-            return self.line.result({"error": problem, "partial_text": last.reply.text}, False)
-        return self.line.result(last.reply.to_dict(), False)
+            return {"error": problem, "partial_text": last.reply.text} | cell
+        return last.reply.to_dict() | cell
 
-    def failure(self, error: ForerunError) -> Result:
-        return self.line.result({"error": str(error)}, self._reasons)
+    def failure(self, error: ForerunError) -> Outcome:
+        return {"error": str(error)}
 
-    def _scores(self, last: Conclusion) -> Result:
-        if self._key is None:
+    def _without_thoughts(self, reply: Reply) -> str:
+        request, tokenizer = self._request, self.service.tokenizer
+        thoughts = thoughts_after(tokenizer, request.prompt, bool(request.grammar))
+        parser = OutputParser(thoughts, tokenizer)
+        pieces = parser.push(reply.token_ids, reply.text, reply.finish_reason)
+        return "".join(piece.text for piece in pieces if piece.kind == "content").strip()
+
+    def _scores(self, last: Conclusion) -> Outcome:
+        if (expected := self.question.expected) is None:
             return {}
-        expected = self.line.record[self._key]
         return {
             "correct": is_correct(last.reasoning.answer, expected),
             "greedy_answer": last.greedy_answer,
@@ -71,29 +83,32 @@ class PromptJob:
         }
 
 
-def expected_key(record: Record, column: str | None) -> str | None:
-    """Returns the key that holds the line's expected answer, if it has one."""
-    keys = {plain_key(key): key for key, value in record.items() if value not in (None, "", [])}
-    if column is None and record.get("answer") in KINDS:  # then it is the option
-        keys.pop("answer")
+def expected_answer(record: Record, column: str | None) -> Any:
+    """Returns the line's expected answer, or None."""
+    values = {plain_key(key): value for key, value in record.items() if value not in (None, "", [])}
     names = EXPECTED_KEYS if column is None else [plain_key(column)]
-    return next((keys[name] for name in names if name in keys), None)
+    found = next((name for name in names if name in values), None)
+    if column is None and found == "answer" and record.get("answer") in KINDS:
+        return None  # it is the option
+    return found and values[found]
 
 
-def tally(result: Result, is_openai: bool) -> Counter[str]:
-    """Returns what a result adds to the batch's totals."""
-    if is_openai:
-        if result.get("error"):
+def is_openai(outcome: Outcome) -> bool:
+    return "token_ids" not in outcome and not isinstance(outcome["error"], str)
+
+
+def tally(outcome: Outcome) -> Counter[str]:
+    """Returns what an outcome adds to the batch's totals, under the names in `COUNTS`."""
+    if is_openai(outcome):
+        if outcome["error"]:
             return Counter(errors=1)
-        body = result["response"]["body"]
+        body = outcome["response"]["body"]
         cut = any(choice["finish_reason"] == "length" for choice in body["choices"])
         return Counter(cut=int(cut), tokens=body["usage"]["completion_tokens"])
-    cut = result.get("finish_reason") == "length" or "partial_text" in result
-    counts = Counter(errors=int("error" in result), cut=int(cut))
-    reasoned = "branches" in result  # in any other result, `correct` is the input's data
-    counts["tokens"] = sum(
-        len(each.get("token_ids", ())) for each in (result["branches"] if reasoned else [result])
-    )
-    if reasoned and "correct" in result:
-        counts.update(scored=1, correct=result["correct"], greedy=result["greedy_correct"])
+    cut = outcome.get("finish_reason") == "length" or "partial_text" in outcome
+    counts = Counter(errors=int("error" in outcome), cut=int(cut))
+    replies = outcome.get("branches", [outcome])
+    counts["tokens"] = sum(len(reply.get("token_ids", ())) for reply in replies)
+    if "correct" in outcome:
+        counts.update(scored=1, correct=outcome["correct"], greedy=outcome["greedy_correct"])
     return counts

@@ -1,24 +1,17 @@
-"""Counts and hashes a batch's input, and copies it so that it can be a pipe and cannot change."""
+"""Copies a batch's input to a temporary database, so that it can be a pipe and cannot change."""
 
 import hashlib
 import json
-import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass, fields
-from typing import IO, Any
+import sqlite3
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from typing import Any
 
-from forerun.api.prompt_files import KEYS, PROMPT_KEYS, Record, Records, known_keys
+from forerun.api.prompt_files import PROMPT_KEYS, Record, Row, known_keys
+from forerun.api.tables import Header
+from forerun.batch.jobs import Question
 from forerun.common.errors import ForerunError
-from forerun.engine.events import Reply
-from forerun.reasoning.scoring import Reasoning
-
-# A line's other keys are carried into its result, with a prefix if the result has such a key.
-_RESULT_KEYS = {"batch", "line", "template_date", "error", "partial_text"}
-_RESULT_KEYS |= {field.name for field in fields(Reply)}
-_REASONING_KEYS = {"correct", "greedy_answer", "greedy_correct"}
-_REASONING_KEYS |= {field.name for field in fields(Reasoning)} - {"reply"}
-_PREFIX = "input_"
 
 # Only these counted in the stamp of format 1.
 _FORMAT_1_KEYS = frozenset(
@@ -26,76 +19,88 @@ _FORMAT_1_KEYS = frozenset(
     stop_token_ids repetition_penalty presence_penalty frequency_penalty logprobs accept prediction
     accept_threshold max_draft_tokens response_format chat_template_kwargs""".split()  # noqa: SIM905
 )
+_SCHEMA = """
+PRAGMA journal_mode = OFF;
+PRAGMA temp_store = FILE;
+CREATE TABLE lines (
+    number INTEGER PRIMARY KEY,
+    question TEXT,  -- the hash of what decides its result
+    content TEXT,  -- the hash of all of it
+    is_exact INTEGER,
+    so_far TEXT,  -- format 1's hash of an input that ends here
+    line TEXT
+)"""
 
 
 @dataclass(frozen=True)
 class Line:
     number: int
-    record: Record
-    error: str | None  # why it has no record
+    record: Record  # with a template, its cells
+    question: Question
+    cells: Record
 
     @classmethod
     def decode(cls, text: str) -> "Line":
-        return cls(*json.loads(text))
+        number, record, question, cells = json.loads(text)
+        return cls(number, record, Question(*question), record if cells is None else cells)
 
     @property
     def has_new_keys(self) -> bool:
         """Returns whether the line has keys that were skipped when format 1 was written."""
         return bool(known_keys(self.record) - _FORMAT_1_KEYS)
 
-    def result(self, outcome: dict[str, Any], reasons: bool) -> dict[str, Any]:
-        taken = _RESULT_KEYS | _REASONING_KEYS if reasons else _RESULT_KEYS
-        named = {"id": self.record["id"]} if "id" in self.record else {}
-        result = {"line": self.number, **named, **outcome}
-        for key in (key for key in self.record if key not in KEYS):
-            name = key
-            while name in taken or name in result or (name != key and name in self.record):
-                name = _PREFIX + name
-            result[name] = self.record[key]
-        return result
 
-
-@dataclass(frozen=True)
 class Input:
-    file: IO[str]
-    count: int
-    digests: dict[int, str]  # by format: of what the lines mean, however they were saved
-    exact: bool  # no line asks for an accept rule under which the drafter changes the text
-    is_openai: bool  # it is in OpenAI's batch format, as its first record shows
+    def __init__(self, database: sqlite3.Connection, header: Header | None) -> None:
+        self.database, self.header, self.count = database, header, 0
+        self.exact = True  # no line asks for an accept rule under which a drafter changes the text
+        self.is_openai = False  # it is in OpenAI's batch format, as its first record shows
 
-    def encoded(self) -> Iterator[str]:
-        """Returns the lines from the start, as `Line.decode` takes them."""
-        self.file.seek(0)
-        return iter(self.file)
+    def lines(self) -> Iterator[Line]:
+        texts = self.database.execute("SELECT line FROM lines ORDER BY number")
+        return (Line.decode(text) for (text,) in texts)
+
+    def line(self, number: int) -> Line:
+        query = "SELECT line FROM lines WHERE number = ?"
+        return Line.decode(*self.database.execute(query, [number]).fetchone())
+
+    def copy(self, rows: Iterable[Row], ask: Callable[[Row], Question], templated: bool) -> None:
+        format_1, has_begun = hashlib.sha256(), False
+        for row in rows:
+            number, own = row.number, {} if isinstance(row.record, Exception) else row.record
+            if own and not has_begun:
+                has_begun = True
+                self.is_openai = len(own.keys() & {"custom_id", "url", "body"}) > 1
+                self.is_openai &= own.keys().isdisjoint(PROMPT_KEYS)
+            old = [(key, own[key]) for key in sorted(own.keys() & _FORMAT_1_KEYS)]
+            format_1.update(json.dumps([number, old]).encode())
+            question = Question(own) if self.is_openai and own else ask(row)
+            options = own.get("body") if self.is_openai else question.record
+            exact = not isinstance(options, dict) or options.get("accept") in (None, "exact")
+            record = (row.cells or {}) if templated else own
+            line = json.dumps([number, record, question, None if templated else row.cells])
+            hashes = _hash(question.record, *question[1:])[:20], _hash(record)[:8]
+            values = number, *hashes, exact, format_1.hexdigest()[:12], line
+            self.database.execute("INSERT INTO lines VALUES (?, ?, ?, ?, ?, ?)", values)
+            self.count += 1
+            self.exact &= exact
+
+
+def _hash(record: Record, *rest: Any) -> str:
+    """Hashes what a line means, however it was saved. Stored batches need it never to change."""
+    # Only the names are sorted: the order inside a schema is the order of the reply.
+    return hashlib.sha256(json.dumps([sorted(record.items()), *rest]).encode()).hexdigest()
 
 
 @contextmanager
-def spooled(records: Records) -> Iterator[Input]:
-    digests, count, exact = {1: hashlib.sha256(), 2: hashlib.sha256()}, 0, True
-    is_openai = None
-    file = tempfile.TemporaryFile("w+", encoding="ascii")  # noqa: SIM115
+def empty_input(header: Header | None) -> Iterator[Input]:
+    """SQLite keeps a database with no name in a file of its own, which not even a kill leaves."""
     try:
-        try:
-            for number, record in records:
-                own, fault = ({}, str(record)) if isinstance(record, Exception) else (record, None)
-                # An error's wording is left out, since it may differ in another release.
-                for version, digest in digests.items():
-                    keys = sorted(own.keys() & _FORMAT_1_KEYS if version == 1 else own)
-                    digest.update(json.dumps([number, [(key, own[key]) for key in keys]]).encode())
-                print(json.dumps([number, own, fault]), file=file)
-                count += 1
-                if is_openai is None and own:
-                    is_openai = len(own.keys() & {"custom_id", "url", "body"}) > 1
-                    is_openai &= own.keys().isdisjoint(PROMPT_KEYS)
-                options = own.get("body") if is_openai else own
-                exact &= not isinstance(options, dict) or options.get("accept") in (None, "exact")
-            file.flush()
-        except OSError as error:
-            raise ForerunError(
-                f"cannot copy the input to {tempfile.gettempdir()} ({error.strerror}): set TMPDIR"
-            ) from None
-        hashes = {version: digest.hexdigest() for version, digest in digests.items()}
-        yield Input(file, count, hashes, exact, bool(is_openai))
-    finally:
-        with suppress(OSError):  # it would try again to write what did not fit
-            file.close()
+        with closing(sqlite3.connect("")) as database:
+            database.executescript(_SCHEMA)
+            yield Input(database, header)
+    except sqlite3.OperationalError as error:
+        raise ForerunError(
+            f"cannot keep a copy of the input in the temporary folder ({error}): make room there, "
+            "or set TMPDIR"
+        ) from None

@@ -6,10 +6,10 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from forerun.api.prompt_files import Record
 from forerun.api.records import for_line
 from forerun.api.service import Service
-from forerun.batch.jobs import Result
-from forerun.batch.lines import Line
+from forerun.batch.jobs import Outcome
 from forerun.common.errors import ForerunError
 from forerun.engine.events import Event
 from forerun.engine.procedure import Work
@@ -25,12 +25,13 @@ _CALLS: dict[str, type[ChatCall | CompletionCall]] = {
 @dataclass
 class OpenAiJob:
     service: Service
-    line: Line
+    record: Record
+    number: int  # that its seed derives from
     shared: Mapping[str, Any]
     model: str
 
     def work(self) -> list[Work]:
-        record, shared = self.line.record, for_line(self.shared, self.line.number)
+        record, shared = self.record, for_line(self.shared, self.number)
         if not isinstance(record.get("custom_id"), str):
             raise ForerunError("custom_id must be a string", "custom_id")
         if record.get("method", "POST") != "POST":
@@ -50,24 +51,14 @@ class OpenAiJob:
         except (ApiError, ValidationError) as error:
             raise ForerunError("the body is invalid") from ApiError.of(error)
 
-    def result(self, events: list[list[Event]]) -> Result:
+    def outcome(self, events: list[list[Event]]) -> Outcome:
         for index, own in enumerate(events):
             for event in own:
                 self._call.take(index, event)
-        return self._result(200, self._call.whole(), None)
+        return {"response": {"status_code": 200, "body": self._call.whole()}, "error": None}
 
-    def failure(self, error: ForerunError) -> Result:
+    def failure(self, error: ForerunError) -> Outcome:
         refusal = error.__cause__ if isinstance(error.__cause__, ApiError) else ApiError.of(error)
         own = refusal.body["error"]
         summary = {"code": own["code"] or own["type"], "message": own["message"]}
-        return self._result(refusal.status, refusal.body, summary)
-
-    def _result(self, status: int, body: Result, error: Result | None) -> Result:
-        number = self.line.number
-        return {
-            "line": number,
-            "id": f"batch_req_{number}",
-            "custom_id": self.line.record.get("custom_id"),
-            "response": {"status_code": status, "request_id": f"req_{number}", "body": body},
-            "error": error,
-        }
+        return {"response": {"status_code": refusal.status, "body": refusal.body}, "error": summary}

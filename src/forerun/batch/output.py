@@ -1,157 +1,188 @@
-"""Writes and resumes a batch's output, which is also all its state.
+"""Writes and resumes a batch's results as JSON Lines."""
 
-Each line starts with a stamp of the format, the input, the options and the model's contents. A file
-may begin with lines of format 1, whose stamps have no model."""
-
-import fcntl
 import json
-import os
-import re
-import sys
-import time
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
 from datetime import datetime
+from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
-from forerun.batch.jobs import Result, tally
+from forerun.batch.jobs import Outcome, tally
 from forerun.batch.lines import Input, Line
-from forerun.batch.task import Task
+from forerun.batch.matching import Matches, Place
+from forerun.batch.result_files import ResultFile, beside, replace
+from forerun.batch.results import Result, Stamp, encoded, outcome_of, result_of
+from forerun.batch.task import Makers, Task
 from forerun.common.errors import ForerunError, log
 
-FORMAT = 2
-_STAMP = re.compile(rb'\{"batch": "(\d+)-(\w+)-(\w+)(?:-(\w+))?", ')
-_STAMP_BYTES = 80
-_SYNC_S = 5  # a power cut costs about this much work
-_LONGEST_LINE = 1 << 30
+REMOVED = ".removed"
 
 
 class Output:
-    def __init__(self, file: BinaryIO, name: str, source: Input, task: Task) -> None:
+    """Writes each result as it comes. By itself it cannot resume, as on a pipe."""
+
+    def __init__(self, name: str, source: Input, task: Task, stream: BinaryIO | None) -> None:
         self.totals: Counter[str] = Counter()  # of lines, and of what `tally` counts
         self.model: str | None = None  # the fingerprint in its stamps
         self.date: datetime | None = None  # the date that the first run gave the chat template
-        self._file, self._name, self._is_openai = file, name, source.is_openai
-        options = task.digest(source.exact)[:12]
-        self._stamps = {n: f"{n}-{digest[:12]}-{options}" for n, digest in source.digests.items()}
-        self._durable, self._synced_at = False, time.monotonic()
-        self._misread: list[int] = []
-        self._whole: int | None = None  # the complete lines' size, until the rest is truncated
+        self._name, self._source, self._task, self._stream = name, source, task, stream
+        self._matches, self._options = Matches(source), task.digest(True)[:12]
+        self._drafter: str | None = None
 
-    def resume(self, source: Input) -> None:
-        """Validates and counts the file's complete lines, without changing it."""
-        whole, expected = 0, source.encoded()
-        with open(os.dup(self._file.fileno()), "rb") as stored:
-            stored.seek(0)
-            while first := stored.readline(_STAMP_BYTES):
-                self._check_start(first, is_first=not whole)
-                if not (text := first + stored.readline(_LONGEST_LINE)).endswith(b"\n"):
-                    break
-                self._take_stored(text, next(expected, None))
-                whole += len(text)
-        self._whole, self._durable = whole, True
-        if self._misread:
-            log.warning(
-                f"{len(self._misread)} results in {self._name}, from line {self._misread[0]} on, "
-                "were made without keys such as system: name another output to redo them"
-            )
+    def unanswered(self) -> Iterator[tuple[Line, int]]:
+        return self._matches.unanswered(self._task.options.get("seed", 0))
 
-    def require_model(self, fingerprint: str) -> None:
-        """Refuses another model's file, and drops a partial last line. Call it before `write`."""
-        if self.model not in (None, fingerprint[:12]):
+    def require(self, makers: Makers) -> None:
+        """Refuses to mix two models' results. Call it before `write`."""
+        if self.model not in (None, makers.model):
             raise self._refusal(
                 "was written by another model: its weights, adapter, tokenizer, chat template or "
                 "generation config have changed"
             )
+        if makers.drafter != self._drafter and self._matches.drafters() - {None, makers.drafter}:
+            raise self._refusal("was written with another drafter, which some lines' accept allows")
         if self.model is None and self.totals["lines"]:
             log.warning(
-                f"{self._name} is in format 1, which names its model but not the model's contents: "
-                "the new results get a stamp that does"
+                f"{self._name} began in format 1, which names its model but not the model's "
+                "contents: the new results get a stamp that does"
             )
-        self.model = fingerprint[:12]
-        if self._whole is not None:
-            self._file.truncate(self._whole)
-            self._whole = None
+        self.model, self._drafter = makers
 
-    def write(self, result: Result) -> None:
-        stamp = f"{self._stamps[FORMAT]}-{self.model}"
-        data = memoryview(json.dumps({"batch": stamp, **result}).encode() + b"\n")
-        try:
-            while data:
-                data = data[self._file.write(data) :]
-            self._file.flush()
-            if self._durable and time.monotonic() - self._synced_at > _SYNC_S:
-                os.fsync(self._file.fileno())
-                self._synced_at = time.monotonic()
-        except OSError as error:
-            if not self._durable:
-                raise
-            raise ForerunError(
-                f"cannot write {self._name} ({error.strerror}): mend that, and the same command "
-                f"will go on after the {self.totals['lines']} results that it has"
-            ) from None
-        self._count(result)
+    def write(self, line: Line, outcome: Outcome) -> None:
+        stamp = Stamp(*self._matches.hashes(line.number), self._options, self.model, self._drafter)
+        self._store(encoded(result_of(stamp, line, outcome, self._task)), stamp, line, outcome)
+        self.totals.update(tally(outcome), lines=1)
 
-    def _count(self, result: Result) -> None:
-        counts = tally(result, self._is_openai)
-        self.totals.update(counts, lines=1)
+    def finish(self) -> None:
+        """Is called once every line has its result."""
 
-    def _check_start(self, first: bytes, is_first: bool) -> None:
-        begun = first.rstrip(b"\0")  # a power cut can leave zeros
-        starts = [f'{{"batch": "{stamp}'.encode() for stamp in self._stamps.values()]
-        if (begun or not is_first) and any(begun[: len(s)] == s[: len(begun)] for s in starts):
-            return
-        found = _STAMP.match(first)
-        if not is_first:
-            raise self._changed()
-        if (version := re.match(rb'\{"batch": "(\d+)-', first)) and int(version[1]) > FORMAT:
-            raise self._refusal("was written by a newer Forerun")
-        if not (found and int(found[1]) in self._stamps):
-            raise self._refusal("exists, and is not the output of a batch")
-        if found[2].decode() != self._stamps[int(found[1])].split("-")[1]:
-            misread = ", or is a table that was read as lines" * (found[1] == b"1")
+    def close(self) -> None:
+        pass
+
+    def _store(self, text: bytes, stamp: Stamp, line: Line, outcome: Outcome) -> None:
+        assert self._stream
+        self._stream.write(text)
+        self._stream.flush()
+
+    def _refusal(self, problem: str, name: str | None = None) -> ForerunError:
+        return ForerunError(f"{name or self._name} {problem}: remove it, or name another output")
+
+
+class StoredOutput(Output):
+    """Appends results to a file, in which a later run finds them."""
+
+    def __init__(self, name: str, source: Input, task: Task, file: Path) -> None:
+        super().__init__(name, source, task, None)
+        self._file = ResultFile(file, partial(self._refusal, name=str(file)))
+        self._format_1: tuple[Stamp, int] | None = None  # its stamp, and its input's last line
+        self._answered_last = self._misread = 0  # of the results in that format
+
+    def resume(self) -> None:
+        """Validates the stored results and gives them to their lines. It changes no file."""
+        self._read()
+        self._matches.match()
+        self.totals = self._matches.totals()
+        shares_a_line = self.totals["lines"] > self.totals["errors"] or self._format_1
+        if not shares_a_line and any(self._matches.left_over()):
+            raise self._refusal("holds the results of another input, as no line is the same")
+        if self._misread:
+            log.warning(
+                f"{self._misread} results in {self._name} were made without keys such as system, "
+                "so their lines run again"
+            )
+
+    def close(self) -> None:
+        self._file.close()
+
+    def _read(self) -> None:
+        self._file.read(self._take)
+
+    def _take(self, offset: int, result: Result) -> None:
+        stamp, outcome = Stamp.parse(result["batch"]), outcome_of(result, self._task)
+        written_for, number = int(result["line"]), None
+        if stamp.content is None:
+            number = self._line_in_format_1(stamp, written_for)
+        elif stamp.options != self._options:
+            raise self._refusal("was written with other options")
+        self.model = self.model or stamp.model
+        if stamp.model not in (None, self.model):
+            raise ValueError(stamp.model)
+        if self.date is None and "template_date" in outcome:
+            self.date = datetime.fromisoformat(outcome["template_date"])
+        self._matches.add(Place(False, offset), stamp, written_for, outcome, number)
+
+    def _line_in_format_1(self, stamp: Stamp, number: int) -> int | None:
+        """Format 1 has one hash for the whole input, so that input can only have grown."""
+        self._format_1 = self._format_1 or (stamp, self._matches.last_line_of(stamp.question))
+        if not self._format_1[1]:
             raise self._refusal(
-                f"holds the results of another input, or the input has changed{misread}"
+                "is in format 1, and holds the results of another input, of this one before it was "
+                "changed, or of a table that was read as lines"
             )
-        raise self._refusal("was written with other options")
+        if stamp.options != self._task.digest(self._source.exact)[:12]:
+            raise self._refusal("was written with other options")
+        if stamp != self._format_1[0] or not self._answered_last < number <= self._format_1[1]:
+            raise ValueError(number)
+        self._answered_last = number
+        is_misread = self._source.line(number).has_new_keys
+        self._misread += is_misread
+        return None if is_misread else number
 
-    def _take_stored(self, text: bytes, expected: str | None) -> None:
-        with suppress(ValueError, KeyError, TypeError, AttributeError):
-            result: Result = json.loads(text)
-            found, line = _STAMP.match(text), expected and Line.decode(expected)
-            if line and found and result["line"] == line.number:
-                model = found[4] and found[4].decode()
-                if self.model in (None, model) and (model is None) == (found[1] == b"1"):
-                    self.model = model or None
-                    if not model and "error" not in result and line.has_new_keys:
-                        self._misread.append(result["line"])
-                    if self.date is None and "template_date" in result:
-                        self.date = datetime.fromisoformat(result["template_date"])
-                    return self._count(result)
-        raise self._changed()
-
-    def _changed(self) -> ForerunError:
-        return self._refusal(f"has been changed at its line {self.totals['lines'] + 1}")
-
-    def _refusal(self, problem: str) -> ForerunError:
-        return ForerunError(f"{self._name} {problem}: remove it, or name another output")
+    def _store(self, text: bytes, stamp: Stamp, line: Line, outcome: Outcome) -> None:
+        place = Place(False, self._file.append(text))
+        self._matches.add(place, stamp, line.number, outcome, line.number)
 
 
-@contextmanager
-def opened(path: Path | None, source: Input, task: Task) -> Iterator[Output]:
-    """Opens the file, or standard output for None. Only a regular file is resumed."""
-    if path is None:
-        yield Output(sys.stdout.buffer, "standard output", source, task)
-        return
-    regular = path.is_file() or not path.exists()
-    with path.open("a+b" if regular else "wb", buffering=0) as file:
-        output = Output(file, str(path), source, task)
-        if regular:
-            try:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise ForerunError(f"another batch is writing {path}: wait for it") from None
-            output.resume(source)
-        yield output
+class LinesOutput(StoredOutput):
+    """The file is the output, so at the end it gets the input's order. Replies whose lines are gone
+    move to a file beside it, and come back from there if their lines do."""
+
+    def __init__(self, path: Path, source: Input, task: Task) -> None:
+        super().__init__(str(path), source, task, path)
+        removed = beside(path, REMOVED)
+        self._removed = ResultFile(removed, partial(self._refusal, name=str(removed)))
+
+    def finish(self) -> None:
+        if self._matches.is_as_written():
+            self._file.drop_partial_line()
+            return
+        moved = 0
+        for offset, is_there in self._matches.left_over():
+            if not is_there:
+                self._removed.append(self._file.at(offset))
+            moved += 1
+        self._removed.sync()  # before the output loses them
+        replace(self._file.path, self._write_in_order)
+        if moved:
+            log.warning(
+                f"{moved} results of lines that were removed or changed are in {self._removed.path}"
+            )
+
+    def close(self) -> None:
+        super().close()
+        self._removed.close()
+
+    def _read(self) -> None:
+        super()._read()
+        if self._file.count:  # whoever has removed the output wants a new start
+            self._removed.read(self._take_removed)
+
+    def _take_removed(self, offset: int, result: Result) -> None:
+        """The file may have outlived an output of other options, so some results may not count."""
+        stamp = Stamp.parse(result["batch"])
+        if stamp.options == self._options and stamp.model in (None, self.model):
+            outcome = outcome_of(result, self._task)
+            self._matches.add(Place(True, offset), stamp, result["line"], outcome, None)
+
+    def _write_in_order(self, path: Path) -> None:
+        with path.open("wb") as file:
+            for line, place in self._matches.in_order():
+                assert place
+                old = json.loads((self._removed if place.is_removed else self._file).at(place[1]))
+                was = Stamp.parse(old["batch"])
+                stamp = Stamp(*self._matches.hashes(line.number), self._options, *was[3:])
+                new = result_of(stamp, line, outcome_of(old, self._task), self._task)
+                # A result that only moves keeps any key that the user has added to it.
+                file.write(encoded(old | new if was.content in (None, stamp.content) else new))
+        self.close()  # Windows cannot replace a file that is open

@@ -16,6 +16,7 @@ from forerun.bench.plot import check_plot, plot_speeds
 from forerun.cli import options
 from forerun.cli.options import option
 from forerun.cli.terminal import console, note, printable, progress
+from forerun.common.errors import ForerunError
 
 _DEPTHS_SHOWN = 8
 
@@ -25,12 +26,17 @@ def bench(
     loading: options.Loading,
     request: options.Request,
     prompts: options.PromptsFile = None,
+    template: Annotated[
+        str | None, option("Make each prompt from its row, as in 'Translate {text}'.", "TEXT")
+    ] = None,
     compare: Annotated[list[str] | None, option("Time this drafter too. Repeatable.")] = None,
     as_json: options.AsJson = False,
     plot: Annotated[Path | None, option("Save a chart of the speeds.", "FILE")] = None,
 ) -> int:
     """Measure plain against speculative decoding (by default greedy, for 96 tokens)."""
-    cases = read_cases(prompts) if prompts else BUILT_IN
+    if template is not None and not prompts:
+        raise ForerunError("--template needs a table to fill it from: give --prompts FILE")
+    cases = read_cases(prompts, template=template) if prompts else BUILT_IN
     if plot:
         check_plot(plot)
     drafts = [loading.pop("draft", ["auto"]), *([name] for name in compare or ())]
