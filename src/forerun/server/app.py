@@ -5,7 +5,6 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from datetime import datetime, timezone
 from functools import partial
 from importlib.metadata import version
-from importlib.resources import files
 from typing import Any
 
 from fastapi import FastAPI, Request
@@ -26,6 +25,7 @@ from forerun.protocols.responses_store import ResponseStore
 from forerun.server.guard import KEY_NUMBER, Guard
 from forerun.server.handler import Parse, RequestHandler, ServerState
 from forerun.server.metrics import Metrics
+from forerun.server.page_files import page_routes
 from forerun.server.responses import error_response, json_response
 
 _SCHEMA = "#/components/schemas/{model}"
@@ -38,15 +38,6 @@ _CALLS: dict[str, type[Call[Any]]] = {
     "/infill": infill_calls.InfillCall,
     "/tokenize": token_calls.TokenizeCall,
     "/detokenize": token_calls.DetokenizeCall,
-}
-_PAGE = {
-    "/": ("index.html", "text/html"),
-    "/page.css": ("page.css", "text/css"),
-    "/page.js": ("page.js", "text/javascript"),
-}
-_PAGE_HEADERS = {
-    "Content-Security-Policy": "default-src 'self'; img-src data:; frame-ancestors 'none'",
-    "X-Content-Type-Options": "nosniff",
 }
 
 
@@ -105,11 +96,12 @@ def make_app(
     async def metrics() -> Response:
         return Response(generate_latest(server.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
-    for path, file in _PAGE.items():
-        app.get(path, include_in_schema=False)(_static(*file))
+    page = page_routes()
+    for path, endpoint in page.items():
+        app.get(path, include_in_schema=False)(endpoint)
     for kind in (ApiError, HTTPException):
         app.add_exception_handler(kind, _refuse)
-    app.add_middleware(Guard, api_keys=api_keys, origins=origins, open_paths={"/health", *_PAGE})
+    app.add_middleware(Guard, api_keys=api_keys, origins=origins, open_paths={"/health", *page})
     if origins:
         everything = {"allow_methods": ["*"], "allow_headers": ["*"]}
         app.add_middleware(CORSMiddleware, allow_origins=origins, **everything)  # type: ignore[arg-type]
@@ -131,11 +123,6 @@ def _answering(server: ServerState, parse: Parse) -> Callable[[Request], Awaitab
 def _described(body: type[Body]) -> Json:
     schema = {"$ref": _SCHEMA.format(model=body.__name__)}
     return {"requestBody": {"required": True, "content": {"application/json": {"schema": schema}}}}
-
-
-def _static(name: str, media_type: str) -> Callable[[], Response]:
-    content = (files("forerun.server") / "page" / name).read_bytes()
-    return lambda: Response(content, media_type=media_type, headers=_PAGE_HEADERS)
 
 
 async def _refuse(request: Request, error: Exception) -> Response:
