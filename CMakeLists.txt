@@ -4,18 +4,31 @@ project(forerun LANGUAGES CXX)
 option(FORERUN_WERROR "Treat warnings as errors" OFF)
 set(FORERUN_SANITIZE "" CACHE STRING "A value for -fsanitize=")
 
-if(NOT CMAKE_CXX_COMPILER_ID MATCHES "GNU|Clang" OR WIN32)
-  message(FATAL_ERROR "Forerun builds with GCC or Clang on Linux or macOS. On Windows, use WSL.")
+if(NOT CMAKE_CXX_COMPILER_ID MATCHES "GNU|Clang")
+  message(FATAL_ERROR "Forerun needs Clang or GCC: set CXX to one of them.")
+endif()
+# GCC does not align the stack for AVX there.
+if(WIN32 AND NOT CMAKE_CXX_COMPILER_ID MATCHES "Clang")
+  message(FATAL_ERROR "On Windows, Forerun needs Clang: set CXX to clang-cl.")
 endif()
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)  # there are none, and Clang's scanner is a separate package
+set(CMAKE_MSVC_RUNTIME_LIBRARY MultiThreaded)  # Python does not ship the C++ runtime's DLL
+
+if(MSVC)  # clang-cl, which would ignore GCC's -f and -O options, and take -Wall for all warnings
+  set(gnu /clang:)
+  set(warnings /W4)
+else()
+  set(warnings -Wall -Wextra)
+endif()
+list(APPEND warnings $<$<BOOL:${FORERUN_WERROR}>:-Werror>)
 
 # Bit identity needs every fused multiply-add to be written out.
-add_compile_options(-ffp-contract=off -fno-math-errno)
-set(warnings -Wall -Wextra $<$<BOOL:${FORERUN_WERROR}>:-Werror>)
+add_compile_options(${gnu}-ffp-contract=off ${gnu}-fno-math-errno)
 if(FORERUN_SANITIZE)
   add_compile_options(-fsanitize=${FORERUN_SANITIZE} -fno-sanitize-recover=all -g1)
   add_link_options(-fsanitize=${FORERUN_SANITIZE})
@@ -25,7 +38,8 @@ endif()
 function(compile_kernels name source)
   add_library(kernels_${name} OBJECT ${PROJECT_SOURCE_DIR}/csrc/kernels/${source}.cpp)
   target_compile_definitions(kernels_${name} PRIVATE FORERUN_KERNELS=kernels_${name})
-  target_compile_options(kernels_${name} PRIVATE -O2 -ftree-vectorize ${warnings} ${ARGN})
+  target_compile_options(kernels_${name} PRIVATE
+    ${gnu}-O2 ${gnu}-ftree-vectorize ${warnings} ${ARGN})
   if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
     # GCC's own AVX-512 headers set these off.
     target_compile_options(kernels_${name} PRIVATE -Wno-uninitialized -Wno-maybe-uninitialized)
@@ -46,6 +60,7 @@ endfunction()
 include(CheckCXXSourceCompiles)
 function(check_instruction result instruction)
   set(CMAKE_REQUIRED_FLAGS "${ARGN}")
+  set(CMAKE_TRY_COMPILE_TARGET_TYPE STATIC_LIBRARY)  # there is nothing to link
   check_cxx_source_compiles("int main() { asm(\"${instruction}\" :); }" ${result})
 endfunction()
 
@@ -55,7 +70,7 @@ add_library(core STATIC
   csrc/lineage.cpp csrc/matrix.cpp csrc/operations.cpp csrc/page_store.cpp csrc/pass.cpp
   csrc/program.cpp csrc/recurrent.cpp csrc/roofline.cpp csrc/thread_pool.cpp)
 target_include_directories(core PUBLIC csrc)
-target_compile_options(core PRIVATE -O3 ${warnings})
+target_compile_options(core PRIVATE ${gnu}-O3 ${warnings})
 target_link_libraries(core PUBLIC Threads::Threads)
 
 add_kernels(portable kernels -DFORERUN_PORTABLE)
@@ -91,6 +106,9 @@ if(SKBUILD)
   target_compile_options(_native PRIVATE ${warnings})
   target_link_libraries(_native PRIVATE core)
   install(TARGETS _native LIBRARY DESTINATION forerun)
+  # nanobind is linked in, so a wheel carries its licence.
+  file(GLOB licence ${nanobind_DIR}/../../nanobind-*.dist-info/licenses/LICENSE)
+  install(FILES ${licence} DESTINATION ${SKBUILD_METADATA_DIR}/licenses/nanobind)
 else()
   add_subdirectory(tests/native)
 endif()

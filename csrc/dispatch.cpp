@@ -24,10 +24,26 @@ Kernels kernels_amx();
 namespace {
 
 #if defined(__x86_64__)
+// `__builtin_cpu_supports` needs a part of Clang's runtime that a Windows build does not link.
 struct Cpuid {
   unsigned eax = 0, ebx = 0, ecx = 0, edx = 0;
   Cpuid(unsigned leaf, unsigned part) { __get_cpuid_count(leaf, part, &eax, &ebx, &ecx, &edx); }
 };
+
+bool has_all(unsigned word, unsigned bits) { return (word & bits) == bits; }
+
+constexpr unsigned kAvxState = 0x6, kAvx512State = 0xe0;
+
+// The kinds of register that the system saves for a thread.
+unsigned saved_state() {
+  if (!(Cpuid(1, 0).ecx & bit_OSXSAVE)) return 0;
+  unsigned state;
+  asm volatile("xgetbv" : "=a"(state) : "c"(0) : "edx");
+#ifdef __APPLE__
+  state |= kAvx512State;  // macOS turns it on for a thread at the first use
+#endif
+  return state;
+}
 
 #ifdef FORERUN_HAS_AMX
 constexpr int kTileData = 18;  // among the kinds of state that Linux saves for a thread
@@ -36,7 +52,7 @@ bool has_amx() {
   constexpr unsigned kBf16AndTiles = 1 << 22 | 1 << 24;
   constexpr int kGetSupported = 0x1021;
   uint64_t supported = 0;
-  return (Cpuid(7, 0).edx & kBf16AndTiles) == kBf16AndTiles &&
+  return has_all(Cpuid(7, 0).edx, kBf16AndTiles) &&
          syscall(SYS_arch_prctl, kGetSupported, &supported) == 0 && supported >> kTileData & 1;
 }
 #endif
@@ -59,20 +75,20 @@ bool has_feature([[maybe_unused]] const char* name, [[maybe_unused]] int word,
 std::vector<InstructionSet> detect() {
   std::vector<InstructionSet> sets;
 #if defined(__x86_64__)
-  // The builtin also checks that the system saves the registers.
-  const bool avx2 = (Cpuid(1, 0).ecx & bit_F16C) && __builtin_cpu_supports("avx2") &&
-                    __builtin_cpu_supports("fma");
-  const bool avx512 = avx2 && __builtin_cpu_supports("avx512f") &&
-                      __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl") &&
-                      __builtin_cpu_supports("avx512dq");
-  const bool vnni = avx512 && __builtin_cpu_supports("avx512vnni");
+  const Cpuid extended(7, 0);
+  const bool avx2 = has_all(saved_state(), kAvxState) && extended.ebx & bit_AVX2 &&
+                    has_all(Cpuid(1, 0).ecx, bit_AVX | bit_FMA | bit_F16C);
+  const bool avx512 =
+      avx2 && has_all(saved_state(), kAvx512State) &&
+      has_all(extended.ebx, bit_AVX512F | bit_AVX512BW | bit_AVX512VL | bit_AVX512DQ);
+  const bool vnni = avx512 && extended.ecx & bit_AVX512VNNI;
 #ifdef FORERUN_HAS_AMX
   if (vnni && has_amx()) {
     static const Kernels amx = kernels_amx();
     sets.push_back({"amx", &amx});
   }
 #endif
-  if (vnni && __builtin_cpu_supports("avx512bf16")) {
+  if (vnni && Cpuid(7, 1).eax & bit_AVX512BF16) {
     sets.push_back({"avx512_bf16", &kernels_avx512_bf16});
   }
   if (vnni) sets.push_back({"avx512_vnni", &kernels_avx512_vnni});
@@ -120,7 +136,7 @@ const Kernels& kernels_named(const std::string& name) {
 
 bool is_intel() {
 #if defined(__x86_64__)
-  return __builtin_cpu_is("intel");
+  return Cpuid(0, 0).ebx == signature_INTEL_ebx;
 #else
   return false;
 #endif

@@ -1,6 +1,8 @@
 #include "matrix.h"
 
+#ifdef __linux__
 #include <unistd.h>
+#endif
 
 #include <algorithm>
 #include <bit>

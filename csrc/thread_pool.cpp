@@ -1,6 +1,8 @@
 #include "thread_pool.h"
 
+#ifndef _WIN32
 #include <pthread.h>
+#endif
 
 #include <algorithm>
 #include <atomic>
@@ -141,7 +143,9 @@ struct ThreadPool::Team {
 
 ThreadPool::ThreadPool(int threads) : size_(threads) {
   require(threads >= 1 && threads <= kMaxThreads, "the thread count is out of range");
+#ifndef _WIN32
   [[maybe_unused]] static const int registered = pthread_atfork(nullptr, nullptr, [] { ++forks; });
+#endif
 }
 
 ThreadPool::~ThreadPool() { abandon_team_after_fork(); }

@@ -142,7 +142,7 @@ struct CompressedBf16 : Bf16Inputs {
     if (__builtin_expect(exceptions, 0)) {
       uint8_t plain[V * Bf16::kBytes];
       for (int v = 0; v < V; ++v) expand(block(v), plain + v * Bf16::kBytes);
-      return Bf16::accumulate(sums, Blocks<V>{plain, Bf16::kBytes, plain, 0}, in);
+      return Bf16::accumulate(sums, Blocks<V>{{plain, Bf16::kBytes}, plain, 0}, in);
     }
     _Pragma("GCC unroll 1") for (int run = 0; run < kLines / 2; ++run) {
       UNROLL for (int half = 0; half < 2; ++half) {

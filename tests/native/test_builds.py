@@ -1,44 +1,18 @@
-"""Other builds of the C++: sanitizers, other processors, and installs outside the checkout."""
+"""Other builds of the C++: sanitizers, other processors and other systems."""
 
-import json
 import os
 import platform
-import shlex
-import shutil
-import subprocess
 import sys
+import sysconfig
+from importlib.resources import files
 
 import pytest
+from building import built, installed, output_of, require
 from programs import SETS
-from support import ROOT, SMOL
+from support import ROOT
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
 on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="emulates from x86-64")
-
-
-def output_of(*command, **options):
-    done = subprocess.run(command, capture_output=True, text=True, **options)
-    assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
-    return done.stdout
-
-
-def built(name, *definitions):
-    folder = ROOT / "build" / name
-    options = [f"-D{definition}" for definition in ("FORERUN_WERROR=ON", *definitions)]
-    output_of("cmake", "-S", ROOT, "-B", folder, *options)
-    output_of("cmake", "--build", folder, "--parallel", str(os.cpu_count()))
-    return folder / "tests/native/kernels_test"
-
-
-def require(*programs):
-    if missing := [program for program in programs if not shutil.which(program)]:
-        pytest.fail(f"install {missing}: Debian has them in qemu-user and g++-aarch64-linux-gnu")
-
-
-def installed(folder, *requirements):
-    output_of(sys.executable, "-m", "venv", folder / "env")
-    output_of(folder / "env/bin/pip", "install", *requirements, cwd=folder)
-    return folder / "env/bin"
 
 
 def test_the_thread_sanitizer_finds_nothing():
@@ -96,20 +70,58 @@ def test_older_processors_meet_no_newer_instruction():
     assert " W " not in output_of("nm", *objects)
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_an_install_runs_outside_the_checkout_without_torch(tmp_path, source):
-    requirement = f"git+file://{ROOT}"
-    if source == "wheel":  # by way of the source distribution, which must be whole
-        output_of(sys.executable, "-m", "build", "--outdir", tmp_path, ROOT)
-        (requirement,) = tmp_path.glob("*.whl")
-    tools = installed(tmp_path, requirement)
-    assert "torch" not in output_of(tools / "pip", "freeze")
-    options = f"--model={SMOL}", "--temperature=0", "--max-tokens=20", "--json"
-    reply = output_of(
-        tools / "forerun", "generate", "The capital of France?", *options, cwd=tmp_path
+@on_x86
+def test_the_threads_fit_the_small_stacks_of_macos():
+    assert "portable" in output_of("prlimit", f"--stack={256 << 10}", built("x86"))  # half of them
+
+
+def cross_built(target, system, processor):
+    """Builds with Zig's Clang, which has the headers of macOS and of MinGW."""
+    folder, zig = ROOT / "build" / target, files("ziglang") / "zig"
+    folder.mkdir(parents=True, exist_ok=True)
+    spelling = '"${@/#-march=armv8.2-a/-mcpu=generic+v8_2a}"'  # Zig names processors in its own way
+    for tool, arguments in (("c++", f"-target {target} {spelling}"), ("ar", '"$@"')):
+        (folder / tool).write_text(f'#!/bin/bash\nexec "{zig}" {tool} {arguments}\n')
+        (folder / tool).chmod(0o755)
+    program = built(
+        target,
+        f"CMAKE_SYSTEM_NAME={system}",
+        f"CMAKE_SYSTEM_PROCESSOR={processor}",
+        f"CMAKE_CXX_COMPILER={folder}/c++",
+        f"CMAKE_AR={folder}/ar",
+        "CMAKE_RANLIB=true",
     )
-    assert "Paris" in json.loads(reply)["text"]
-    assert list((tmp_path / "env").rglob("forerun/server/page/page.js"))
-    refusal = subprocess.run([tools / "forerun", "serve"], capture_output=True, text=True).stderr
-    output_of(*shlex.split(refusal.partition(": run ")[2]), cwd=tmp_path)
-    output_of(tools / "python", "-c", "import forerun.server.app")
+    return folder / "c++", program
+
+
+def test_the_kernels_and_the_bindings_build_for_macos():
+    compiler, program = cross_built("aarch64-macos.11.0", "Darwin", "arm64")
+    assert program.read_bytes().startswith(bytes.fromhex("cffaedfe0c000001"))  # Mach-O for arm64
+    assert b"neon_i8mm" in program.read_bytes()
+    # Linux's Python headers do for this, since both systems are Unix with 64-bit longs.
+    includes = "-isystem", sysconfig.get_path("include"), "-isystem", files("nanobind") / "include"
+    options = (
+        "-std=c++20",
+        "-O0",
+        "-Wall",
+        "-Wextra",
+        "-Werror",
+        "-o",
+        program.with_name("module.o"),
+    )
+    output_of(compiler, *options, *includes, "-c", ROOT / "csrc/module.cpp")
+
+
+@on_x86
+def test_the_kernels_build_for_windows_and_run_under_wine(tmp_path):
+    require("wine")
+    _, program = cross_built("x86_64-windows-gnu", "Windows", "AMD64")
+    environment = os.environ | {"WINEPREFIX": str(tmp_path), "WINEDEBUG": "-all"}
+    sets = output_of("wine", program.with_suffix(".exe"), env=environment).split()
+    assert sets == [name for name in SETS if name != "amx"]
+
+
+@pytest.mark.parametrize("system", ["win32", "darwin"])
+def test_the_python_uses_no_name_that_a_system_lacks(system):
+    options = f"--platform={system}", f"--cache-dir=build/mypy-{system}"
+    assert "no issues" in output_of(sys.executable, "-m", "mypy", *options, cwd=ROOT)
