@@ -1,11 +1,19 @@
+import gc
 import sys
 
 
 def run() -> None:
-    try:
-        from forerun.cli import main  # this takes long enough for a Ctrl-C
+    # Imports make no garbage, and looking through them for some takes a sixth of a short command.
+    gc.disable()
+    try:  # they take long enough for a Ctrl-C
+        from forerun.cli import main
+        from forerun.cli.commands import app_for
+
+        app_for(sys.argv[1:])
     except KeyboardInterrupt:
         sys.exit(130)
+    gc.freeze()
+    gc.enable()
     sys.exit(main())
 
 

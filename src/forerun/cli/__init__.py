@@ -6,7 +6,7 @@ import sys
 
 import typer
 
-from forerun.cli.commands import make_app
+from forerun.cli.commands import app_for
 from forerun.cli.terminal import Notices, note
 from forerun.common.errors import ForerunError, log
 from forerun.engine.tracebacks import UserCodeError, users_traceback
@@ -16,8 +16,7 @@ def main(arguments: list[str] | None = None) -> int:
     log.addHandler(notices := Notices(logging.WARNING))
     arguments = sys.argv[1:] if arguments is None else arguments
     try:
-        app = make_app([word for word in arguments if not word.startswith("-")][:1])
-        status = app(arguments, prog_name="forerun", standalone_mode=False)
+        status = app_for(arguments)(arguments, prog_name="forerun", standalone_mode=False)
         sys.stdout.flush()
     except ForerunError as error:
         cause = error.__cause__ if isinstance(error, UserCodeError) else None

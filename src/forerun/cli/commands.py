@@ -77,6 +77,10 @@ def make_app(wanted: Collection[str] = COMMANDS) -> typer.Typer:
     return app
 
 
+def app_for(arguments: list[str]) -> typer.Typer:
+    return make_app([word for word in arguments if not word.startswith("-")][:1])
+
+
 def _help(summary: str, *examples: str) -> str:
     return "\n".join([summary, "", "For example:", *(f"  {each}" for each in examples)])
 

@@ -23,6 +23,7 @@ from forerun.formats.hub import (
     explained,
     fetch,
 )
+from forerun.formats.hub_cache import repository_folder, snapshot, snapshots
 
 _COMMIT = re.compile("[0-9a-f]{40}")
 
@@ -70,7 +71,7 @@ def find_gguf(name: HubName, limits: Limits, update: bool = False) -> Path | Non
     if not offered:
         raise ForerunError(f"{name.repository} has no GGUF model: leave out :{name.tag}")
     variant = gguf_variants.choose(name.repository, offered, name.tag)
-    folder = _folder(name.repository) / "snapshots" / listing.commit
+    folder = repository_folder(name.repository) / "snapshots" / listing.commit
     if not all((folder / file).is_file() for file in variant.files):
         _check(name.repository, variant, offered, listing.architecture, limits)
         log.warning(
@@ -100,15 +101,15 @@ def offered_drafter(path: Path) -> tuple[str, Path] | None:
     return None
 
 
-def _drafter_record(snapshot: Path) -> Path:
-    return snapshot.parents[1] / ".forerun_drafters" / snapshot.name
+def _drafter_record(folder: Path) -> Path:
+    return folder.parents[1] / ".forerun_drafters" / folder.name
 
 
 def cached_ggufs(repository: str) -> dict[str, tuple[Path, Variant]]:
     """Returns the whole GGUF models in a repository's cache, each by a name that finds it."""
     found, seen = {}, set()
-    main = _snapshot(HubName(repository))
-    for folder in sorted(_snapshots(repository), key=lambda folder: folder != main):
+    main = snapshot(repository)
+    for folder in sorted(snapshots(repository), key=lambda folder: folder != main):
         held = variants_in(folder, nested=True)
         for variant in (each for each in held if each.is_whole):
             path, name = folder / variant.files[0], HubName(repository, tag=variant.tag(held))
@@ -212,13 +213,16 @@ def _check(
 
 def _cached(name: HubName) -> Path | None:
     """Returns a cached file that is surely the one meant."""
-    if name.tag and (folder := _snapshot(name)):
+    if name.tag and (folder := snapshot(name.repository, name.revision)):
         found = gguf_variants.tagged(variants_in(folder, nested=True), name.tag)
         if len(found) == 1 and found[0].is_whole:
             return folder / found[0].files[0]
     with contextlib.suppress(OSError, ValueError):
         commit, _, file = _record(name).read_text("utf-8").partition("/")
-        for folder in (_snapshot(name), _folder(name.repository) / "snapshots" / commit):
+        for folder in (
+            snapshot(name.repository, name.revision),
+            repository_folder(name.repository) / "snapshots" / commit,
+        ):
             if folder and all((folder / part).is_file() for part in gguf_variants.parts_of(file)):
                 return folder / file
     return None
@@ -226,7 +230,7 @@ def _cached(name: HubName) -> Path | None:
 
 def _nearest_cached(name: HubName) -> Path | None:
     """Returns what the name would mean if the repository had only the cached files."""
-    folder = _snapshot(name)
+    folder = snapshot(name.repository, name.revision)
     if folder and (held := [each for each in variants_in(folder, nested=True) if each.is_whole]):
         with contextlib.suppress(ForerunError):
             return folder / gguf_variants.choose(name.repository, held, name.tag).files[0]
@@ -237,19 +241,4 @@ def _record(name: HubName) -> Path:
     """Returns where the file that a name meant is noted. Without that, a name would lose its file
     when another download moved the branch, and a loose tag would need the hub every time."""
     key = f"{name.revision}:{(name.tag or '').upper()}".encode(errors="replace")
-    return _folder(name.repository) / ".forerun_tags" / hashlib.sha256(key).hexdigest()
-
-
-def _folder(repository: str) -> Path:
-    return Path(constants.HF_HUB_CACHE) / f"models--{repository.replace('/', '--')}"
-
-
-def _snapshots(repository: str) -> list[Path]:
-    return sorted(_folder(repository).glob("snapshots/*"))
-
-
-def _snapshot(name: HubName) -> Path | None:
-    commit = name.revision
-    with contextlib.suppress(OSError, ValueError):
-        commit = (_folder(name.repository) / "refs" / name.revision).read_text("utf-8").strip()
-    return next((each for each in _snapshots(name.repository) if each.name == commit), None)
+    return repository_folder(name.repository) / ".forerun_tags" / hashlib.sha256(key).hexdigest()

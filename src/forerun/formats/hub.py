@@ -14,6 +14,7 @@ import huggingface_hub as hub
 
 from forerun.common.errors import ForerunError, first_line, log
 from forerun.common.textfiles import read_json_object
+from forerun.formats.hub_cache import snapshot, snapshots
 
 ADAPTER_CONFIG = "adapter_config.json"
 BUSY = (429, 500, 502, 503, 504)  # statuses that say nothing about the name
@@ -111,8 +112,9 @@ class Checkpoint:
     def _known_absent(self, name: str) -> bool:
         commit = self.folder.name
         # The hub client returns a truthy marker for a file that it knows to be absent.
-        recorded = hub.try_to_load_from_cache(self.name, name, revision=commit)
-        if recorded or self._absence(name).exists():
+        if self._absence(name).exists() or hub.try_to_load_from_cache(
+            self.name, name, revision=commit
+        ):
             return True
         with contextlib.suppress(hub.errors.CachedRepoTreeNotFoundError):
             return all(f.path != name for f in hub.get_cached_repo_tree(self.name, revision=commit))
@@ -216,15 +218,17 @@ def locate_on_hub(name: HubName) -> Checkpoint:
 
 
 def cached_checkpoint(name: HubName) -> Checkpoint | None:
-    repository, revision = name.repository, name.revision
-    try:
-        found = [hub.try_to_load_from_cache(repository, f, revision=revision) for f in _ANCHORS]
-    except ValueError:
-        raise ForerunError(
-            f"{repository!r:.200} is neither a folder nor a Hugging Face id"
-        ) from None
-    folders = (Path(file).parent for file in found if isinstance(file, str))
-    return next((Checkpoint(repository, folder, on_hub=True) for folder in folders), None)
+    if folder := snapshot(name.repository, name.revision):
+        is_usable = any((folder / anchor).is_file() for anchor in _ANCHORS)
+        return Checkpoint(name.repository, folder, on_hub=True) if is_usable else None
+    if not snapshots(name.repository):
+        try:
+            hub.hf_hub_url(name.repository, _ANCHORS[0])  # which validates the id
+        except ValueError:
+            raise ForerunError(
+                f"{name.repository!r:.200} is neither a folder nor a Hugging Face id"
+            ) from None
+    return None
 
 
 @contextlib.contextmanager

@@ -4,14 +4,11 @@ import re
 from collections.abc import Mapping, Sequence
 from datetime import datetime
 from functools import cached_property
-from pathlib import Path
 from typing import Any, NamedTuple
-
-from huggingface_hub import try_to_load_from_cache
 
 from forerun.common.errors import ForerunError, MachineError
 from forerun.formats.gguf import Gguf
-from forerun.formats.hub import Checkpoint, locate
+from forerun.formats.hub import Checkpoint, HubName, cached_checkpoint, locate
 from forerun.formats.ollama_layers import OllamaLayers
 from forerun.tokenizer import tokenizer_files
 from forerun.tokenizer.template import ChatTemplate, Message
@@ -104,6 +101,4 @@ def _lender_for(gguf: Gguf, go_template: str) -> str | None:
 
 def _checkpoint(model: str) -> Checkpoint:
     """Finds the model, and unlike `locate` trusts a cached copy that has no weights."""
-    if isinstance(cached := try_to_load_from_cache(model, "config.json"), str):
-        return Checkpoint(model, Path(cached).parent, on_hub=True)
-    return locate(model)
+    return cached_checkpoint(HubName(model)) or locate(model)
