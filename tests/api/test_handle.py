@@ -79,3 +79,11 @@ def test_a_failure_is_raised_and_cancels_the_rest(read):
         read(submit(llm, [[1], [2], [3]], {"max_tokens": 10**4}, concurrency=1))
     assert not engine_of(llm).requests
     assert 3 not in seen
+
+
+def test_an_option_that_only_streams_have_is_refused_by_name(tiny):
+    llm = eager(tiny)
+    with pytest.raises(forerun.ForerunError, match="there is no option 'drafts'"):
+        asyncio.run(llm.agenerate([1], drafts=True, **OPTIONS))
+    with pytest.raises(forerun.ForerunError, match="there is no option 'drafts'"):
+        llm.generate([1], drafts=True, **OPTIONS)

@@ -36,7 +36,7 @@ class LLM:
         self, prompt: Prompt, *, raw: bool = False, trace: bool = False, **options: Any
     ) -> Reply:
         """Returns the whole reply. docs/reference.md lists the options."""
-        *_, last = self.stream(prompt, raw=raw, trace=trace, drafts=False, **options)
+        *_, last = self._events(self._request(prompt, options, raw, trace, drafts=False))
         assert last.reply
         return last.reply
 
