@@ -12,8 +12,8 @@ from typing import Any
 
 from forerun.api.user_modules import import_file
 from forerun.common.errors import ForerunError
+from forerun.common.tracebacks import UserCodeError, summary
 from forerun.engine.drafter import Drafter
-from forerun.engine.tracebacks import UserCodeError, summary
 
 # Both the path and the arguments may hold `.py:`, so the first one before a name divides them.
 _FORMS = (r"(.*?\.py):(\w+\s*(?:\(.*)?)", r"(.*?\.py):(.*)")

@@ -9,7 +9,7 @@ import typer
 from forerun.cli.commands import app_for
 from forerun.cli.terminal import Notices, note
 from forerun.common.errors import ForerunError, log
-from forerun.engine.tracebacks import UserCodeError, users_traceback
+from forerun.common.tracebacks import UserCodeError, users_traceback
 
 
 def main(arguments: list[str] | None = None) -> int:

@@ -8,12 +8,12 @@ from typing import Any
 from forerun.backends.model import Floats
 from forerun.common.errors import DrafterError, log
 from forerun.common.forks import forks_allowed
+from forerun.common.tracebacks import summary, traceback_of, users_traceback
 from forerun.engine.accounting import Account
 from forerun.engine.context import Context
 from forerun.engine.draft import Draft
 from forerun.engine.drafter import Drafter, Outcome
 from forerun.engine.request import RequestState
-from forerun.engine.tracebacks import summary, traceback_of, users_traceback
 
 _Call = Callable[[Drafter], Any]
 
