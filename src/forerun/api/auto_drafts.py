@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from forerun.api.own_drafters import own_drafters
-from forerun.api.siblings import Profile, Siblings
+from forerun.api.profiles import Profile
+from forerun.api.siblings import Siblings
 from forerun.api.trained_heads import trained_heads
 from forerun.backends.model import Model
 from forerun.backends.native.model import NativeModel

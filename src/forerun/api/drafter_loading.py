@@ -9,7 +9,8 @@ from typing import Any
 from forerun.api import vocabularies
 from forerun.api.auto_drafts import AutoDrafts
 from forerun.api.own_drafters import own_drafters
-from forerun.api.siblings import is_sibling, place_draft
+from forerun.api.profiles import place_draft
+from forerun.api.siblings import is_sibling
 from forerun.api.user_drafters import users_drafter
 from forerun.backends.callables import Caller
 from forerun.backends.model import Model

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from difflib import SequenceMatcher
 from pathlib import Path
 
-from forerun.api.siblings import Profile
+from forerun.api.profiles import Profile
 from forerun.backends.source import Source, read_stored
 from forerun.common.errors import ForerunError, log
 from forerun.drafters.own import has_mtp, only_drafts

@@ -7,7 +7,8 @@ from forerun.api.auto_drafts import AutoDrafts, Choice
 from forerun.api.drafter_loading import DRAFT_WORDS
 from forerun.api.loading import WEIGHTS
 from forerun.api.own_drafters import own_drafters, published_dflash
-from forerun.api.siblings import is_sibling, place_draft
+from forerun.api.profiles import place_draft
+from forerun.api.siblings import is_sibling
 from forerun.api.user_drafters import file_and_name
 from forerun.backends.choice import choose_placement
 from forerun.backends.placement import Placement
