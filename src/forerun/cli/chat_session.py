@@ -18,7 +18,7 @@ from forerun.sampling.response_format import format_of
 
 # Each command's argument and help. Its method has its name.
 COMMANDS = {
-    "/system": ("TEXT", "Set the system message. By itself it shows it, and `none` removes it."),
+    "/system": ("TEXT", "Set the system message, or remove it with `none`."),
     "/set": ("OPTION VALUE", "Set an option, such as `temperature 0.2` or `seed default`."),
     "/retry": ("", "Answer the last question again."),
     "/save": ("FILE", "Save the conversation as JSON messages."),

@@ -142,7 +142,7 @@ def note_statistics(reply: Reply, brief: bool = False) -> None:
     if stats.drafted and not brief:
         parts.append(f"{stats.accepted / stats.drafted:.0%} of draft tokens accepted")
     if stats.drafted:
-        parts.append(f"about {stats.estimated_speedup:.1f}x plain")
+        parts.append(f"{'~' if brief else 'about '}{stats.estimated_speedup:.1f}x plain")
     parts.append(f"seed {reply.seed}")
     if reply.finish_reason == "length":
         parts.append("cut at the token limit")
