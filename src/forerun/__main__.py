@@ -1,8 +1,13 @@
 import gc
+import io
 import sys
 
 
 def run() -> None:
+    if sys.platform == "win32":  # where a pipe or a file would get a code page, and lose letters
+        for stream in (sys.stdout, sys.stderr):
+            if isinstance(stream, io.TextIOWrapper):
+                stream.reconfigure(encoding="utf-8", errors=stream.errors)
     # Imports make no garbage, and looking through them for some takes a sixth of a short command.
     gc.disable()
     try:  # they take long enough for a Ctrl-C
