@@ -19,13 +19,14 @@ from forerun.api.loading import load_target
 from forerun.backends.logits import whole_row
 from forerun.backends.model import ForwardInput
 from forerun.backends.source import Source
+from forerun.common.storage import write_whole
 from forerun.engine.draft import Draft
 from forerun.models.head_graphs import TargetShape
 from forerun.training import run as training
 from forerun.training.corpus import Corpus, collate, write_shard
 from forerun.training.data_generation import Example, Replies
 from forerun.training.export import write_head
-from forerun.training.folder import Folder, write_whole
+from forerun.training.folder import Folder
 from forerun.training.muon import Muon
 from forerun.training.trainer import Trainer
 

@@ -11,8 +11,8 @@ from torch.nn.utils.rnn import pad_sequence
 
 from forerun.common.errors import ForerunError, first_line
 from forerun.common.prefixes import common_length
+from forerun.common.storage import write_whole
 from forerun.training.data_generation import Example
-from forerun.training.folder import write_whole
 
 _HELD_OUT_SHARE = 16
 _MOST_HELD_OUT = 32

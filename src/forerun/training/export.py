@@ -7,8 +7,9 @@ import safetensors.torch
 import torch
 
 from forerun.common.errors import log
+from forerun.common.storage import write_whole
 from forerun.models.head_graphs import TargetShape
-from forerun.training.folder import Folder, write_json, write_whole
+from forerun.training.folder import Folder, write_json
 from forerun.training.heads import TrainableHead
 
 _TITLES = {"mlp": "MLPSpeculator", "medusa": "Medusa", "eagle3": "EAGLE-3"}

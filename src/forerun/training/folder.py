@@ -4,7 +4,6 @@ The state holds the prompts, so it lives beside the folder that gets published, 
 """
 
 import json
-import os
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -13,7 +12,8 @@ from typing import Any
 
 from filelock import lock_descriptor
 
-from forerun.common.errors import ForerunError, first_line, log
+from forerun.common.errors import ForerunError, log
+from forerun.common.storage import write_whole
 from forerun.common.textfiles import read_json_object
 
 FORMAT = 3  # differs from 2 in the shape of an EAGLE-3 head
@@ -122,21 +122,6 @@ class Folder:
 def _holds_files(path: Path) -> bool:
     files = (each for each in path.rglob("*") if each.is_file())
     return path.is_file() or any(each.suffix != ".part" and each.name != _LOCK for each in files)
-
-
-def write_whole(path: Path, write: Callable[[Path], object]) -> None:
-    """Writes a file atomically, so that a crash leaves either the old file or the new one."""
-    partial = path.with_name(path.name + ".part")
-    try:
-        write(partial)
-        with partial.open("r+b") as file:  # Windows syncs only what is open for writing
-            os.fsync(file.fileno())
-        partial.replace(path)
-    except Exception as error:  # torch and safetensors wrap the system's error in their own
-        partial.unlink(missing_ok=True)
-        raise ForerunError(
-            f"cannot write {path} ({first_line(error)}): make room, and run the same command again"
-        ) from None
 
 
 def write_json(path: Path, value: Any) -> None:

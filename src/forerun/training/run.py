@@ -23,6 +23,7 @@ from forerun.backends.model import FINAL, ForwardInput
 from forerun.backends.source import Source
 from forerun.backends.torch.device import usable_device
 from forerun.common.errors import ForerunError, first_line, log
+from forerun.common.storage import write_whole
 from forerun.formats.config import Config
 from forerun.models.head_graphs import TargetShape, design_of
 from forerun.tokenizer.prompts import Prompt, PromptTooLongError
@@ -30,7 +31,7 @@ from forerun.training.corpus import Corpus, write_shard
 from forerun.training.data_generation import MAX_PROMPT_TOKENS, Example, Replies
 from forerun.training.eagle3 import Eagle3, InductionEagle3
 from forerun.training.export import write_card, write_head
-from forerun.training.folder import Folder, write_json, write_whole
+from forerun.training.folder import Folder, write_json
 from forerun.training.heads import Medusa, Speculator, TrainableHead
 from forerun.training.measuring import Speeds, measure
 from forerun.training.trainer import Trainer

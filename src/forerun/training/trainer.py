@@ -142,7 +142,7 @@ class Trainer:
         return self._cap * (logits / self._cap).tanh() if self._cap else logits
 
     def unroll(self, batch: Batch, deeper: Tensor | None = None) -> Iterator[tuple[Tensor, Tensor]]:
-        """Yields each depth's guesses of the final state, and the scored rows that they are for.
+        """Yields each depth's predicted final states, and the scored rows that they are for.
 
         As in decoding, each depth is fed the head's own hidden state from the depth before. Only
         the positions in `deeper`, if it is given, go on past the first depth.
@@ -167,8 +167,8 @@ class Trainer:
                 return
             attend = partial(kv_cache.attend, roots)
             feed = Feed(tokens[:, ahead], state, roots[None] + depth, has_logits, attend)
-            guesses, state = evaluate(design.stages[depth % len(design.stages)], weights, feed)
-            yield guesses, teacher_rows[:, ahead][has_logits]
+            predicted, state = evaluate(design.stages[depth % len(design.stages)], weights, feed)
+            yield predicted, teacher_rows[:, ahead][has_logits]
 
     def _final(self, batch: Batch) -> Tensor:
         return batch.states[..., -self.head.hidden_size :][batch.scored].float()
