@@ -195,7 +195,7 @@ def test_comments_that_keep_a_stream_alive_are_skipped(page, model, monkeypatch)
 
 
 @pytest.mark.parametrize(
-    ("key", "words"), [("wrong", "key is wrong"), ("“sesame”", "(“)"), ("ses ame", "no key has")]
+    ("key", "words"), [("wrong", "key is wrong"), ("“sesame”", "contain “"), ("ses ame", "a space")]
 )
 def test_a_bad_key_is_explained_and_the_focus_stays(context, key, words):
     page = context.new_page()
@@ -462,11 +462,17 @@ def test_a_reload_brings_everything_back(page, model, scripted):
         assert [box.input_value() for box in values] == ["A draft", "0.5", "77"]
 
 
-def test_a_reply_that_a_reload_cuts_is_kept_and_marked(page, model):
+@pytest.mark.parametrize("closes", [False, True])
+def test_a_reply_that_a_reload_cuts_is_kept_and_marked(context, page, model, closes):
     model.write("One «two» th⏸ree")
     send(page, "Hi")
     expect(page.locator(".answer")).to_have_text("One two th")
-    page.reload()
+    if closes:
+        closed, page = page, context.new_page()
+        page.goto(closed.url)
+        closed.close()
+    else:
+        page.reload()
     expect(page.locator(".answer")).to_have_text("One two th")
     expect(page.locator(".answer mark")).to_have_text("two")
     expect(page.locator(".figures")).to_have_text(re.compile("^10 tokens .* unfinished$"))

@@ -5,9 +5,7 @@ export class LostError extends Error {}
 
 async function call(path, key, options = {}) {
   const [odd] = key.match(/[^!-~]/u) ?? [];
-  if (odd) {
-    throw new KeyError(`The API key has a character that no key has (${odd}). Paste the key by itself.`);
-  }
+  if (odd) throw new KeyError(`An API key cannot contain ${odd.trim() || "a space"}. Paste the key by itself.`);
   const headers = key ? { Authorization: `Bearer ${key}` } : {};
   const response = await fetch(path, { ...options, headers }).catch(() => {
     throw new Error("The server cannot be reached. Check that “forerun serve” is running.");
