@@ -9,7 +9,7 @@ import jsonschema
 import pytest
 from huggingface_hub import hf_hub_download
 from llama_cpp_source import llama_cpp_source
-from scripted_chats import HI, JSON, calls_in, parsed, pieces_of, scripted_model
+from scripted_chats import HI, JSON, calls_in, joined, parsed, pieces_of, scripted_model
 
 import forerun
 from forerun.api.llm import service_of
@@ -260,6 +260,21 @@ def test_however_thoughts_end_the_client_gets_the_answer(ending, script, content
     pieces, _ = pieces_of(speaking("Hermes", script, special, THINK, ending=ending), TOOLS)
     said = "".join(piece.text for piece in pieces if piece.kind == "content")
     assert (content in said if content else not said, len(calls_in(pieces))) == (True, calls)
+
+
+@pytest.mark.parametrize("markers", [THINK, ["[THINK]", "[/THINK]"], ["<|channel>", "<channel|>"]])
+@pytest.mark.parametrize(
+    ("script", "content", "calls"),
+    [
+        ("{0}a{1}One.{0}Use <tool_call> tags.{1}Two.", "One.Two.", 0),
+        ("One.{0}Perhaps {call}? No.{1}Two.", "One.Two.", 0),
+        ("{0}a{1}{0}Use <tool_call> tags.{1}{call}", None, 1),
+    ],
+)
+def test_later_thoughts_may_speak_of_a_call_too(script, content, calls, markers):
+    llm = speaking("Hermes", script.format(*markers, call=CALL), markers=markers)
+    pieces, _ = pieces_of(llm, TOOLS)
+    assert (joined(pieces).get("content"), len(calls_in(pieces))) == (content, calls)
 
 
 def test_thoughts_that_the_limit_cuts_are_no_answer():

@@ -63,8 +63,11 @@ def _in_content(toolbox: Toolbox, tokenizer: Tokenizer, is_json: bool) -> list[s
     rules += [f"BARE_{n}: /\\s*/ {json.dumps(head)}" for n, head in enumerate(bare)]
     no_bare = f" & ~(({_any(f'BARE_{n}' for n in range(len(bare)))}) {ANYTHING})" if bare else ""
     # The model may think again, or close thoughts that it never opened.
-    thought_tokens = _any(f"<[{token}]>" for token in tokenizer.tokens_of_thoughts())
-    earlier = f"(TEXT ({thought_tokens}))*" if thought_tokens else ""
+    marks, again = [f"<[{token}]>" for token in tokenizer.thought_markers()], ""
+    if tokenizer.thought_tokens and not tokenizer.thought_format.channel:
+        # The parser reads no call in such thoughts, so a call's marker must start none there.
+        again = f" | TEXT {marks.pop(0)} thoughts"
+    earlier = f"(TEXT ({_any(marks)}))*" if marks else ""
     ways = [f"BARE_{n} {rest}" for n, rest in enumerate(bare.values())]
     text, leads = text_without(form.trigger), "lead"
     if other := form.other_trigger:
@@ -74,7 +77,7 @@ def _in_content(toolbox: Toolbox, tokenizer: Tokenizer, is_json: bool) -> list[s
         *rules,
         f"TEXT: {text}{no_bare}",
         up_to("lead", "TEXT", trigger),
-        f"answer: {_any([*ways, f'{earlier} (TEXT | {leads} calls)'])}",
+        f"answer: {_any([*ways, f'{earlier} (TEXT | {leads} calls{again})'])}",
     ]
 
 

@@ -29,7 +29,7 @@ ANYTHING = "/(?s:.*)/"
 
 @dataclass(frozen=True)
 class Syntax:
-    rules: str  # Lark rules that define `answer`
+    rules: str  # Lark rules that define `answer`. They may use `thoughts`, which ends in another.
     option: str  # the request option that an error names if llguidance refuses the rules
     may_be_text: bool = False  # so the reply may also end within its thoughts
     has_header: bool = False  # where a reply is messages, `answer` starts with its own header

@@ -227,8 +227,8 @@ class Tokenizer:
         own = self._tokens_of(self.thought_format)
         return {} if self.thought_format is THINK and own.keys().isdisjoint(self.hidden) else own
 
-    def tokens_of_thoughts(self) -> dict[int, str]:
-        """Returns the markers of thoughts by id, also where a reply's text has them unchanged."""
+    def thought_markers(self) -> dict[int, str]:
+        """Returns the format's tokens in order, even if a reply's text has them unchanged."""
         return self._tokens_of(self.thought_format)
 
     @cached_property
