@@ -146,13 +146,14 @@ def test_a_lines_keys_are_honoured_or_carried(batch, tmp_path):
         {"prompt": "hello", "system": "world"},
         {"input": "hello", "instructions": "world"},
         {"messages": system[1:], "system": "world", "input": "", "tools": [], "n": 1},
+        {"messages": [m | {"content": [{"type": "text", "text": m["content"]}]} for m in system]},
         {"prompt": "hello", "max_new_tokens": 2},
         {"prompt": "hello", "max_completion_tokens": 3, **carried},
     ]
     status, results, _ = batch([record | {"seed": 1} for record in records])
     expected = forerun.load(tmp_path / "model").generate(system, seed=1, max_tokens=6).token_ids
-    assert [result["token_ids"] for result in results[:4]] == [expected] * 4
-    assert [len(result["token_ids"]) for result in results[4:]] == [2, 3]
+    assert [result["token_ids"] for result in results[:5]] == [expected] * 5
+    assert [len(result["token_ids"]) for result in results[5:]] == [2, 3]
     names = "label", "input_text", "input_error", "speed", "predictions"
     assert (status, [results[-1][name] for name in names]) == (0, [*carried.values()])
 

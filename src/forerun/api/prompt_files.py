@@ -238,7 +238,20 @@ def prompt_of(record: Record) -> Prompt:
         return value[0]
     if isinstance(value, Mapping) or not isinstance(value, Collection):
         raise ForerunError(f"{given[0]} must be text or a list, not {reprlib.repr(value):.40}")
-    return cast(Prompt, value)
+    return cast(Prompt, [*map(_with_text, value)] if isinstance(value, list) else value)
+
+
+def _with_text(message: Any) -> Any:
+    """Joins a content that is a list of text parts, as the server does."""
+    parts = message.get("content") if isinstance(message, Mapping) else None
+    if isinstance(parts, list) and all(
+        isinstance(part, Mapping)
+        and part.get("type") in ("text", "input_text", "output_text")
+        and isinstance(part.get("text"), str)
+        for part in parts
+    ):
+        return {**message, "content": "\n".join(part["text"] for part in parts)}
+    return message
 
 
 def _row(cells: dict[str, str], prompt_key: str) -> Record | ForerunError:

@@ -97,6 +97,8 @@ def header_in(head: list[str], name: str, template: PromptTemplate | None) -> He
             or (suffix != ".txt" and _is_names(header, spaced=False))
         ]
     if not candidates:
+        if stated:
+            raise ForerunError(f"{name} has no prompts")
         return None
     likeliest = _likeliest(candidates, head)
     _require_text(likeliest.cells, name, likeliest.line + 1)
