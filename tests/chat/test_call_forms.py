@@ -16,6 +16,7 @@ from forerun.api.llm import service_of
 from forerun.chat.argument_rules import argument_rules
 from forerun.chat.output_parser import OutputParser
 from forerun.chat.tools import Tool, Toolbox
+from forerun.sampling import schemas
 from forerun.tokenizer.call_forms import FORMS
 from forerun.tokenizer.thoughts import FORMATS, Thoughts
 
@@ -197,6 +198,18 @@ def test_references_cannot_multiply_the_rules():
     schema = {"$ref": "#/$defs/d0", "$defs": twice | {"d12": {"type": "object"}}}
     tokenizer = service_of(speaking("Qwen3.5", "")).tokenizer
     assert len(argument_rules("a", Tool("f", parameters=schema), tokenizer)) < 20_000
+
+
+def test_the_work_on_a_union_grows_in_proportion_to_its_size(monkeypatch):
+    def merges(count):
+        steps.clear()
+        union = [{"properties": {"kind": TEXT, f"key{n}": TEXT}} for n in range(count)]
+        argument_rules("a", Tool("f", parameters={"anyOf": union}), tokenizer)
+        return len(steps)
+
+    tokenizer, steps, merge = service_of(speaking("Qwen3.5", "")).tokenizer, [], schemas._joined
+    monkeypatch.setattr(schemas, "_joined", lambda *both: steps.append(1) or merge(*both))
+    assert 0 < merges(40) < 3 * merges(20)
 
 
 SHORT = {"type": "string", "minLength": 1, "maxLength": 3}

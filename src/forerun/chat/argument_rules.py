@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from forerun.chat.form_rules import rule_of
-from forerun.chat.raw_values import RawValue
+from forerun.chat.raw_values import RawValue, RawValues
 from forerun.chat.tools import Tool
 from forerun.common.errors import ForerunError
 from forerun.sampling.grammar import marker_rule, text_without, up_to
@@ -64,7 +64,7 @@ class _FormWriter(Writer):
         strict: bool,
     ) -> None:
         super().__init__(prefix, root, strict)
-        self._form, self._tokenizer, self._tool = form, tokenizer, tool
+        self._form, self._tokenizer, self._raw_values = form, tokenizer, RawValues(tool)
         self._comma, self._colon = map(json.dumps, (form.notation.comma, form.notation.colon))
         self._quote = form.notation.quote and marker_rule(form.notation.quote, tokenizer)
 
@@ -80,7 +80,7 @@ class _FormWriter(Writer):
         # One lexeme for the key, or the lexer could not tell a listed key from another.
         own = self._bare_key(listed) if key is None else json.dumps(argument_key(key))
         start = rule_of(lead, self._tokenizer, key=own) + ' "\\n"' * (lead != before)
-        if self._form.raw and (value := RawValue.of(self._tool, key)).strings:
+        if self._form.raw and (value := self._raw_values.of(key)).strings:
             return f"{start} ({self._raw_value(value, end, newline=end != after)})"
         return f"{start} {self.rule(schema)} {rule_of(after, self._tokenizer)}"
 

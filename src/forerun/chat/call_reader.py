@@ -10,7 +10,7 @@ from typing import Literal, TypeVar
 import regex
 
 from forerun.chat.form_rules import pattern_of
-from forerun.chat.raw_values import RawValue
+from forerun.chat.raw_values import RawValue, RawValues
 from forerun.chat.tools import Tool
 from forerun.engine.detokenizer import overlap_start
 from forerun.sampling.schemas import kind_of
@@ -77,7 +77,7 @@ class CallReader:
             self.inside_call = False
 
     def _arguments(self, tool: Tool, tail: str) -> Reading[None]:
-        form, comma = self._form, ""
+        form, raw_values, comma = self._form, RawValues(tool), ""
         before, after = form.argument.split("$value")
         key = rf'(?P<key>{BARE_KEY}|"(?:[^"\\]|\\.)*")'
         start = self._pattern(before.removesuffix("\n"), key=key) + "\n" * before.endswith("\n")
@@ -87,7 +87,7 @@ class CallReader:
             name = _unquoted(name)
             self._emit(f'{comma}"{_escaped(name)}": ')
             comma = ", "
-            if form.raw and (value := RawValue.of(tool, name)).strings:
+            if form.raw and (value := raw_values.of(name)).strings:
                 yield from self._raw_value(self._spelt(after), value)
             else:
                 yield from self._value()
