@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import forerun
-from forerun.backends.logits import by_token, logits_of
+from forerun.backends.logits import by_token, logits_at
 from forerun.drafters.recycle import RecycleDrafter
 from forerun.engine.drafter import Outcome
 from forerun.engine.request import Request, RequestState
@@ -48,4 +48,4 @@ def test_an_isolated_request_takes_nothing_that_a_preemption_would_lose():
 
 def test_a_token_that_is_no_candidate_gets_the_lowest_logit():
     candidates = by_token(np.array([7, 3], np.int32), np.array([2, -1], np.float32), 32)
-    assert logits_of(candidates, [3, 5, 7]) == [-1, -1, 2]
+    assert logits_at(candidates, [3, 5, 7]) == [-1, -1, 2]

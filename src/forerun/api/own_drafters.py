@@ -68,7 +68,10 @@ def _fitting(
 
 
 def _beside(target: Source, kind: str, pick: Callable[[list[Path]], list[Path]]) -> dict[str, Path]:
-    """A folder may hold the drafters of several models, so the nearest name comes first."""
+    """Returns the drafters' files beside the target's, by name.
+
+    A folder may hold the drafters of several models, so the nearest name comes first.
+    """
     if target.ollama:
         file = target.ollama.draft
         is_of_kind = file and _holds_dflash(file) == (kind == "dflash")
@@ -94,7 +97,8 @@ def _dflash_files(files: list[Path]) -> list[Path]:
 
 
 def _holds_dflash(file: Path) -> bool:
-    """Publishers name these files in several ways. Opening a pipe would wait for ever."""
+    """Looks inside the file, since publishers name these files in several ways."""
+    # Opening a pipe would wait for ever.
     return os.path.isfile(file) and peek_architecture(file) == dflash.ARCHITECTURE
 
 

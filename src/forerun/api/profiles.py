@@ -107,7 +107,10 @@ class Profile:
         return parameters * min(bits, INT8_BITS) <= MAX_COST * self.parameters * self.bits
 
     def is_tuned_like(self, draft: "Profile") -> bool:
-        """Some base models have a chat template too, and then only their end token tells."""
+        """Returns whether both are chat models or both are base models.
+
+        Some base models have a chat template too, and then only their end token tells.
+        """
         is_named = bool(draft.words & (_INSTRUCT | _BASE))
         ends_alike = bool({*self.end_tokens} & {*draft.end_tokens})
         if self.chats == draft.chats:

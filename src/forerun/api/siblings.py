@@ -77,7 +77,10 @@ class Siblings:
 
 
 def _pair_of(source: Source, fetches: bool) -> Pair | None:
-    """A fine-tune that has added tokens no longer looks like its family, but may name its base."""
+    """Returns the family's entry in the table of draft models.
+
+    A fine-tune that has added tokens no longer looks like its family, but may name its base.
+    """
     if (own := pair_for(source.config)) or not (alike := pairs_like(source.config)):
         return own
     return next(

@@ -114,7 +114,7 @@ def _at_its_best(chosen: Placement, source: Source) -> Placement:
 
 
 def _notice_idle_gpu(what: str) -> None:
-    """Goes by the driver and the extra, since asking torch would add seconds to the start."""
+    """Warns of a GPU that stays unused. Asking torch for one would add seconds to the start."""
     if any(Path(driver).exists() for driver in _GPU_DRIVERS[:1]) and find_spec("triton"):
         notice_native(what)
 

@@ -89,7 +89,7 @@ class FunctionModel(Model):
         tokens = sequence.tokens + sequence.pending + rows.tokens
         known = len(sequence.foretold) > len(tokens) and sequence.foretold[: len(tokens)] == tokens
         if known and rows.num_logits == 1:
-            return Output(self._from_chances({sequence.foretold[len(tokens)]: 1.0}))
+            return Output(self._from_probs({sequence.foretold[len(tokens)]: 1.0}))
         call = self._caller.start(self._function, Tokens(tokens, self._tokenizer))
         finish = partial(self._output, call, sequence, tokens, rows.num_logits)
         return Output(NO_LOGITS, pending=Pending([call], finish))
@@ -105,7 +105,7 @@ class FunctionModel(Model):
         if not self._noticed:
             log.warning("the target gives only what comes next, so drafting can gain it no speed")
         self.verifies_drafts, self._noticed = False, True
-        return Output(self._from_chances(result))
+        return Output(self._from_probs(result))
 
     def _from_logits(self, logits: Any, positions: int, num_logits: int) -> Output:
         _, rows, width = logits.shape
@@ -122,17 +122,17 @@ class FunctionModel(Model):
             raise _misfit('text, which needs a tokenizer with an end token, such as "bytes"')
         return self._tokenizer.encode_after(tokens, text) or [self._tokenizer.eos_id]
 
-    def _from_chances(self, given: Any) -> Floats:
-        chances = given
+    def _from_probs(self, given: Any) -> Floats:
+        probs = given
         if isinstance(given, Mapping):
             ids = [whole_number("each token id", i, 0, self.vocab_size - 1) for i in given]
             is_known = self.vocab_size < MAX_VOCABULARY
-            chances = np.zeros(self.vocab_size if is_known else max(ids, default=0) + 1)
-            chances[ids] = list(given.values())
-        if not ((chances >= 0).all() and 0 < chances.sum() <= 1.01):
+            probs = np.zeros(self.vocab_size if is_known else max(ids, default=0) + 1)
+            probs[ids] = list(given.values())
+        if not ((probs >= 0).all() and 0 < probs.sum() <= 1.01):
             raise _misfit("a vector that is not probabilities")
         with np.errstate(divide="ignore"):
-            return np.log(chances, dtype=np.float32)[None]  # type: ignore[no-any-return]
+            return np.log(probs, dtype=np.float32)[None]  # type: ignore[no-any-return]
 
 
 def _run_module(module: Any, lock: threading.Lock, tokens: Tokens) -> Any:

@@ -86,8 +86,8 @@ def by_token(ids: Ids, logits: DraftLogits, vocab_size: int) -> Candidates:
     return Candidates(ids, logits, vocab_size, whole)
 
 
-def logits_of(logits: DraftLogits, tokens: list[int]) -> list[float]:
-    """A token that is not a candidate gets the lowest candidate's logit."""
+def logits_at(logits: DraftLogits, tokens: list[int]) -> list[float]:
+    """Returns these tokens' logits. One that is not a candidate gets the lowest candidate's."""
     if isinstance(logits, Candidates):
         known = dict(zip(logits.ids.tolist(), logits.values.tolist(), strict=True))
         least = float(logits.values.min())

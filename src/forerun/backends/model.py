@@ -1,4 +1,4 @@
-"""The Model interface, which is all that the engine and the drafters know of a back end."""
+"""The Model interface, which is all that the engine knows of a back end."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Mapping

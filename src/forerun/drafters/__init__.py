@@ -1,1 +1,1 @@
-"""The built-in drafters, one per file. The interface is in engine/drafter.py."""
+"""The built-in drafters, and what loads and helps them. Their interface is in engine/drafter.py."""

@@ -1,7 +1,7 @@
-"""Drafts with DFlash, which guesses a block of tokens in one pass.
+"""Drafts with DFlash, which proposes a block of tokens in one pass.
 
 Its cache has a slot for each committed token, made from the target's states. A block is the root
-followed by mask tokens, and is never committed. Its row j guesses the token at depth j whatever
+followed by mask tokens, and is never committed. Its row j predicts the token at depth j whatever
 comes before that, so all nodes of one depth get their children from the same logits.
 """
 

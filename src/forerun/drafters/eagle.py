@@ -23,9 +23,8 @@ _MOST_OF_A_PROMPT = 1024  # that wait until the first token is out; more would t
 @dataclass
 class _State:
     sequence: KVSequence
-    unread: list[Floats] = field(
-        default_factory=list
-    )  # the target's states after the committed slots
+    # The target's states after the committed slots.
+    unread: list[Floats] = field(default_factory=list)
     expanded: dict[int, tuple[int, Floats]] = field(default_factory=dict)  # node: row, output
 
 

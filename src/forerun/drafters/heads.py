@@ -49,7 +49,7 @@ def head_drafter(
 
 
 def _default_weights(head: Head, target: Model) -> str | None:
-    """An EAGLE-3 head that is dear beside its target gets int4, as a draft model does."""
+    """Returns int4 for an EAGLE-3 head that is large beside its target, as for a draft model."""
     if head.kind != "eagle3" or not isinstance(target, NativeModel):
         return None
     read = (t for name, t in head.tensors.by_name.items() if name != "embed_tokens.weight")

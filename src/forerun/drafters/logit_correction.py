@@ -29,7 +29,10 @@ class SameTokens:
         self._count = float(self._is_known.sum())
 
     def error(self, pairs: list[tuple[DraftLogits, DraftLogits]]) -> Floats | None:
-        """The other tokens get the mean error."""
+        """Returns the target's logits less the draft's, summed over the pairs and centred on 0.
+
+        Tokens that the target lacks get 0. It returns None if the error is not finite.
+        """
         with np.errstate(all="ignore"):
             error = np.zeros(len(self.ids), np.float32)
             for new, old in pairs:
@@ -47,9 +50,8 @@ class LogitCorrection:
     def __init__(self, same_tokens: SameTokens | None = None) -> None:
         """`same_tokens` is given if the vocabularies differ."""
         self._same_tokens = same_tokens
-        self._own: dict[
-            tuple[int, ...], DraftLogits
-        ] = {}  # the draft's logits, by their node's path
+        # The draft's logits, by their node's path.
+        self._own: dict[tuple[int, ...], DraftLogits] = {}
         self._pairs: list[tuple[DraftLogits, DraftLogits]] = []  # the target's and the draft's
         self._unpaired: tuple[Logits, int] | None = None  # the target's, and a row of them
         self._error: Floats | None = None
@@ -112,8 +114,11 @@ def _summed_error(pairs: list[tuple[DraftLogits, DraftLogits]], vocab_size: int)
 
 
 def _error_of_candidates(picked: list[Candidates], vocab_size: int) -> Floats | None:
-    """Takes the target's and the draft's in turn. Raising all low logits to the candidates' mean
-    predicts as well as the whole rows do, and fetches nothing from the GPU."""
+    """Returns the summed error from candidates, of which the target's and the draft's alternate.
+
+    Raising all low logits to the candidates' mean predicts as well as the whole rows do, and
+    fetches nothing from the GPU.
+    """
     error = np.zeros(vocab_size, np.float32)
     for index, each in enumerate(picked):
         each = each.below(vocab_size)

@@ -28,7 +28,10 @@ _MTP_INPUT = "mtp.fc.weight"
 
 
 def has_mtp(source: Source) -> bool:
-    """Goes by the tensors, since saving a model with transformers drops them and not its config."""
+    """Returns whether it has an MTP layer.
+
+    Only the tensors tell, since saving a model with transformers drops them and not its config.
+    """
     return source.may_have_mtp and _MTP_INPUT in source.graph_tensors().by_name
 
 

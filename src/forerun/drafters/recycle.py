@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from operator import itemgetter
 from weakref import WeakKeyDictionary
 
-from forerun.backends.logits import DraftLogits, for_drafting, logits_of, top_k
+from forerun.backends.logits import DraftLogits, for_drafting, logits_at, top_k
 from forerun.engine.context import Context
 from forerun.engine.draft import Draft
 from forerun.engine.drafter import Drafter, Outcome
@@ -95,7 +95,7 @@ class _LastPass:
 
     def lifted(self, shares: dict[int, float], root: int, lift: float) -> dict[int, float]:
         odds = {}
-        for token, logit in zip(shares, logits_of(self.logits, list(shares)), strict=True):
+        for token, logit in zip(shares, logits_at(self.logits, list(shares)), strict=True):
             # The row says nothing of its own token, nor of those that a function has left out.
             gap = self.peak - logit if token != root and math.isfinite(logit) else _USUAL_GAP
             odds[token] = shares[token] * math.exp(lift * (_USUAL_GAP - gap))

@@ -137,7 +137,7 @@ class RetokenizingDrafter(CachingDrafter):
         return pieces[: max(0, len(pieces) - max(1, len(self._own.tail(pieces))) - 1)]
 
     def _is_intact(self, state: _State) -> bool:
-        """Several new tokens in a row can change pieces that seemed settled."""
+        """Returns whether the cached pieces still hold. Several new tokens can change them."""
         assert state.sequence
         held = state.sequence.tokens
         end, last = state.start + len(held), held[-2 * LONGEST_CHARACTER :]

@@ -18,9 +18,9 @@ class Account:
     accepted: int = 0
     accepted_alone: int = 0  # no other drafter had proposed these
     calls: Counter[str] = field(default_factory=Counter)  # by method
-    seconds: dict[str, float] = field(default_factory=lambda: defaultdict(float))  # the same
-    first_token_s: float = 0.0  # its part of the request's
-    decode_s: float = 0.0  # the same
+    seconds: dict[str, float] = field(default_factory=lambda: defaultdict(float))  # by method
+    first_token_s: float = 0.0  # its part of the request's time to the first token
+    decode_s: float = 0.0  # and of the time after that
 
     def add_call(self, method: str, seconds: float) -> None:
         self.calls[method] += 1
@@ -33,7 +33,10 @@ class Trace(list[Pass]):
     accounts: Sequence[Account] = ()  # by the drafter's index
 
     def count_last_pass(self, tree: VerifyTree, path: list[int], untested: range) -> None:
-        """`path` has the committed rows, and `untested` those beyond the end of the reply."""
+        """Adds the last pass to the accounts.
+
+        `path` has the committed rows, and `untested` those beyond the end of the reply.
+        """
         accounts, nodes = self.accounts, tree.tree.nodes
         for node in nodes:
             for index, tokens in node.confidences.items():

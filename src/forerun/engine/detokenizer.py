@@ -24,8 +24,7 @@ class StopStrings:
         return self.found is not None
 
     def push(self, new: str, shown: bool = True) -> str:
-        """Returns the text that is safe to pass on. Text that is not `shown` only counts for
-        stops."""
+        """Returns the text that is safe to pass on. What is not `shown` only counts for stops."""
         if self.stopped:
             return ""
         text = self._held = self._held + new

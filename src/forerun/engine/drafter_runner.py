@@ -67,8 +67,7 @@ class DrafterRunner:
     def reusable(self, req: RequestState) -> int:
         """Returns how many prompt tokens may come from the prefix cache.
 
-        Cached tokens give no hidden states, so a drafter or watcher that needs them lowers the
-        limit.
+        Cached tokens give no hidden states, so whatever needs those lowers the limit.
         """
         context, readers = req.context, self._readers(req)
         limits = [
@@ -120,7 +119,10 @@ class DrafterRunner:
             self._serving.pop((index, context), None)
 
     def _overriding(self, name: str, context: Context) -> list[int]:
-        """A call that does nothing still takes time, since a pass has emptied the CPU's caches."""
+        """Returns the drafters that serve this request and have their own method of this name.
+
+        A call that does nothing still takes time, since a pass has emptied the CPU's caches.
+        """
         idle = getattr(Drafter, name)
         own = (
             i

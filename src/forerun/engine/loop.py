@@ -23,6 +23,8 @@ from forerun.engine.tree import Tree, VerifyTree
 
 @dataclass(frozen=True)
 class _Pass:
+    """The size and the start of one pass, from which the planner learns its cost."""
+
     rows: int
     prefill_rows: int
     trees: int
@@ -199,6 +201,7 @@ class Engine:
         plain_s: float,
         spent_s: float,
     ) -> None:
+        """Takes one request's output: verifies its tree, or commits a chunk of its prompt."""
         try:
             output = output.result()
             if self.target.model.verifies_drafts:  # which a function's first result has just shown
@@ -233,6 +236,7 @@ class Engine:
     def _advance(
         self, req: RequestState, tree: VerifyTree, output: Output, plain_s: float, spent_s: float
     ) -> None:
+        """Verifies a tree, commits the accepted path, and tells all who learn from it."""
         assert req.sequence
         started = self.planner.clock()
         path, events = self._verify(req, tree, output)
@@ -257,8 +261,7 @@ class Engine:
     def _verify(
         self, req: RequestState, tree: VerifyTree, output: Output
     ) -> tuple[list[int], list[Event]]:
-        """Samples a token at the root, and moves to the child that holds it for as long as one
-        does.
+        """Samples a token at the root, and repeats that at each child that holds the sampled token.
 
         The last token is the bonus token, or the recovered token if a draft token was rejected.
         Returns the rows that gave a token, and their events.
@@ -281,6 +284,7 @@ class Engine:
             req.request.watch(start, states)
 
     def _record(self, req: RequestState, tree: VerifyTree, path: list[int], plain_s: float) -> None:
+        """Adds a pass to the request's statistics and its trace."""
         stats, elapsed = req.stats, self.planner.clock() - req.submitted_at
         stats.passes += 1
         if stats.passes == 1:

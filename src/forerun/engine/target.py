@@ -47,8 +47,7 @@ class Target:
     def score(
         self, output: Output, row: int, penalise: Penalise | None, allowed: Mask | None
     ) -> Scores:
-        """Returns the logits after one row. It is called only for rows that verification
-        reaches."""
+        """Returns the logits after one row. Only rows that verification reaches are scored."""
         logits = output.logits[row]
         return Scores(logits, masked(penalise(logits) if penalise else logits, allowed))
 

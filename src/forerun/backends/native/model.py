@@ -193,7 +193,7 @@ def _suits_an_f16_cache(graph: Graph, weights: Weights, config: ModelConfig) -> 
 
 
 def _has_bounded_cache(config: ModelConfig, tensors: Tensors) -> bool:
-    """Where keys and values both come from norms, the weights of those say how large they are."""
+    """Returns whether keys and values all come from norms whose weights keep them within f16."""
     gains = []
     for index in (index for index, own in config.attention.items() if not own.shared):
         if not ((norms := config.layers[index].norms).values and norms.qk):

@@ -21,7 +21,7 @@ _MOST_RUNS = 12
 
 @dataclass(frozen=True)
 class _Limits:
-    """In slots. On a GPU a call costs as much as reading thousands, so its limits are higher."""
+    """Limits in slots. On a GPU a call costs as much as reading thousands, so they are higher."""
 
     group: int  # sequences share a call, up to this many of their own
     gap: int  # masked ones, which cost less than a call of their own
@@ -159,7 +159,10 @@ def _place(pool: SlotPool, rows: ForwardInput) -> _Placed:
 
 
 def _in_groups(placed: list[_Placed], most: int) -> Iterator[list[_Placed]]:
-    """Counts only the slots past a common prefix, since no row is masked from that."""
+    """Groups neighbouring sequences, up to `most` slots for each group.
+
+    A common prefix does not count, since no row is masked from it.
+    """
     group, size = placed[:1], 0
     for entry in placed[1:]:
         first, own = group[0][0], entry[0]

@@ -92,7 +92,7 @@ class TritonProgram:
         return split_outputs(batch, _joined(scored), states)
 
     def _check_entries(self, batch: list[ForwardInput]) -> None:
-        """A read outside a table would leave the GPU unusable for the rest of the process."""
+        """Refuses a read outside an embedding, which would leave this process without its GPU."""
         for by_position, entries in self._entries:
             for rows in batch:
                 if by_position:

@@ -1,4 +1,4 @@
-"""Says whether the Triton back end can run a model or on a device, without compiling anything."""
+"""Says whether the Triton back end can run a model or use a device. It compiles nothing."""
 
 import os
 from importlib import import_module
@@ -14,8 +14,11 @@ def is_interpreted() -> bool:
 
 
 def has_kernels_for(config: ModelConfig) -> bool:
-    """There are none for experts, sinks, recurrent layers, Gemma 4's own parts, or a RoPE that is
-    partial or scales the queries."""
+    """Returns whether every operation of the model has a kernel.
+
+    There is none for experts, sinks, recurrent layers, Gemma 4's own parts, or a RoPE that is
+    partial or scales the queries.
+    """
     ropes = (layer.ropes[0] for layer in config.attention.values() if layer.ropes)
     return not (
         config.names.sinks

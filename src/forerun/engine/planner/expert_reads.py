@@ -17,7 +17,7 @@ _SATURATED = 0.95  # a pass that reads more of the experts says little about s
 
 
 class ExpertReads:
-    """Its results are the logarithm of a pass's bytes, relative to those of one row."""
+    """Estimates the bytes that a pass reads, as the logarithm of their ratio to one row's."""
 
     def __init__(self, model: Model, sparsity: Sparsity) -> None:
         self._model, self._sparsity, self._spread = model, sparsity, DecayingRatio(*_SPREAD)

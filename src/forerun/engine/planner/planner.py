@@ -3,7 +3,7 @@
 Everything is priced in tokens. With a pass of n rows costing C(n) seconds, B sequences, and r rows
 that are in the pass anyway, a second is worth R = max(1, speed-up) * B / C(B) tokens. The pass
 verifies the k best nodes that maximise Σ path_prob - R * C(r + k). Often k is 0, which is plain
-decoding. docs/architecture.md states the rules for calling a drafter, catching up and exploring.
+decoding. docs/architecture.md has the rules for calls, catching up, exploring and resting.
 """
 
 import time

@@ -33,8 +33,7 @@ class PlannedDraft(Draft):
     def start_turn(
         self, index: int, drafter: Drafter, min_path_prob: float, among: Sequence[int] = ()
     ) -> float:
-        """Sets the frontier for a drafter's call, and returns the most tokens that it could
-        gain."""
+        """Sets the frontier for a drafter's call, and returns the most tokens it could gain."""
         self._drafter, self._min_path_prob = index, min_path_prob
         nodes = self._tree.nodes
         self.frontier = [
