@@ -1,6 +1,5 @@
 """The part of a `Call` that is shared by protocols whose reply is a list of blocks."""
 
-import json
 import secrets
 from abc import abstractmethod
 from collections.abc import Iterator
@@ -11,7 +10,7 @@ from forerun.chat.tools import Toolbox
 from forerun.engine.events import Event, Reply
 from forerun.engine.procedure import Work
 from forerun.protocols.bodies import Json, notice_skipped, overriding
-from forerun.protocols.call import B, Call, details_of
+from forerun.protocols.call import B, Call, data_event, details_of
 
 
 @dataclass
@@ -75,7 +74,7 @@ class BlockCall(Call[B]):
         return self._events(*steps) if self.stream else ""
 
     def _events(self, *events: Json) -> str:
-        return "".join(f"event: {each['type']}\ndata: {json.dumps(each)}\n\n" for each in events)
+        return "".join(f"event: {each['type']}\n{data_event(each)}" for each in events)
 
     def _details(self) -> dict[str, Any]:
         return {"forerun": details_of(self._reply)}

@@ -1,5 +1,6 @@
 """Defines `Call`, which translates one call of a protocol to requests, and their events back."""
 
+import json
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import asdict
@@ -50,6 +51,11 @@ class Call(ABC, Generic[B]):
 
     @abstractmethod
     def whole(self) -> Json: ...
+
+
+def data_event(value: Json) -> str:
+    """Returns a server-sent event that has no name."""
+    return f"data: {json.dumps(value)}\n\n"
 
 
 def details_of(reply: Reply) -> Json:

@@ -1,6 +1,5 @@
 """Translates llama.cpp's `/infill`, which editors use for fill-in-the-middle."""
 
-import json
 import re
 import time
 from collections.abc import Callable
@@ -13,7 +12,7 @@ from forerun.engine.detokenizer import StopStrings
 from forerun.engine.events import Event, Reply
 from forerun.engine.procedure import Work
 from forerun.protocols.bodies import FAIL_FAST, Json, Loose, OpenAiBody, overriding
-from forerun.protocols.call import Call, details_of
+from forerun.protocols.call import Call, data_event, details_of
 from forerun.protocols.errors import ApiError
 from forerun.tokenizer.infill import Infill
 
@@ -92,13 +91,13 @@ class InfillCall(Call[InfillBody]):
         if event.reply:
             self._reply = event.reply
         chunk = {"content": text, "tokens": event.token_ids, "stop": False}
-        return f"data: {json.dumps(chunk)}\n\n" if self.stream else ""
+        return data_event(chunk) if self.stream else ""
 
     def closing(self) -> str:
-        return f"data: {json.dumps(self.whole() | {'content': ''})}\n\n"
+        return data_event(self.whole() | {"content": ""})
 
     def failure(self, error: ApiError) -> str:
-        return f"data: {json.dumps(error.body)}\n\n"
+        return data_event(error.body)
 
     def whole(self) -> Json:
         stats, word = self._reply.stats, self._stops.found

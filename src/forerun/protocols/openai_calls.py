@@ -1,6 +1,5 @@
 """Translates OpenAI's calls into requests, and the requests' events into OpenAI's responses."""
 
-import json
 import secrets
 import time
 from abc import abstractmethod
@@ -15,7 +14,7 @@ from forerun.engine.events import Event
 from forerun.engine.procedure import Progress, Work
 from forerun.engine.request import Request
 from forerun.protocols.bodies import Json, overriding, with_effort
-from forerun.protocols.call import Call
+from forerun.protocols.call import Call, data_event
 from forerun.protocols.errors import ApiError
 from forerun.protocols.openai_bodies import (
     MAX_CHOICES,
@@ -72,7 +71,7 @@ class OpenAiCall(Call[B]):
         return usage + _DONE if self._with_usage else _DONE
 
     def failure(self, error: ApiError) -> str:
-        return f"data: {json.dumps(error.body)}\n\n{_DONE}"
+        return data_event(error.body) + _DONE
 
     def whole(self) -> Json:
         choices = [choice.whole() for choice in self._choices]
@@ -95,7 +94,7 @@ class OpenAiCall(Call[B]):
     def _own_options(self, options: Json) -> Json: ...
 
     def _chunk(self, **fields: Any) -> str:
-        return f"data: {json.dumps(self._heading | fields)}\n\n"
+        return data_event(self._heading | fields)
 
     def _usage(self) -> Json:
         firsts = self._choices[:: self._body.n or 1]  # a prompt counts once
