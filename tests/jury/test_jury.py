@@ -185,7 +185,7 @@ def test_the_two_views_and_the_votes(run, tmp_path):
     options = "generate", "Name a fruit.", *jury, "--temperature=0", "--max-tokens=24"
     reply = json.loads(run(*options, "--trace")[1])
     draft, final, votes = reply["jury"].values()
-    assert f"-]({adapter})" in draft  # the drafting member has no quarrel with its own guesses
+    assert f"-]({adapter})" in draft  # the drafting member never objects to its own tokens
     assert draft.count("[-") == final.count("{+") > 0
     assert re.sub(r"\{\+|\+\}\([^)]*\)", "", final) == reply["text"]
     assert [list(vote) for vote in votes] == [[SMOL, str(adapter)]] * len(reply["token_ids"])

@@ -34,14 +34,14 @@ def constant(logits):
     return model
 
 
-def seated(members, rule):
+def jury_of(members, rule):
     parts = [(constant(logits), [Member(f"member {i}")]) for i, logits in enumerate(members)]
     jury = Jury(EnsembleModel(parts), [member for _, (member,) in parts], rule)
     return Loaded(jury.model, "", None, None, GenerationConfig(), None, jury=jury)
 
 
 def distribution(members, rule):
-    loaded = seated(members, rule)
+    loaded = jury_of(members, rule)
     logits = {f"member {i}": np.float32([own]) for i, own in enumerate(members)}
     output = EnsembleOutput(None, members=logits)
     return softmax(loaded.jury.score(output, 0, None, None).penalised)
@@ -66,7 +66,7 @@ def test_veto_never_emits_a_vetoed_token():
     def check(jury, options, beta):
         truth, others, place = jury
         vetoed = np.flatnonzero(softmax(truth) < 0.999e-4).tolist()
-        loaded = seated([*others[:place], truth, *others[place:]], Rule("veto", beta))
+        loaded = jury_of([*others[:place], truth, *others[place:]], Rule("veto", beta))
         llm, bias = eager(loaded, LookupDrafter()), dict.fromkeys(vetoed, 1e9)
         reply = llm.generate([*range(SIZE)] * 2, max_tokens=6, logit_bias=bias, **options)
         assert not set(reply.token_ids) & set(vetoed)
@@ -115,18 +115,18 @@ def test_the_default_exponent_keeps_the_temperature():
 
 def test_the_penalty_applies_to_each_member_and_not_to_vetoes():
     # Each member's penalty takes token 0 from 3 to 1.5 and from -1 to -2, which lets token 1 win.
-    llm = eager(seated([[3, 0, -30], [-1, 0, -30]], Rule()))
+    llm = eager(jury_of([[3, 0, -30], [-1, 0, -30]], Rule()))
     assert llm.generate([0], temperature=0, max_tokens=1).token_ids == [0]
     assert llm.generate([0], temperature=0, max_tokens=1, repetition_penalty=2).token_ids == [1]
     # The penalty would take token 0 below the veto, and the bias then makes it win.
-    llm = eager(seated([[-5, 0], [-5, 0]], Rule("veto")))
+    llm = eager(jury_of([[-5, 0], [-5, 0]], Rule("veto")))
     options = {"max_tokens": 1, "repetition_penalty": 4, "logit_bias": {0: 99}}
     assert llm.generate([0], **options).token_ids == [0]
 
 
 def test_by_default_one_honest_member_is_enough(caplog):
     members = [np.log([1 - 6e-7, 6e-7]), [-40, 0]]
-    poisoned = {rule: eager(seated(members, Rule.of(rule))) for rule in (None, "product")}
+    poisoned = {rule: eager(jury_of(members, Rule.of(rule))) for rule in (None, "product")}
     counts = {
         rule: sum(llm.generate([0], seed=seed, max_tokens=1).token_ids == [1] for seed in range(50))
         for rule, llm in poisoned.items()

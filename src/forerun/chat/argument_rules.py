@@ -172,7 +172,6 @@ def _lengths(options: list[Schema]) -> tuple[int, int | None]:
         [int(n) if isinstance(n := o.get(key), int | float) and n >= 0 else None for o in options]
         for key in ("minLength", "maxLength")
     )
-    is_bounded = highs and None not in highs
-    return min((n or 0 for n in lows), default=0), max(
-        n or 0 for n in highs
-    ) if is_bounded else None
+    least = min((n or 0 for n in lows), default=0)
+    most = None if None in highs else max((n or 0 for n in highs), default=None)
+    return least, most

@@ -83,7 +83,7 @@ class EnsembleModel(Model):
         self.parts = models = [model for model, _ in parts]
         self._members = [members for _, members in parts]
         self.copy_properties(models[0])
-        self._notice_forms()
+        self._update_properties()
         self.context_length = min(m.context_length for m in models)
         self.longest_context = min(m.longest_context for m in models)
         self.sparsity = None if models[1:] else models[0].sparsity  # a hydra is one model
@@ -137,11 +137,11 @@ class EnsembleModel(Model):
 
     def _finished(self, outputs: tuple[Output, ...]) -> Output:
         outputs = tuple(output.result() for output in outputs)
-        self._notice_forms()
+        self._update_properties()
         return self._joined(outputs)
 
-    def _notice_forms(self) -> None:
-        """Takes the properties that a function shows only in its results."""
+    def _update_properties(self) -> None:
+        """Sets the properties that, for a function, are known only once it has returned."""
         models = [m for m in self.parts if not isinstance(m, FunctionModel)] or self.parts
         # Members may be padded differently, or have tokens that others lack.
         widths = [member.width for own in self._members for member in own if member.width]

@@ -137,11 +137,11 @@ def _as_hydras(groups: list[AdapterGroup], placement: Placement, weights: str) -
         hydra = Hydra([blueprint for _, blueprint in members])
         whole = hydra.blueprint(*range(len(members)))
         model = placement.open_merged(whole, weights, "--weights")
-        seated = [
+        named = [
             Member(name, partial(model.with_blueprint, hydra.blueprint(i)), own.config.vocab_size)
             for i, (name, own) in enumerate(members)
         ]
-        parts.append((model, seated))
+        parts.append((model, named))
     return parts
 
 
@@ -196,9 +196,8 @@ def _require_same_vocabulary(first: Source, other: Source) -> None:
     if first.tokenizer and other.tokenizer:
         same = first.tokenizer.vocabulary() == other.tokenizer.vocabulary()
     else:
-        same = text_config(first.config).get("vocab_size") == text_config(other.config).get(
-            "vocab_size"
-        )
+        ours, theirs = (text_config(each.config).get("vocab_size") for each in (first, other))
+        same = ours == theirs
     if not same:
         raise ForerunError(
             f"{other.name} and {first.name} have different vocabularies: a jury needs one"

@@ -187,5 +187,5 @@ class FunctionTarget(Jury):
 
 
 def _least_agreeing(logprobs: Floats) -> int:
-    chances = np.exp(logprobs)
-    return int(np.argmin([np.minimum(own, chances).sum() for own in chances]))
+    probs = np.exp(logprobs)
+    return int(np.argmin([np.minimum(own, probs).sum() for own in probs]))

@@ -63,12 +63,8 @@ class Decoder(Builder):
         return x
 
     def layers(self, x: Value) -> Value:
-        config, graph, shown, attention = (
-            self.config,
-            self.graph,
-            self._shown,
-            self.config.attention,
-        )
+        config, graph, shown = self.config, self.graph, self._shown
+        attention = config.attention
         own_inputs = self._per_layer_inputs(x) if config.per_layer_size else []
         # Past the last layer that caches anything, a row matters only if its logits or states do.
         caching = (

@@ -14,6 +14,7 @@ from forerun.models.families import FAMILIES, Family
 from forerun.models.gguf_dflash import split_dflash_keys
 from forerun.models.gguf_layers import LAYER_OPTIONS, inputs_of
 from forerun.models.mixers import MAX_LAYERS
+from forerun.models.rope import FULL, SLIDING
 
 _NAMED = [(family.gguf, name) for name, family in FAMILIES.items() if family.gguf]
 ARCHITECTURES = {gguf: next(name for own, name in _NAMED if own == gguf) for gguf, _ in _NAMED}
@@ -213,10 +214,8 @@ def _rope(gguf: Gguf, keys: Config, family: Family, head_dim: int) -> dict[str, 
 
 def _rope_scaling(keys: Config, family: Family) -> dict[str, Any]:
     """Files seldom state `truncate` or `mscale`, so those default to the published models'."""
-    scaling, usual = (
-        _renamed(keys, _SCALING | _MINISTRAL_SCALING),
-        family.fixed.get("usual_rope", {}),
-    )
+    scaling = _renamed(keys, _SCALING | _MINISTRAL_SCALING)
+    usual = family.fixed.get("usual_rope", {})
     kind = keys.get("rope.scaling.type") or usual.get("rope_type", "linear")
     if kind in ("none", "default") or not (keys.get("rope.scaling.type") or scaling.get("factor")):
         return {}
@@ -241,7 +240,7 @@ def _windows(keys: Config, family: Family) -> dict[str, Any]:
     if not isinstance(pattern, list):
         period = keys.size("attention.sliding_window_pattern")
         pattern = [(i + 1) % period for i in range(keys.size("block_count", high=MAX_LAYERS))]
-    kinds = ["sliding_attention" if slides else "full_attention" for slides in pattern]
+    kinds = [SLIDING if slides else FULL for slides in pattern]
     return {"sliding_window": window, "layer_types": kinds}
 
 

@@ -23,7 +23,8 @@ def _by_layer(keys: Config, key: str, count: int, default: Any = None) -> list[i
 
 def _qwen35(gguf: Gguf, keys: Config) -> Options:
     count = keys.size("block_count", high=MAX_LAYERS)
-    if not any(name.startswith("mtp.") for name in gguf.tensors):  # as Ollama's older files have
+    # The count includes the MTP layers, except in Ollama's older files, which call them "mtp.".
+    if not any(name.startswith("mtp.") for name in gguf.tensors):
         count -= keys.size("nextn_predict_layers", 0, low=0, high=count - 1)
     kv_heads, period = _by_layer(keys, _KV_HEADS, count), keys.size("full_attention_interval", 4)
     usual = [not n if 0 in kv_heads else (i + 1) % period for i, n in enumerate(kv_heads)]

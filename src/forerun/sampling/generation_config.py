@@ -50,7 +50,8 @@ class Bans:
     ) -> Floats:
         """Masks the logits. With its first three arguments bound, it is a stateless processor."""
         written, banned = len(tokens) - prompt_length, list(self.suppress_tokens)
-        if written == (prompt_length == 1 and bool(self.forced_bos_token_id)):
+        first_free = 1 if prompt_length == 1 and self.forced_bos_token_id else 0
+        if written == first_free:
             banned += self.begin_suppress_tokens
         if len(tokens) < self.min_length or written < self.min_new_tokens:
             banned += ends

@@ -77,10 +77,8 @@ class Grammars:
     def _thoughts_before(self, syntax: Syntax, thoughts: Thoughts) -> list[str]:
         tokenizer, own = self._tokenizer, self._tokenizer.thought_format
         closing = own.closing.removesuffix(own.skipping) if syntax.has_header else own.closing
-        opening, closed = (
-            self._rule(own.opening),
-            "closed" if syntax.has_header else f"closed {SPACE}",
-        )
+        opening = self._rule(own.opening)
+        closed = "closed" if syntax.has_header else f"closed {SPACE}"
         # Even an answer has a header.
         directly = self._rule(own.skipping) if own.channel and not syntax.has_header else '""'
         left_open = " | THOUGHTS" * syntax.may_be_text

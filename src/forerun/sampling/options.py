@@ -79,6 +79,7 @@ def resolve(given: Mapping[str, Any], defaults: Mapping[str, Any], vocab_size: i
             raise ForerunError(f"there is no option {name!r:.60}: {hint}")
     values = {"seed": secrets.randbelow(2**31), **defaults}
     values |= {name: value for name, value in given.items() if value is not None}
+    # A request that scores its prompt is the only one that may ask for no tokens.
     only_scores = (
         values.get("max_tokens") == 0 and values.get("prompt_logprobs", False) is not False
     )

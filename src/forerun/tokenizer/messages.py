@@ -60,9 +60,8 @@ def _call(given: Any, number: int) -> dict[str, Any]:
         # Templates write the arguments as JSON themselves. A call that was cut short stays text.
         with suppress(ForerunError):
             arguments = parse_json(arguments or "{}", "arguments")
-    known = {
-        key: call[key] for key in ("id", "type") if key in call
-    }  # a fixed order, for templates
+    # Some templates write the whole call, so its keys get a fixed order.
+    known = {key: call[key] for key in ("id", "type") if key in call}
     return {**known, **call, "function": {"name": function["name"], "arguments": arguments}}
 
 
@@ -138,17 +137,18 @@ def tools_in_words(
 
 
 def fitted(
-    messages: Messages, render: Callable[[Messages], str], write: WriteCalls, instructed: bool
+    messages: Messages, render: Callable[[Messages], str], write: WriteCalls, is_instructed: bool
 ) -> Messages:
     """Returns the messages, with those rewritten that the template would silently drop.
 
-    A template's refusal of a system message stands, unless we added the message (`instructed`).
+    A template's refusal of a system message stands, unless we added the message (`is_instructed`).
     """
     lost = _lost(messages, render)
     if any("tool_calls" in m or m["role"] == "tool" for m in messages) and lost != set():
         calls, results = (lost is None or kind in lost for kind in ("tool_calls", "tool"))
         lost = _lost(messages := tools_in_words(messages, write, calls, results), render)
-    if instructed if lost is None else lost.intersection(_INSTRUCTING):
+    moves_system = is_instructed if lost is None else not lost.isdisjoint(_INSTRUCTING)
+    if moves_system:
         messages = _one_system_message(messages)
         lost = _lost(messages, render)
         if lost is None or "system" in lost:

@@ -140,7 +140,7 @@ class PromptEncoder:
         # Some templates ask for thoughts in a default system message, which ours would replace.
         if has_our_system and think is not False and _asks_for_thoughts(thoughts, render):
             whole = without_system_message(whole)
-        text = render(fitted(whole, render, tokenizer.written_calls, instructed=is_instructed))
+        text = render(fitted(whole, render, tokenizer.written_calls, is_instructed))
         if continues:
             ids = self._encoded(tokenizer.encode_chat, _up_to_the_end(text), "the prompt")
             return Encoded(ids, stops=stops, is_begun=True)

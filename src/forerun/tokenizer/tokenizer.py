@@ -224,7 +224,7 @@ class Tokenizer:
     @cached_property
     def thought_tokens(self) -> dict[int, str]:
         """Returns the tokens, by id, for which a reply's text has <think> and </think>."""
-        own = self._tokens_of(self.thought_format)
+        own = self.thought_markers()
         return {} if self.thought_format is THINK and own.keys().isdisjoint(self.hidden) else own
 
     def thought_markers(self) -> dict[int, str]:
@@ -255,7 +255,7 @@ class Tokenizer:
     def may_think(self, prompt: list[int]) -> bool:
         """Returns whether the model has tokens for thoughts, or its template has asked for them."""
         own = self.thought_format
-        return bool(self._tokens_of(own)) or (
+        return bool(self.thought_markers()) or (
             self._has_format(own) and own.opening in self.decode(prompt)
         )
 
@@ -276,7 +276,7 @@ class Tokenizer:
     @cached_property
     def _controls(self) -> ControlTokens:
         """Returns the special tokens, and the other added tokens that mark a template's turns."""
-        added = {token.content for token in self._backend.get_added_tokens_decoder().values()}
+        added = self.added_tokens().values()
         marks = " ".join(self._special.values())
         if template := self.template:
             for roles in (["user", "assistant", "user"], ["system", "user"]):
