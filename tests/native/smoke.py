@@ -32,7 +32,8 @@ def served():
         try:
             said = ""
             while not (found := re.search(r"http://[\d.:]+", said)):
-                assert (line := server.stderr.readline()), said
+                line = server.stderr.readline()
+                assert line, said
                 said += line
             url = found[0]
             assert b"<html" in urlopen(url, timeout=60).read()
