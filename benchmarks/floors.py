@@ -252,6 +252,7 @@ FLOORS = {
             0.7, reason="One row should be limited by reading the weights."
         ),
     },
+    "tables": lambda table: dict.fromkeys(table.rows, Floor(at_most=1.1)),
     "memory": {
         "Growth of Python's heap over 800 requests, MB": Floor(at_most=1),
         "Growth of the process over 800 requests, MB": Floor(

@@ -55,6 +55,7 @@ _FUNCTIONS = (
     "footprint.gguf_large",
     "footprint.memory",
     "footprint.scaling",
+    "tables.tables",
     "accuracy.accuracy",
     "accuracy.gguf_accuracy",
     "plugin.plugin",

@@ -15,7 +15,7 @@ from benchmarks import floors, libllama, page
 from benchmarks.runner import BENCHMARKS, PAGE, settings_for
 
 SLOW = ("peers", "kernels", "server", "large-model", "scaling", "gguf-startup", "roofline")
-SLOW += ("hydra", "questions", "qwen", "gemma", "hostile")
+SLOW += ("hydra", "questions", "qwen", "gemma", "hostile", "commands", "tables")
 
 
 def copy_of_this_build(folder):

@@ -1,10 +1,13 @@
 """What differs on macOS and Windows, as far as Linux can tell."""
 
+import platform
 import sys
+from pathlib import Path
 
 import pytest
 
 import forerun
+from forerun import _native
 from forerun.common.shell import command_line
 
 
@@ -39,3 +42,14 @@ def test_a_drive_does_not_divide_a_drafters_file_from_its_name(tiny_folder):
 def test_a_command_is_quoted_for_the_systems_shell(monkeypatch, system, line):
     monkeypatch.setattr(sys, "platform", system)
     assert command_line(r"C:\My Python\python", "forerun[server]") == line
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="these are the flags of x86-64")
+def test_our_reading_of_cpuid_agrees_with_linuxs():
+    flags = set(Path("/proc/cpuinfo").read_text().split())
+    avx512 = {"avx512f", "avx512bw", "avx512vl", "avx512dq"}
+    needs = {"avx2": {"avx2", "fma", "f16c"}, "avx512": avx512}
+    needs |= {name: {*avx512, "avx512_vnni", name} for name in ("avx512_vnni", "avx512_bf16")}
+    found = {*_native.instruction_sets()} & {*needs}
+    assert found == {name for name, needed in needs.items() if needed <= flags}
+    assert _native.is_intel() == ("GenuineIntel" in flags)

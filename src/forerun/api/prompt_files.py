@@ -18,7 +18,6 @@ from forerun.common.textfiles import (
     is_broken,
     not_text,
     parse_json,
-    read_lines,
 )
 from forerun.sampling.options import Options
 from forerun.tokenizer.messages import MAX_DEPTH
@@ -67,10 +66,6 @@ class Row(NamedTuple):
     number: int  # of its line, or of its item in an array
     record: Record | ForerunError
     cells: Record | None = None  # as the file has them, if they are not the record itself
-
-
-def read_records(path: Path) -> Records:
-    return ((row.number, row.record) for row in rows_in(read_lines(path), str(path))[1])
 
 
 def rows_in(
@@ -238,20 +233,7 @@ def prompt_of(record: Record) -> Prompt:
         return value[0]
     if isinstance(value, Mapping) or not isinstance(value, Collection):
         raise ForerunError(f"{given[0]} must be text or a list, not {reprlib.repr(value):.40}")
-    return cast(Prompt, [*map(_with_text, value)] if isinstance(value, list) else value)
-
-
-def _with_text(message: Any) -> Any:
-    """Joins a content that is a list of text parts, as the server does."""
-    parts = message.get("content") if isinstance(message, Mapping) else None
-    if isinstance(parts, list) and all(
-        isinstance(part, Mapping)
-        and part.get("type") in ("text", "input_text", "output_text")
-        and isinstance(part.get("text"), str)
-        for part in parts
-    ):
-        return {**message, "content": "\n".join(part["text"] for part in parts)}
-    return message
+    return cast(Prompt, value)
 
 
 def _row(cells: dict[str, str], prompt_key: str) -> Record | ForerunError:

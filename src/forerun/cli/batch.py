@@ -57,7 +57,6 @@ def batch(
     ray: Annotated[str | None, option("A Ray cluster to run on, or local.", "ADDRESS")] = None,
     raw: options.Raw = False,
 ) -> int:
-    """Answer a file of prompts. The same command resumes it, and gives the same answers."""
     expected = reasoning.pop("expected", None)
     if expected is not None and not reasoning.setdefault("reason", True):
         raise ForerunError("--expected scores reasoning, so leave --no-reason out")

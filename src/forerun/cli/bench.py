@@ -33,7 +33,6 @@ def bench(
     as_json: options.AsJson = False,
     plot: Annotated[Path | None, option("Save a chart of the speeds.", "FILE")] = None,
 ) -> int:
-    """Measure plain against speculative decoding (by default greedy, for 96 tokens)."""
     if template is not None and not prompts:
         raise ForerunError("--template needs a table to fill it from: give --prompts FILE")
     cases = read_cases(prompts, template=template) if prompts else BUILT_IN

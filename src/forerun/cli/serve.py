@@ -40,7 +40,6 @@ def serve(
     ] = None,
     max_queue: Annotated[int, option("The most replies that may run or wait.", "N", min=1)] = 256,
 ) -> None:
-    """Serve OpenAI's and Anthropic's APIs, and a chat page. Request options are the defaults."""
     add_model(loading, name)
     require_extra(
         "forerun serve", "server", "fastapi", "uvicorn", "prometheus_client", "llguidance"

@@ -36,11 +36,22 @@ def _checked(given: Any, number: int) -> dict[str, Any]:
         message.setdefault("content", "")
     if kind := _medium(message):
         raise ForerunError(f"message {number} has {kind}, and Forerun reads only text", "messages")
+    if isinstance(parts := message.get("content"), list) and all(map(_is_text, parts)):
+        message["content"] = "\n".join(part["text"] for part in parts)
     if not all(isinstance(message.get(key), str) for key in ("role", "content")):
         raise ForerunError(f"message {number} needs a role and a content, both strings")
     if deeper_than(message, MAX_DEPTH):
         raise ForerunError(f"message {number} is nested deeper than {MAX_DEPTH}", "messages")
     return message
+
+
+def _is_text(part: Any) -> bool:
+    kinds = ("text", "input_text", "output_text")
+    return (
+        isinstance(part, Mapping)
+        and part.get("type") in kinds
+        and isinstance(part.get("text"), str)
+    )
 
 
 def _medium(message: Mapping[str, Any]) -> str | None:
