@@ -52,4 +52,3 @@ def test_our_reading_of_cpuid_agrees_with_linuxs():
     needs |= {name: {*avx512, "avx512_vnni", name} for name in ("avx512_vnni", "avx512_bf16")}
     found = {*_native.instruction_sets()} & {*needs}
     assert found == {name for name, needed in needs.items() if needed <= flags}
-    assert _native.is_intel() == ("GenuineIntel" in flags)

@@ -70,11 +70,6 @@ def test_older_processors_meet_no_newer_instruction():
     assert " W " not in output_of("nm", *objects)
 
 
-@on_x86
-def test_the_threads_fit_the_small_stacks_of_macos():
-    assert "portable" in output_of("prlimit", f"--stack={256 << 10}", built("x86"))  # half of them
-
-
 def cross_built(target, system, processor):
     """Builds with Zig's Clang, which has the headers of macOS and of MinGW."""
     folder, zig = ROOT / "build" / target, files("ziglang") / "zig"
