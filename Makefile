@@ -49,7 +49,7 @@ format: .venv/.dev
 
 .venv/.base: .venv/.tools pyproject.toml $(NATIVE)
 	@echo "Building Forerun, which takes two or three minutes..."
-	PATH="$(abspath $(BIN)):$$PATH" $(BUILD) -e .
+	PATH="$(abspath $(BIN)):$$PATH" $(BUILD) -e '.[server]'
 	@touch $@
 
 # torch comes first and by itself: as another package's dependency it brings gigabytes of CUDA.

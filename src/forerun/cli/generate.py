@@ -99,6 +99,7 @@ def _is_piped() -> bool:
         return False
     if stat.S_ISSOCK(mode):  # some programs pipe through one, and leave it open if they do not
         return bool(select.select([sys.stdin], [], [], 0.2)[0])
-    if stat.S_ISFIFO(mode) and not select.select([sys.stdin], [], [], _PATIENCE_S)[0]:
+    can_poll = sys.platform != "win32"  # where `select` takes only sockets
+    if can_poll and stat.S_ISFIFO(mode) and not select.select([sys.stdin], [], [], _PATIENCE_S)[0]:
         note("waiting for the piped text: if there is none, add < /dev/null")
     return stat.S_ISFIFO(mode) or stat.S_ISREG(mode)

@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import shlex
 from typing import Annotated
 
 import typer
@@ -10,6 +9,7 @@ from rich.cells import cell_len
 
 from forerun.api.inventory import Entry, inventory
 from forerun.cli.terminal import note, printable
+from forerun.common.shell import command_line
 
 
 def models(
@@ -34,12 +34,12 @@ def models(
 
 def _cells(entry: Entry) -> list[str]:
     if entry.draft:
-        draft = shlex.quote(entry.draft) + ("" if entry.draft_on_disk else " (to download)")
+        draft = command_line(entry.draft) + ("" if entry.draft_on_disk else " (to download)")
     else:
         draft = "lookup + recycle" if entry.native else "-"
     size, native = f"{entry.bytes / 1e9:.2f} GB", "yes" if entry.native else "no"
     return list(
-        map(_one_line, (shlex.quote(entry.name), size, entry.weights or "-", native, draft))
+        map(_one_line, (command_line(entry.name), size, entry.weights or "-", native, draft))
     )
 
 

@@ -1,6 +1,5 @@
 """`forerun train` trains a drafting head for a model."""
 
-import shlex
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -12,6 +11,7 @@ from forerun.cli import options
 from forerun.cli.options import option
 from forerun.cli.terminal import note, printable
 from forerun.common.errors import missing_extra
+from forerun.common.shell import command_line
 from forerun.common.validation import real_number, whole_number
 
 
@@ -59,4 +59,4 @@ def train(
     if out is None:
         print(f"The head is in {printable(str(result.out))}.")
         print("The .training folder beside it is large, and needed only to train further.")
-    print(f"To use the head:\n{shlex.join(command)}")
+    print(f"To use the head:\n{command_line(*command)}")
