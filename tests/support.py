@@ -13,8 +13,10 @@ import numpy as np
 import pytest
 
 from forerun.api.llm import LLM, service_of
+from forerun.api.prompt_files import rows_in
 from forerun.api.service import Service
 from forerun.backends.model import ForwardInput
+from forerun.common.textfiles import read_lines
 from forerun.engine.drafter import Drafter
 from forerun.engine.loop import Engine
 from forerun.engine.planner.cost_model import MAX_ROWS
@@ -295,3 +297,7 @@ class Coverage(Counter):
 def slow(*values):
     """A further case of a test, left to `make test-full`."""
     return pytest.param(*values, marks=pytest.mark.slow)
+
+
+def read_records(path):
+    return [(row.number, row.record) for row in rows_in(read_lines(path), str(path))[1]]

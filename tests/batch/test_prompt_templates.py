@@ -3,11 +3,11 @@
 import json
 
 import pytest
-from support import with_tokenizer
+from support import read_records, with_tokenizer
 
 import forerun
 from forerun import ForerunError
-from forerun.api.prompt_files import read_records, rows_in
+from forerun.api.prompt_files import rows_in
 from forerun.api.prompt_templates import PromptTemplate
 
 

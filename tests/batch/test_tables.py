@@ -263,3 +263,19 @@ def test_a_stopped_table_shows_what_is_left_and_resumes(batch, model, tmp_path, 
     assert 0 < left <= (295 if how == signal.SIGINT else 299)
     assert "results already" in batch(text, *options)[1]
     assert out.read_bytes() == (tmp_path / "whole.csv").read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("options", "cell"), [(['--response-format={"enum": ["gut", "böse"]}'], "böse"), ([], '"böse"')]
+)
+def test_a_label_from_an_enum_has_no_quotation_marks(batch, replying, tmp_path, options, cell):
+    replying('"böse"')
+    status, err = batch("prompt,phone\nhello,+44 20\n", *options)
+    assert (status, rows_of(tmp_path / "out.csv")[1]) == (0, ["hello", "'+44 20", cell])
+    assert "start like a formula have a ' before them (1)" in err
+
+
+def test_an_output_that_cannot_be_written_is_refused_by_kind(batch, tmp_path):
+    status, err = batch("prompt\nhello\n", out="out.XLSX")
+    assert (status, list(tmp_path.glob("out*"))) == (2, [])
+    assert "give the output .csv" in err

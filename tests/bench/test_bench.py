@@ -100,3 +100,9 @@ def test_the_estimate_measures_what_is_not_given(run, tmp_path):
     options = "--prompts", tmp_path / "prompts.txt", "--reply-tokens=19", "--draft-cost=0.01"
     result = json.loads(run("estimate", *model, *options, "--json")[1])
     assert (result["acceptance"], result["draft_cost"]) == (1, 0.01)
+
+
+def test_rows_with_nothing_for_the_template_are_left_out(tmp_path, caplog):
+    (table := tmp_path / "in.csv").write_text("id,word\n1,hello\n2,\n")
+    assert [case.prompt for case in read_cases(table, template="{word}?")] == ["hello?"]
+    assert "nothing for the template (1)" in caplog.text

@@ -48,6 +48,8 @@ def chat(run, monkeypatch, tmp_path):
         ("/set temprature 1", "did you mean temperature?"),
         ("/set temperature hot", "takes a number"),
         ("/set temperature -1", "temperature must be"),
+        ("/set nothink", "use /set think off"),
+        ("/set context_length 9", "give --context-length"),
         ("/set think perhaps", "on or off"),
         ("/set logit_bias {", "not valid JSON"),
     ],
@@ -84,10 +86,13 @@ def test_system_retry_clear_and_bye(chat):
 
 def test_options_are_set_and_reset(chat):
     changes = "/set top-k 3", "/set parameter temperature 0.5", "/set stop=a b", "/set think"
-    _, err, requests = chat(*changes, "A", "/set top_k default", "/set think off", "B")
+    _, err, requests = chat(
+        *changes, "A", "/set top_k default", "/set think off", '/set stop "\\n"', "B"
+    )
     first, second = (given for _, given in requests)
     assert first.items() >= {"top_k": 3, "temperature": 0.5, "stop": "a b", "think": True}.items()
     assert (second.get("top_k"), second["think"], second["temperature"]) == (None, False, 0.5)
+    assert second["stop"] == "\n"
     assert "set: top_k 3, temperature 0.5\n" in err
 
 
@@ -110,13 +115,16 @@ def test_a_saved_conversation_goes_on_here_and_in_the_library(chat, tmp_path, sm
     assert all(text in llm.decode(llm.encode(saved)) for text in before)
 
 
-@pytest.mark.parametrize("between", [[], ["/save a.json", "/clear", "B"], ["/save b.json"]])
+@pytest.mark.parametrize(
+    "between",
+    [[], ["/save a.json", "/clear", "B"], ["/save b.json", "/save c.json", "/save b.json"]],
+)
 def test_saving_destroys_no_other_file(chat, tmp_path, between):
     if "/save a.json" not in between:
         shutil.copy(STORED, tmp_path / "a.json")
     status, err, _ = chat("A", *between, "/save a.json", "/save no/folder.json")
     assert status == 2
-    assert "a.json exists" in err
+    assert err.count(".json exists") == err.count("a.json exists") == 1
     assert "cannot write" in err
     assert '"B"' not in (tmp_path / "a.json").read_text("utf-8")
 

@@ -12,9 +12,10 @@ from unittest.mock import ANY
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from support import read_records
 
 from forerun import ForerunError
-from forerun.api.prompt_files import prompt_of, rows_in
+from forerun.api.prompt_files import prompt_of
 from forerun.common import textfiles
 
 MARKED = ["utf-8-sig", "utf-16", "utf-32"]  # these write a byte order mark
@@ -26,10 +27,6 @@ FORMS = {
     "array": json.dumps(RECORDS, indent=2),
     "array of strings": json.dumps(PROMPTS) + "\n\n",
 }
-
-
-def read_records(path):
-    return [(row.number, row.record) for row in rows_in(textfiles.read_lines(path), str(path))[1]]
 
 
 @pytest.mark.parametrize("form", FORMS)

@@ -12,6 +12,10 @@ from forerun.common.errors import ForerunError
 _FIELD = r"""\{(?!\s*["'}])([^{}\n]+)\}"""
 
 
+class EmptyRowError(ForerunError):
+    """All the cells that a template names are empty."""
+
+
 class PromptTemplate:
     def __init__(self, text: str) -> None:
         # JSON has }} but never {{, so only the latter shows that braces were doubled.
@@ -38,7 +42,7 @@ class PromptTemplate:
                 raise ForerunError(f"the line has no {name!r:.60} for the template")
             cells[name] = as_text(row[column])
         if not "".join(cells.values()).strip():
-            raise ForerunError(f"there is nothing under {listed(self.names)} for the template")
+            raise EmptyRowError(f"there is nothing under {listed(self.names)} for the template")
         return self._parts.sub(lambda part: cells[part[1]] if part[1] else part[0][0], self._text)
 
 

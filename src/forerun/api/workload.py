@@ -5,8 +5,8 @@ from itertools import islice
 from pathlib import Path
 
 from forerun.api.prompt_files import conversation_of, prompt_of, rows_in
-from forerun.api.prompt_templates import PromptTemplate
-from forerun.common.errors import ForerunError
+from forerun.api.prompt_templates import EmptyRowError, PromptTemplate
+from forerun.common.errors import ForerunError, log
 from forerun.common.textfiles import read_lines
 from forerun.tokenizer.prompts import Prompt
 
@@ -66,7 +66,10 @@ def read_cases(path: Path, limit: int = MAX_PROMPTS, template: str | None = None
     filling = None if template is None else PromptTemplate(template)
     # All are read first, so that a misspelt column is reported as such and not as a bad line.
     rows = list(islice(rows_in(read_lines(path), str(path), filling)[1], limit + 1))
-    for number, record, cells in rows:
+    filled = [row for row in rows if not isinstance(row.record, EmptyRowError)]
+    if empty := len(rows) - len(filled):
+        log.warning(f"left out the rows that have nothing for the template ({empty})")
+    for number, record, cells in filled:
         try:
             if isinstance(record, ForerunError):
                 raise record
@@ -78,6 +81,6 @@ def read_cases(path: Path, limit: int = MAX_PROMPTS, template: str | None = None
             cases.append(Case(str(task)[:40], conversation_of(record), prompt_of(record)))
         except ForerunError as error:
             raise ForerunError(f"{path}, line {number}: {error}") from None
-    if not 0 < len(cases) <= limit:
+    if not cases or len(rows) > limit:
         raise ForerunError(f"{path} should hold from 1 to {limit} prompts")
     return cases

@@ -1,7 +1,9 @@
 """Turns a batch's line into work, and that work's events into an outcome."""
 
+import json
 from collections import Counter
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -16,6 +18,7 @@ from forerun.engine.events import Event, Reply
 from forerun.engine.procedure import Procedure, Work
 from forerun.reasoning.answers import KINDS, is_correct
 from forerun.reasoning.scoring import Conclusion
+from forerun.sampling.response_format import format_of
 
 Outcome = dict[str, Any]  # the part of a result that does not depend on the line's place or data
 COUNTS = ("errors", "cut", "tokens", "scored", "correct", "greedy")
@@ -61,6 +64,9 @@ class PromptJob:
         asked = self.question.record.get("response_format") or self.shared.get("response_format")
         if problem := unfinished_json(last.reply, asked):
             return {"error": problem, "partial_text": last.reply.text} | cell
+        if cell and format_of(asked or {"type": "text"}) and cell["reply"].startswith('"'):
+            with suppress(ValueError):  # a label from an enum is a JSON string
+                cell["reply"] = json.loads(cell["reply"])
         return last.reply.to_dict() | cell
 
     def failure(self, error: ForerunError) -> Outcome:

@@ -104,7 +104,7 @@ class StoredOutput(Output):
         if stamp.content is None:
             number = self._line_in_format_1(stamp, written_for)
         elif stamp.options != self._options:
-            raise self._refusal("was written with other options")
+            raise self._refusal("was written with other options, or another template")
         self.model = self.model or stamp.model
         if stamp.model not in (None, self.model):
             raise ValueError(stamp.model)
@@ -156,7 +156,8 @@ class LinesOutput(StoredOutput):
         replace(self._file.path, self._write_in_order)
         if moved:
             log.warning(
-                f"{moved} results of lines that were removed or changed are in {self._removed.path}"
+                f"the results of lines that were removed or changed ({moved}) are in "
+                f"{self._removed.path}"
             )
 
     def close(self) -> None:

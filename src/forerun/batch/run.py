@@ -24,6 +24,8 @@ from forerun.batch.task import Task
 from forerun.common.errors import ForerunError, require_extra
 from forerun.common.textfiles import read_lines, stream_lines
 
+_UNWRITTEN = (".xlsx", ".xls", ".ods", ".numbers", ".parquet")
+
 
 class Terminal(NamedTuple):
     load: Callable[[], LLM]
@@ -122,6 +124,8 @@ def _require_apart(file: Path, out: Path) -> None:
 
 
 def _is_table(out: Path | None) -> bool:
+    if out and out.suffix.lower() in _UNWRITTEN and not out.exists():
+        raise ForerunError(f"a batch cannot write {out.suffix}: give the output .csv or .jsonl")
     if out is None or out.suffix.lower() not in SUFFIXES:
         return False
     if not out.exists():

@@ -14,12 +14,17 @@ _NUMBER = re.compile(r" *[+-][.,]?[0-9][0-9.,]*([eE][+-]?[0-9]+)?%? *")
 _UNWRITABLE = re.compile("[\0\ud800-\udfff]")
 
 
-def write_table(path: Path, delimiter: str, rows: Iterable[Iterable[str]]) -> None:
+def write_table(path: Path, delimiter: str, rows: Iterable[Iterable[str]]) -> int:
+    """Returns how many cells start like a formula."""
+    formulas = 0
     # Without the byte order mark, Excel reads a legacy encoding. Every cell is quoted, or a
     # spreadsheet that also splits at another delimiter would find a formula inside one.
     with path.open("w", encoding="utf-8-sig", newline="") as file:
         writer = csv.writer(file, delimiter=delimiter, quoting=csv.QUOTE_ALL)
-        writer.writerows(map(_cell, row) for row in rows)
+        for row in map(list, rows):
+            writer.writerow(map(_cell, row))
+            formulas += sum(map(_is_formula, row))
+    return formulas
 
 
 def fits(text: str) -> bool:
@@ -34,4 +39,8 @@ def _cell(text: str) -> str:
 
 def _guarded(text: str) -> str:
     text = _UNWRITABLE.sub("\ufffd", text)
-    return f"'{text}" if _FORMULA.match(text) and not _NUMBER.fullmatch(text) else text
+    return f"'{text}" if _is_formula(text) else text
+
+
+def _is_formula(text: str) -> bool:
+    return bool(_FORMULA.match(text)) and not _NUMBER.fullmatch(text)

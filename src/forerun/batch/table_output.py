@@ -38,6 +38,7 @@ class TableOutput(StoredOutput):
         self._path, self._titles = path, _titles(source)
         self._written = {hashlib.sha256().hexdigest()}  # an empty file holds nothing to lose
         self._due, self._is_behind = 0.0, False
+        self._guarded = 0  # cells of the last table that would have been formulas
 
     def write(self, line: Line, outcome: Outcome) -> None:
         super().write(line, outcome)
@@ -49,9 +50,12 @@ class TableOutput(StoredOutput):
 
     def finish(self) -> None:
         self._save()
+        if self._guarded:
+            log.warning(f"cells that start like a formula have a ' before them ({self._guarded})")
         if left := sum(1 for _ in self._matches.left_over()):
             log.warning(
-                f"{left} results of rows that were removed or changed stay in {self._file.path}"
+                f"the results of rows that were removed or changed ({left}) stay in "
+                f"{self._file.path}"
             )
 
     def close(self) -> None:
@@ -76,6 +80,8 @@ class TableOutput(StoredOutput):
     def _refusal(self, problem: str, name: str | None = None) -> ForerunError:
         if name:
             return super()._refusal(problem, name)
+        if not self._path.exists():
+            return super()._refusal(problem, str(self._file.path))
         return ForerunError(
             f"{self._name} {problem}: remove it and {self._file.path}, or name another output"
         )
@@ -110,7 +116,8 @@ class TableOutput(StoredOutput):
         header = self._source.header
         # A spreadsheet expects semicolons only where the user's own files have them.
         delimiter = ";" if header and header.delimiter == ";" else ","
-        write_table(path, delimiter if self._path.suffix.lower() == ".csv" else "\t", self._rows())
+        delimiter = delimiter if self._path.suffix.lower() == ".csv" else "\t"
+        self._guarded = write_table(path, delimiter, self._rows())
         if (digest := _hash_of(path)) not in self._written:
             self._file.append(encoded({"batch": _TABLE, "sha256": digest}))
             self._written.add(digest)
@@ -151,7 +158,7 @@ class TableOutput(StoredOutput):
         elif "error" in result:
             yield f"failed{'' if line.cells else f' in line {line.number}'}: {result['error']}"
         elif result["finish_reason"] == "length":
-            yield "cut off at the token limit: raise --max-tokens"
+            yield "cut off at the token limit"
         elif result["finish_reason"] == "abstain":
             yield f"cut off when the jury abstained: {result['abstention']}"
         if not fits(result.get("reply", "")):

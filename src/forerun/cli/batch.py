@@ -80,7 +80,7 @@ def _note_summary(summary: Summary) -> None:
     if totals["cut"]:
         note(f"{totals['cut']} of the replies were cut off before their end", style="yellow")
     if totals["errors"]:
-        where = "the last column says why" if is_table else 'their results have "error" and "line"'
+        where = "the last column says why" if is_table else 'see "error" and "line" in the results'
         note(f"{totals['errors']} failed: {where}", style="red")
     if scored := totals["scored"]:
         shares = [f"{totals[key] / scored:.1%} ({totals[key]})" for key in ("correct", "greedy")]

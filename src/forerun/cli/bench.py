@@ -14,6 +14,7 @@ from forerun.bench.bench import PLAIN, Report, run_cases, summarize
 from forerun.bench.drafters import DrafterResult
 from forerun.bench.plot import check_plot, plot_speeds
 from forerun.cli import options
+from forerun.cli.arguments import ModelArgument, add_model
 from forerun.cli.options import option
 from forerun.cli.terminal import console, note, printable, progress
 from forerun.common.errors import ForerunError
@@ -25,6 +26,7 @@ _DEPTHS_SHOWN = 8
 def bench(
     loading: options.Loading,
     request: options.Request,
+    model_name: ModelArgument = None,
     prompts: options.PromptsFile = None,
     template: Annotated[
         str | None, option("Make each prompt from its row, as in 'Translate {text}'.", "TEXT")
@@ -33,6 +35,7 @@ def bench(
     as_json: options.AsJson = False,
     plot: Annotated[Path | None, option("Save a chart of the speeds.", "FILE")] = None,
 ) -> int:
+    add_model(loading, model_name)
     if template is not None and not prompts:
         raise ForerunError("--template needs a table to fill it from: give --prompts FILE")
     cases = read_cases(prompts, template=template) if prompts else BUILT_IN
@@ -71,7 +74,9 @@ def _print(report: Report) -> None:
             continue
         columns = (Column(heading, justify="right") for heading in numbers)
         table = Table("Task", *columns, title=printable(f"draft: {name}"), box=box.SIMPLE_HEAD)
-        for task, results in [*report.tasks.items(), ("overall", report.overall)]:
+        table.caption = "Speed-up is of decoding alone. Per pass: tokens per pass of the model."
+        tasks = report.tasks if len(report.tasks) > 1 else {}
+        for task, results in [*tasks.items(), ("overall", report.overall)]:
             result = results[name]
             table.add_row(
                 printable(task),

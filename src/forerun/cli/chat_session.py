@@ -51,7 +51,7 @@ class ChatSession:
                 self.conversation.ask(text)
                 self._reply()
             return
-        command = "/help" if command in ("/", "/?") else command
+        command, text = ("/help", "") if command in ("/", "/?") else (command, text)
         if command not in COMMANDS:
             close = difflib.get_close_matches(command, COMMANDS, n=1)
             hint = f"did you mean {close[0]}?" if close else "see /help."
@@ -107,7 +107,7 @@ class ChatSession:
     def _save(self, text: str) -> None:
         if not self.conversation.messages:
             raise ForerunError("there is nothing to save yet")
-        path = _path(text, "/save", self.conversation.file)
+        path = _path(text, "/save", *self.conversation.files[-1:])
         self.conversation.save(path)
         note(f"saved the conversation in {path}")
 

@@ -5,12 +5,20 @@ import json
 from pathlib import Path
 from typing import Any
 
-from forerun.cli.options import REQUEST, Given, Option, checked_request
+from forerun.cli.options import MODEL, REQUEST, Given, Option, checked_request
 from forerun.common.errors import ForerunError
 
 NEEDS_JSON = ("logprobs", "prompt_logprobs")
 _SETTINGS = {
     name: option for name, option in REQUEST.items() if name not in (*NEEDS_JSON, "suffix")
+}
+_ELSEWHERE = {  # Ollama's names
+    "system": "/system",
+    "nothink": "/set think off",
+    "format": "/set response_format json_object",
+    "num_ctx": "--context-length",
+    "num_predict": "/set max_tokens",
+    "nohistory": "--no-history",
 }
 _SWITCHES = {"": True, "on": True, "true": True, "off": False, "false": False}
 
@@ -22,6 +30,10 @@ def changed(request: Given, text: str) -> Given:
     if "=" in name:
         name, _, value = f"{name} {value}".partition("=")
     name, value = name.lstrip("-").replace("-", "_").lower(), value.strip()
+    if name in _ELSEWHERE:
+        raise ForerunError(f"for {name}, use {_ELSEWHERE[name]}")
+    if name in MODEL:
+        raise ForerunError(f"{name} is fixed at the start: give --{name.replace('_', '-')}")
     if name not in _SETTINGS:
         close = difflib.get_close_matches(name, _SETTINGS, n=1)
         hint = f"did you mean {close[0]}?" if close else f"the options are {', '.join(_SETTINGS)}"
@@ -42,9 +54,11 @@ def _parsed(name: str, option: Option, text: str) -> Any:
             return _SWITCHES[text.lower()]
         if not text:
             raise ValueError
+        if text.startswith('"'):  # a JSON string, so that it can hold \n
+            text = json.loads(text)
         value = Path(text).expanduser() if option.kind is Path else text
         return option.parse(option.kind(text) if option.kind in (int, float) else value)
     except (KeyError, ValueError):
         kinds = {bool: "on or off", int: "a whole number", float: "a number"}
-        wanted = kinds.get(option.kind, "a value")
+        wanted = kinds.get(option.kind, "a value, bare or as a JSON string")
         raise ForerunError(f"{name} takes {wanted}, or the word default") from None

@@ -24,7 +24,7 @@ class Conversation:
         self.system = system
         self.messages: Messages = []  # those after the system message
         self.asked: Messages = []  # the messages up to the last question, answered or not
-        self.file: Path | None = None  # where this conversation was saved or loaded from
+        self.files: list[Path] = []  # where it was loaded from and saved, the latest last
         self._forgotten = 0  # how many of the messages the model no longer sees
         self._requests = 0
 
@@ -40,18 +40,18 @@ class Conversation:
             raise ForerunError(f"in {path}, {error}") from None
         has_system = messages and messages[0]["role"] == "system"
         loaded = cls(messages.pop(0)["content"] if has_system else None)
-        loaded.messages, loaded.file = messages, path
+        loaded.messages, loaded.files = messages, [Path(os.path.realpath(path))]
         loaded._requests = len(starts := _turn_starts(messages))
         loaded.asked = messages[: starts[-1] + 1] if starts else []
         return loaded
 
     def save(self, path: Path) -> None:
         path = Path(os.path.realpath(path))
-        if os.path.exists(path) and not (self.file and path == self.file.resolve()):
+        if os.path.exists(path) and path not in self.files:
             raise ForerunError(f"{path} exists, and is not this conversation's: name another file")
         text = json.dumps(self._after_system(self.messages), ensure_ascii=False, indent=2) + "\n"
         write_whole(path, lambda to: to.write_text(text, "utf-8", "backslashreplace"))
-        self.file = path
+        self.files.append(path)
 
     def ask(self, question: str) -> None:
         self.asked = [*self.messages, {"role": "user", "content": question}]

@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from prompt_toolkit import PromptSession
-from prompt_toolkit.completion import CompleteEvent, Completer, Completion
+from prompt_toolkit.completion import CompleteEvent, Completer, Completion, PathCompleter
 from prompt_toolkit.document import Document
 from prompt_toolkit.enums import DEFAULT_BUFFER
 from prompt_toolkit.filters import has_focus
@@ -61,8 +61,11 @@ class _Commands(Completer):
         self._names = list(names)
 
     def get_completions(self, document: Document, event: CompleteEvent) -> Iterator[Completion]:
-        if typed := document.text_before_cursor:
-            yield from (Completion(n, -len(typed)) for n in self._names if n.startswith(typed))
+        name, space, rest = document.text_before_cursor.partition(" ")
+        if space and name in ("/load", "/save"):
+            yield from PathCompleter(expanduser=True).get_completions(Document(rest), event)
+        elif name and not space:
+            yield from (Completion(n, -len(name)) for n in self._names if n.startswith(name))
 
 
 def typed_entries(commands: Iterable[str], keeps_history: bool) -> Iterator[str]:

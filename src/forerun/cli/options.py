@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -47,6 +48,11 @@ def _response_format(text: str) -> Any:
         return {"type": text}
     if text.lstrip().startswith("{"):
         return parse_json(text, "--response-format")
+    if not os.path.exists(text):
+        raise ForerunError(
+            f"--response-format {text!r:.100} is neither a file nor a JSON schema: give one, such "
+            """as '{"enum": ["good", "bad"]}'"""
+        )
     format_of(given := read_json_object(Path(text)))
     # Stored batches have this form in their stamps.
     wrapped = given.get("type") in ("text", "json_object", "json_schema")

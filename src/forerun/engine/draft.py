@@ -57,8 +57,8 @@ class Draft:
         nodes = self._tree.nodes
         if not 0 <= parent < len(nodes):
             raise ValueError(f"there is no node {parent!r:.40}")
-        if not 0 <= token < self.vocab_size or token != int(token):
-            raise ValueError(f"{token!r:.40} is not a token of the target's")
+        if isinstance(token, str) or not 0 <= token < self.vocab_size or token != int(token):
+            raise ValueError(f"{token!r:.40} is not one of the target's token ids")
         if not 0 <= confidence <= 1:
             raise ValueError(f"the confidence {confidence!r:.40} is not from 0 to 1")
         if len(nodes) >= MAX_NODES * 2:

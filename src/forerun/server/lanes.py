@@ -40,9 +40,7 @@ class Lanes:
         if self._unless_more_come:
             self._unless_more_come.cancel()
         loop, lane = asyncio.get_running_loop(), self._lanes[-1][1]
-        timer = loop.call_later(
-            0.2, lane.submit, heap.give_memory_back
-        )  # once the call is freed
+        timer = loop.call_later(0.2, lane.submit, heap.give_memory_back)  # once the call is freed
         is_due = body_size > _LANES[0][0] or next(self._small_calls) % _CALLS_PER_TIDYING == 0
         self._unless_more_come = None if is_due else timer
 
