@@ -5,7 +5,8 @@ import subprocess
 import sys
 import time
 from contextlib import contextmanager, redirect_stdout
-from itertools import cycle, islice
+from functools import partial
+from itertools import cycle, islice, product
 from statistics import median
 from unittest.mock import patch
 
@@ -20,7 +21,7 @@ from forerun.engine.events import Event
 
 _FORERUN = [sys.executable, "-m", "forerun"]
 _READY = "\x1b[?2004h"  # the line editor switches bracketed paste on
-_WINDOW = 100  # tokens
+_WINDOW = 64  # tokens
 
 
 def commands(settings: Settings) -> Table:
@@ -57,28 +58,28 @@ def rendering(settings: Settings) -> Table:
     prompt = llm.encode("Write a long manual for a program, in Markdown.")
     request = {"max_tokens": settings.scaled(_WINDOW), "ignore_eos": True, "temperature": 0}
 
-    def speed(make_printer, start, offset):
+    def speed(make_printer, start, drafts, offset):
         """The model decodes after `start` tokens, and the printer gets the docs' text."""
         shown, began = islice(cycle(texts), offset, None), None
 
         def retold():
             nonlocal began
             yield from (Event(text, []) for text in islice(shown, start))
-            for event in llm.stream(prompt + ids[:start], **request):
+            for event in llm.stream(prompt + ids[:start], max_draft_tokens=drafts, **request):
                 began = began or time.perf_counter()
                 yield Event(next(shown), [], accepted=event.accepted, reply=event.reply)
 
         return (make_printer().print(retold()).stats.tokens - 1) / (time.perf_counter() - began)
 
-    for start in (0, settings.scaled(4000)):
+    # The reply repeats, so drafts give the most tokens per pass, and no drafts the most drawing.
+    for start, drafts in product((0, settings.scaled(4000)), (None, 0)):
         printers = {
-            kind: lambda offset, kind=kind, start=start: speed(kind, start, offset)
-            for kind in (ReplyPrinter, MarkdownPrinter)
+            kind: partial(speed, kind, start, drafts) for kind in (ReplyPrinter, MarkdownPrinter)
         }
-        offsets = range(0, _WINDOW * (2 + settings.scaled(30)), _WINDOW)
+        offsets = range(0, _WINDOW * (2 + settings.scaled(20)), _WINDOW)
         with _terminal():  # the first rounds warm the prefix cache and the planner
             plain, rendered = (own[2:] for own in interleave(printers, offsets).values())
-        rows[f"From token {start:,}"] = [
+        rows[f"From token {start:,}, with {'no ' * (drafts == 0)}drafts"] = [
             Figure(median(plain)),
             Figure(median(rendered)),
             Figure(sum(1 / each for each in plain) / sum(1 / each for each in rendered), ".3f"),

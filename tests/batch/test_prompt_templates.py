@@ -88,7 +88,7 @@ CHAT = [
 def test_a_saved_chats_last_question_is_answered(run, tmp_path, length):
     saved, model = tmp_path / "chat.json", with_tokenizer(tmp_path / "model")
     saved.write_text(json.dumps(CHAT[:length], indent=2, ensure_ascii=False), "utf-8")
-    assert list(read_records(saved)) == [(1, {"messages": CHAT[:4]})]
+    assert read_records(saved) == [(1, {"messages": CHAT[:4]})]
     result = json.loads(run("batch", saved, "--model", model, "--max-tokens=4")[1])
     expected = forerun.load(model).generate(CHAT[:4], seed=result["seed"], max_tokens=4)
     assert result["token_ids"] == expected.token_ids
@@ -96,6 +96,6 @@ def test_a_saved_chats_last_question_is_answered(run, tmp_path, length):
 
 def test_what_is_no_saved_chat(tmp_path):
     (path := tmp_path / "a.json").write_text(json.dumps(CHAT[:1]))
-    assert "no question" in str(next(read_records(path))[1])
+    assert "no question" in str(read_records(path)[0][1])
     path.write_text(json.dumps([{"role": "cook", "content": "a", "prompt": "b"}] * 2))
-    assert len(list(read_records(path))) == 2
+    assert len(read_records(path)) == 2

@@ -147,11 +147,11 @@ class Checkpoint:
         if (self.folder / stem).is_file() or not index.is_file():
             return [stem]
         shards = read_json_object(index).get("weight_map")
-        if not isinstance(shards, dict) or not all(
-            isinstance(name, str) and name == Path(name).name for name in shards.values()
-        ):
-            raise ForerunError(f"{index} should map tensors to files in its own folder")
-        return sorted(set(shards.values()))
+        if isinstance(shards, dict) and all(isinstance(name, str) for name in shards.values()):
+            names = sorted(set(shards.values()))
+            if all(name == Path(name).name for name in names):
+                return names
+        raise ForerunError(f"{index} should map tensors to files in its own folder")
 
 
 @dataclass(frozen=True)
