@@ -106,9 +106,13 @@ if(SKBUILD)
   target_compile_options(_native PRIVATE ${warnings})
   target_link_libraries(_native PRIVATE core)
   install(TARGETS _native LIBRARY DESTINATION forerun)
-  # nanobind is linked in, so a wheel carries its licence.
+  # nanobind and its hash map are linked in, so a wheel carries their licences.
+  file(READ ${nanobind_DIR}/../ext/robin_map/include/tsl/robin_map.h header)
+  string(REGEX MATCH "^/\\*\\*([^*]|\\*[^/])*\\*/" notice "${header}")
+  file(WRITE ${PROJECT_BINARY_DIR}/robin_map.LICENSE "${notice}\n")
   file(GLOB licence ${nanobind_DIR}/../../nanobind-*.dist-info/licenses/LICENSE)
-  install(FILES ${licence} DESTINATION ${SKBUILD_METADATA_DIR}/licenses/nanobind)
+  install(FILES ${licence} ${PROJECT_BINARY_DIR}/robin_map.LICENSE
+    DESTINATION ${SKBUILD_METADATA_DIR}/licenses/nanobind)
 else()
   add_subdirectory(tests/native)
 endif()

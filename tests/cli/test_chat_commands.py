@@ -75,6 +75,13 @@ def test_what_is_a_message(chat, lines, message):
     assert [prompt for prompt, _ in chat(*lines)[2]] == [[message]]
 
 
+def test_a_message_that_never_ends_is_refused(chat, monkeypatch):
+    monkeypatch.setattr("forerun.cli.chat_input.MAX_BYTES", 10)
+    status, err, requests = chat("12345678", "12345678", '"""1234', "12345678")
+    assert (status, len(requests)) == (2, 2)
+    assert "close its" in err
+
+
 def test_system_retry_clear_and_bye(chat):
     lines = "A", '/system """Be', 'brief."""', "B", "/retry", "/clear", "C", "/system none", "D"
     status, _, requests = chat(*lines, "/bye", "E", flags=["--seed=1"])

@@ -113,7 +113,7 @@ def test_the_screen_does_not_depend_on_the_tokens(cuts):
         "Call __init__ in my_own_file.py",
         r"\(x^2\) and C:\dir\(a)",
         "<b>HTML</b> &lt; <!-- a comment -->",
-        "rm *.txt *.log and a[1] [2]",
+        "rm *.txt *.log and a[1] [2] f[i](x)",
         "one\ntwo\n    # a comment\n[1]: http://a.b",
         "| a pipe\n| and | more",
         "-5 degrees\n#hashtag\n3.14\n1984.",

@@ -98,6 +98,13 @@ def test_a_failure_in_the_prefill_ends_it(tiny_folder):
     assert not engine.requests
 
 
+def test_many_prompts_keep_the_drafters_exception_as_the_cause(tiny):
+    llm = tiny.with_draft(Picky("read"), draft_tokens=2, strict_drafts=True)
+    with pytest.raises(forerun.ForerunError, match="prompt 2") as caught:
+        llm.generate_many([[2], [1] * 9], **OPTIONS)
+    assert isinstance(caught.value.__cause__, ValueError)
+
+
 @pytest.mark.parametrize("strict", [False, True])
 def test_an_error_that_no_request_causes_alone_is_not_lost(tiny, strict, caplog):
     class Lone(forerun.Drafter):

@@ -59,7 +59,7 @@ def test_the_wheel_and_the_source_hold_what_they_should(wheel):
     extension = f"forerun/_native{sysconfig.get_config_var('EXT_SUFFIX')}"
     assert {name for name in names if ".dist-info/" not in name} == {*package, extension}
     assert {f"licenses/{name}" for name in tracked if "LICENSE" in name.upper()} <= about
-    assert "licenses/nanobind/LICENSE" in about
+    assert {"licenses/nanobind/LICENSE", "licenses/nanobind/robin_map.LICENSE"} <= about
     with tarfile.open(next(wheel.parent.glob("*.tar.gz"))) as archive:
         assert {name.partition("/")[2] for name in archive.getnames()} <= {*tracked, "PKG-INFO"}
 

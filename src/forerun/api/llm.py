@@ -177,7 +177,7 @@ class LLM:
         with closing(self._service.run_in_order(work, concurrency)) as results:
             for number, result in enumerate(results, 1):
                 if isinstance(result, ForerunError):
-                    raise ForerunError(f"prompt {number}: {result}") from result
+                    raise ForerunError(f"prompt {number}: {result}") from result.__cause__
                 events.append(result[-1])
         return events
 

@@ -5,7 +5,8 @@ import sys
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from forerun.common.textfiles import stream_lines
+from forerun.common.errors import ForerunError
+from forerun.common.textfiles import MAX_BYTES, stream_lines
 
 QUOTES = '"""'
 _FAREWELLS = ("quit", "exit", "q", "/quit", "/exit")
@@ -44,10 +45,13 @@ def piped_entries() -> Iterator[str]:
 
 def _joined(lines: Iterable[str]) -> Iterator[str]:
     held: list[str] = []
+    size = 0
     for line in lines:
         held.append(line)
+        if (size := size + len(line)) > MAX_BYTES:
+            raise ForerunError(f"a message is above {MAX_BYTES >> 20} MiB: close its {QUOTES}")
         if QUOTES in line if held[1:] else not is_unfinished(line):
             yield "\n".join(held)
-            held = []
+            held, size = [], 0
     if held:
         yield "\n".join(held)

@@ -37,10 +37,14 @@ def styled(text: str, base: Style) -> tuple[list[tuple[str, Style]], bool]:
     is_open = False
     for token in _parser().parseInline(text)[0].children or ():
         style = stack[-1][0]
-        if token.type == "link_open":
+        follows_operand = bool(spans and _OPERAND.search(spans[-1][0]))
+        if token.type == "link_open" and follows_operand:  # such as handlers[i](x)
+            spans.append(("[", style))
+            stack.append((style, f"]({token.attrs['href']})", style))
+        elif token.type == "link_open":
             stack.append((style + _LINK, f" ({token.attrs['href']})", style + _DIM))
         elif token.nesting == 1:
-            is_operator = token.markup[0] == "*" and spans and _OPERAND.search(spans[-1][0])
+            is_operator = token.markup[0] == "*" and follows_operand
             kept = token.markup if is_operator or token.markup[0] == "_" else ""
             spans += [(kept, style)] if kept else []
             stack.append((style if is_operator else style + _STYLES[token.tag], kept, style))
