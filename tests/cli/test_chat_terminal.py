@@ -68,7 +68,7 @@ def test_ctrl_c_stops_a_reply_which_stays_in_the_conversation(home, tmp_path):
     before = (home / "chat-history-1.jsonl").read_bytes()
     with terminal("--ignore-eos", "--no-history") as (chat, enter):
         enter("Who is Zebulon?\r")
-        chat.expect("Zebulon is")
+        chat.expect("Zebulon(\x1b7)? is")  # the second word may come as a preview
         chat.sendintr()
         chat.expect("stopped")
         enter(f"/save {tmp_path}/chat.json\r")
