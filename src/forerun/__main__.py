@@ -14,7 +14,7 @@ def run() -> None:
         from forerun.cli import main
         from forerun.cli.commands import app_for
 
-        app_for(sys.argv[1:])
+        app_for(sys.argv[1:])  # imports the command that they name
     except KeyboardInterrupt:
         sys.exit(130)
     gc.freeze()

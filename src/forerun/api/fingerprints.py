@@ -57,14 +57,19 @@ def of_file(path: Path) -> str:
         record = cached_assets_path("forerun", "digests") / of_value(str(path.resolve()))
         if (known := record.read_text("utf-8")).startswith(stamp) and known.endswith("\n"):
             return known.split()[-1]
-    digest = hashlib.sha256()
-    with path.open("rb") as file:
-        while chunk := file.read(_CHUNK):
-            digest.update(chunk)
+    digest = of_contents(path)
     # A second write within one tick of the file system's clock would leave the same change time.
     tick = 2 * 10**9 if status.st_ctime_ns % 10**9 == 0 else 2 * 10**7
     # On Windows, `st_ctime` is the time of creation, and so would miss a change.
     if record and began - status.st_ctime_ns > tick and sys.platform != "win32":
         with contextlib.suppress(OSError):
-            record.write_text(f"{stamp}{digest.hexdigest()}\n", "utf-8")
+            record.write_text(f"{stamp}{digest}\n", "utf-8")
+    return digest
+
+
+def of_contents(path: Path) -> str:
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        while chunk := file.read(_CHUNK):
+            digest.update(chunk)
     return digest.hexdigest()

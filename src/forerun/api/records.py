@@ -106,7 +106,7 @@ def for_line(shared: Mapping[str, Any], number: int) -> Mapping[str, Any]:
 
 def unfinished_json(reply: Reply, response_format: Mapping[str, Any] | None) -> str | None:
     """Returns an error message if the reply had to be JSON and was cut off, or else None."""
-    if not (response_format and format_of(response_format)):
+    if not format_of(response_format):
         return None
     if reply.finish_reason == "stop":
         for text in (reply.text, *(reply.text.partition(own.in_text[1])[2] for own in FORMATS)):

@@ -64,7 +64,7 @@ class PromptJob:
         asked = self.question.record.get("response_format") or self.shared.get("response_format")
         if problem := unfinished_json(last.reply, asked):
             return {"error": problem, "partial_text": last.reply.text} | cell
-        if cell and format_of(asked or {"type": "text"}) and cell["reply"].startswith('"'):
+        if cell and format_of(asked) and cell["reply"].startswith('"'):
             with suppress(ValueError):  # a label from an enum is a JSON string
                 cell["reply"] = json.loads(cell["reply"])
         return last.reply.to_dict() | cell

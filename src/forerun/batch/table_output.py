@@ -8,10 +8,10 @@ import json
 import time
 from collections.abc import Iterator
 from contextlib import suppress
-from functools import partial
 from itertools import count
 from pathlib import Path
 
+from forerun.api.fingerprints import of_contents
 from forerun.api.prompt_templates import as_text
 from forerun.api.tables import plain_key
 from forerun.batch.jobs import Outcome
@@ -87,7 +87,7 @@ class TableOutput(StoredOutput):
         )
 
     def _require_unedited(self) -> None:
-        if not self._path.exists() or _hash_of(self._path) in self._written:
+        if not self._path.exists() or of_contents(self._path) in self._written:
             return
         if not self._file.count:
             raise ForerunError(
@@ -118,7 +118,7 @@ class TableOutput(StoredOutput):
         delimiter = ";" if header and header.delimiter == ";" else ","
         delimiter = delimiter if self._path.suffix.lower() == ".csv" else "\t"
         self._guarded = write_table(path, delimiter, self._rows())
-        if (digest := _hash_of(path)) not in self._written:
+        if (digest := of_contents(path)) not in self._written:
             self._file.append(encoded({"batch": _TABLE, "sha256": digest}))
             self._written.add(digest)
         self._file.sync()  # before the table is replaced, or it could pass for an edited one
@@ -179,11 +179,3 @@ def _titles(source: Input) -> dict[str, str]:
                 f"the lines have more keys than a table's {MAX_COLUMNS} columns: write JSON Lines"
             )
     return titles
-
-
-def _hash_of(path: Path) -> str:
-    digest = hashlib.sha256()
-    with path.open("rb") as file:
-        for chunk in iter(partial(file.read, 1 << 16), b""):
-            digest.update(chunk)
-    return digest.hexdigest()

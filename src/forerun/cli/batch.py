@@ -47,9 +47,7 @@ def batch(
             "Lines. Default: standard output.",
         ),
     ] = None,
-    template: Annotated[
-        str | None, option("Make each prompt from its row, as in 'Translate {text}'.", "TEXT")
-    ] = None,
+    template: options.Template = None,
     system: Annotated[str | None, option("The system message of lines with none.", "TEXT")] = None,
     concurrency: Annotated[
         int | None, option("Prompts run at once. Default: automatic.", min=1, max=MAX_CONCURRENCY)

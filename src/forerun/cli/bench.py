@@ -28,9 +28,7 @@ def bench(
     request: options.Request,
     model_name: ModelArgument = None,
     prompts: options.PromptsFile = None,
-    template: Annotated[
-        str | None, option("Make each prompt from its row, as in 'Translate {text}'.", "TEXT")
-    ] = None,
+    template: options.Template = None,
     compare: Annotated[list[str] | None, option("Time this drafter too. Repeatable.")] = None,
     as_json: options.AsJson = False,
     plot: Annotated[Path | None, option("Save a chart of the speeds.", "FILE")] = None,

@@ -75,7 +75,7 @@ class ChatSession:
         is_chat = llm.has_chat_template and not self.raw
         if not (is_chat or service_of(llm).generation_config.max_new_tokens):
             request.setdefault("max_tokens", _BASE_MODEL_TOKENS)
-        is_prose = is_chat and format_of(request.get("response_format", {"type": "text"})) is None
+        is_prose = is_chat and format_of(request.get("response_format")) is None
         renders = self.markdown and is_prose and not self.show_drafts and can_style()
         printer = MarkdownPrinter() if renders else ReplyPrinter(self.show_drafts)
         reply = None

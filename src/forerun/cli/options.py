@@ -162,6 +162,9 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print the result as one JS
 PromptsFile = Annotated[
     Path | None, option("Prompts: JSON Lines, CSV, or one per line. Default: built in.", "FILE")
 ]
+Template = Annotated[
+    str | None, option("Make each prompt from its row, as in 'Translate {text}'.", "TEXT")
+]
 
 
 def with_option_groups(command: Callable[..., Any]) -> Callable[..., Any]:

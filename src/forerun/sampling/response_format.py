@@ -54,8 +54,10 @@ def _without_idle_titles(value: Any, key: str | None = None) -> Any:
     return {k: _without_idle_titles(v, str(k)) for k, v in value.items() if (k, v) != idle}
 
 
-def format_of(response_format: Mapping[str, Any]) -> Format | None:
+def format_of(response_format: Mapping[str, Any] | None) -> Format | None:
     """Returns the format of a bare or wrapped schema, or None for free text."""
+    if response_format is None:
+        return None
     if deeper_than(response_format, MAX_SCHEMA_DEPTH + len(_WRAPPERS)):
         checked_schema(response_format, "response_format")
     given, strict, key = response_format, False, None
