@@ -15,6 +15,8 @@ import forerun
 
 ELSEWHERE = "another-machine.test"  # a name for the loopback address that is no secure context
 PHONE = {"width": 340, "height": 640}
+MARKUP = "<img src=x onerror=alert(1)> <b>bold</b>"
+SAMPLE = (ROOT / "tests/stored/page-1.json").read_text()
 _END, _OPENING = 256, b"assistant:"
 
 
@@ -121,3 +123,16 @@ def rejected(page):
 
 def screenshot(page, name):
     page.screenshot(path=ROOT / f"build/page/{name}.png")
+
+
+def tab_to(page, control, key="Tab"):
+    for _ in range(12):
+        page.keyboard.press(key)
+        if control.evaluate("control => control === document.activeElement"):
+            return
+    pytest.fail(f"{key} does not reach {control}")
+
+
+def store(page, stored):
+    page.evaluate("stored => localStorage.setItem('forerun.chat.given', stored)", stored)
+    page.goto(page.url.split("#")[0] + "#given")
