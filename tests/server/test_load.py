@@ -178,11 +178,12 @@ def test_one_requests_parsing_template_or_answer_holds_up_no_other(served, monke
 def test_memory_goes_back_after_a_large_call_many_small_ones_and_the_last(monkeypatch):
     async def tidyings(sizes):
         done, own = [], lanes.Lanes()
-        monkeypatch.setattr(heap, "give_memory_back", lambda: done.append(True))
+        monkeypatch.setattr(heap, "give_memory_back", lambda: done.append(threading.get_ident()))
         for size in sizes:
             own.tidy_after(size)
         await asyncio.sleep(0.3)
-        return await own.prepare(10**6, done.__len__)  # in the same lane, so after them
+        # In the same lane, so after them. This module's server may tidy meanwhile, in its own.
+        return await own.prepare(10**6, lambda: done.count(threading.get_ident()))
 
     assert asyncio.run(tidyings([9] * 100)) == 1
     assert asyncio.run(tidyings([10**6, 9, 10**6, 9])) == 3
