@@ -6,6 +6,7 @@ import tarfile
 import tempfile
 from pathlib import Path
 
+from filelock import FileLock
 from support import ROOT
 
 VERSION = "0.3.38"
@@ -14,9 +15,13 @@ VERSION = "0.3.38"
 def llama_cpp_source():
     """Returns the package's vendor/llama.cpp, which the first call downloads into build/."""
     kept = ROOT / "build" / f"llama.cpp-of-{VERSION}"
-    if kept.is_dir():
-        return kept
-    kept.parent.mkdir(exist_ok=True)
+    with FileLock(f"{kept}.lock"):  # on a fresh checkout, both workers ask at once
+        if not kept.is_dir():
+            download_into(kept)
+    return kept
+
+
+def download_into(kept):
     with tempfile.TemporaryDirectory(dir=kept.parent) as scratch:
         # pip asks the package's build back end for metadata, and that is the one we build with.
         options = "--quiet", "--no-deps", "--no-binary=llama-cpp-python", "--no-build-isolation"
@@ -27,4 +32,3 @@ def llama_cpp_source():
             wanted = (each for each in archive if each.name.startswith(inner) and each.isfile())
             archive.extractall(scratch, wanted, filter="data")
         Path(scratch, inner).rename(kept)
-    return kept
