@@ -1,5 +1,6 @@
 """How soon the commands answer, and what rendering costs a chat."""
 
+import compileall
 import os
 import subprocess
 import sys
@@ -27,6 +28,8 @@ _WINDOW = 64  # tokens
 def commands(settings: Settings) -> Table:
     """Times `--help`, `models`, and `chat` until it takes keys, for the first of the --files."""
     file = settings.gguf_files()[0]
+    # pip compiles what it installs. Under PYTHONDONTWRITEBYTECODE, a checkout would at each start.
+    compileall.compile_dir(ROOT / "src", quiet=1)
 
     def finished(*arguments):
         started = time.perf_counter()
